@@ -1,0 +1,71 @@
+"""What a layer asks of a back end. Arguments are checked before they get here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Lengths: TypeAlias = NDArray[np.int64]
+
+_GATES = {"gru": 3, "lstm": 4, "rnn": 1}
+
+
+class Parameter(NamedTuple):
+    kind: str  # "weight_ih", "bias_hh" and so on
+    layer: int
+    direction: int
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_l{self.layer}{'_reverse' * self.direction}"
+
+
+class Stack(NamedTuple):
+    """A stack of recurrent layers, without its weights."""
+
+    cell: str  # gru, gru_reset_before, lstm, lstm_projected, rnn_tanh or rnn_relu
+    input_size: int
+    hidden_size: int
+    output_size: int  # of one direction
+    layers: int
+    directions: int
+    bias: bool
+    dtype: str
+
+    @property
+    def state_widths(self) -> tuple[int, ...]:
+        return (self.output_size, self.hidden_size) if self.cell.startswith("lstm") else (self.output_size,)
+
+    def parameters(self) -> Iterator[Parameter]:
+        """In PyTorch's order."""
+        rows = _GATES[self.cell.split("_")[0]] * self.hidden_size
+        for layer in range(self.layers):
+            width = self.directions * self.output_size if layer else self.input_size
+            shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, width), "weight_hh": (rows, self.output_size)}
+            if self.bias:
+                shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+            if self.cell == "lstm_projected":
+                shapes["weight_hr"] = (self.output_size, self.hidden_size)
+            for direction in range(self.directions):
+                yield from (Parameter(kind, layer, direction, shape) for kind, shape in shapes.items())
+
+
+class Engine(Protocol):
+    """A stack bound to its parameters."""
+
+    def infer(
+        self, x: Array, initial: Sequence[Array], lengths: Lengths | None, y: Array, final: Sequence[Array], add: bool
+    ) -> None:
+        """Write the output to `y`, or add it, and write the last states to `final`.
+
+        `x` is (T, N, I) and `y` is (T, N, D * output_size), with any strides and with T and N at least 1. States
+        are C-contiguous, (L * D, N, width), and `initial` is empty for zeros. Lengths lie in 0..T.
+        """
+
+
+class Backend(Protocol):
+    def __call__(self, stack: Stack, parameters: Mapping[str, Array], frozen: bool) -> Engine:
+        """Parameters are C-contiguous. A frozen engine copies them now; a live one reads them at every call."""

@@ -1,0 +1,231 @@
+"""Functions, loops and memory accesses, written out as LLVM's textual IR.
+
+`for i in code.range(n)` and `with code.when(test)` run their Python body once, and emit a loop or a branch
+around what it generated. A plain Python loop therefore unrolls. Text is used in place of `llvmlite.ir`, whose
+object tree would take a large part of the time allowed for a first call.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusedrnn.jit.targets import Target
+from fusedrnn.jit.values import BOOL, INT, INT32, PTR, Operand, Type, Value
+
+VOID = Type("void")
+
+
+class Signature(NamedTuple):
+    """What a caller needs to know of a function, which may live in another module."""
+
+    name: str
+    parameters: tuple[Type, ...]
+    result: Type = VOID
+
+
+class Module:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.definitions: dict[str, str] = {}
+        self.declarations: dict[str, Signature] = {}
+
+    @contextmanager
+    def function(self, signature: Signature) -> Iterator[Code]:
+        code = Code(self, signature)
+        yield code
+        self.definitions[signature.name] = code.finish()
+
+    def table(self, name: str, entries: Sequence[Signature | int]) -> None:
+        """A constant array of words: integers, or the addresses of functions."""
+        words = (f"i64 {e}" if isinstance(e, int) else f"i64 ptrtoint (ptr @{e.name} to i64)" for e in entries)
+        self.definitions[name] = f"@{name} = private constant [{len(entries)} x i64] [{', '.join(words)}], align 64"
+
+    def __str__(self) -> str:
+        declarations = (
+            f"declare {result} @{name}({', '.join(map(str, parameters))})"
+            for name, parameters, result in self.declarations.values()
+            if name not in self.definitions
+        )
+        return "\n".join([f'target triple = "{self.target.triple}"', *declarations, *self.definitions.values(), ""])
+
+
+class Variable:
+    """A value that loops and branches can change. It ends up in a register."""
+
+    def __init__(self, code: Code, initial: Value) -> None:
+        self._code, self._type = code, initial.type
+        self._slot = code.stack(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self._code.emit(self._type, f"load {self._type}, {self._slot}")
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._code.do(f"store {new}, {self._slot}")
+
+
+class Code:
+    """The body of one function."""
+
+    def __init__(self, module: Module, signature: Signature) -> None:
+        self.module, self.signature, self.target = module, signature, module.target
+        self.arguments = [Value(self, type, f"%a{i}") for i, type in enumerate(signature.parameters)]
+        self._numbers = itertools.count()
+        self._stack: list[str] = []
+        self._lines: list[str] = []
+
+    def finish(self) -> str:
+        self.do("ret void" if self.signature.result == VOID else "unreachable")
+        parameters = ", ".join(map(str, self.arguments))
+        attributes = 'nounwind noinline "no-builtins" "min-legal-vector-width"="512"'
+        head = f"define {self.signature.result} @{self.signature.name}({parameters}) {attributes} {{"
+        return "\n".join([head, *self._stack, *self._lines, "}"])
+
+    # Instructions
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def emit(self, result: Type, instruction: str) -> Value:
+        if result == VOID:
+            self.do(instruction)
+            return Value(self, VOID, "")
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"  {name} = {instruction}")
+        return Value(self, result, name)
+
+    def constant(self, number: Operand, type: Type = INT) -> Value:
+        return number if isinstance(number, Value) else Value(self, type, type.literal(number))
+
+    def symbol(self, name: str) -> Value:
+        return Value(self, PTR, f"@{name}")
+
+    def variable(self, initial: Operand, type: Type = INT) -> Variable:
+        return Variable(self, self.constant(initial, type))
+
+    def opaque(self, value: Value) -> Value:
+        """The same word, hidden from strength reduction, which is slow on loops with many addresses."""
+        return self.emit(value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)')
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A mask of the lanes below `count`, which may be negative or past the end."""
+        indices = Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
+        return indices < count.at_most(lanes).resize(INT32).broadcast(lanes)
+
+    # Calls
+
+    def call(self, function: Signature, *arguments: Operand, at: Value | None = None) -> Value:
+        """Call `function` by its name, or one of the same type at an address."""
+        if at is None:
+            self.module.declarations[function.name] = function
+            at = self.symbol(function.name)
+        values = (self.constant(value, type) for value, type in zip(arguments, function.parameters, strict=True))
+        return self.emit(function.result, f"call {function.result} {at.name}({', '.join(map(str, values))})")
+
+    def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
+        return self.call(Signature(f"llvm.{name}", tuple(value.type for value in arguments), result), *arguments)
+
+    # Control flow
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def _enter(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+
+    def _branch_out(self, test: Value, label: str) -> None:
+        """Go on if `test` holds, and to `label` if not."""
+        onward = self._label()
+        self.do(f"br {test}, label %{onward}, label %{label}")
+        self._enter(onward)
+
+    def _continue_at(self, label: str, then: str) -> None:
+        self.do(f"br label %{label}")
+        self._enter(then)
+
+    @contextmanager
+    def when(self, test: Value) -> Iterator[None]:
+        after = self._label()
+        self._branch_out(test, after)
+        yield
+        self._continue_at(after, after)
+
+    @contextmanager
+    def loop(self) -> Iterator[Callable[[Value], None]]:
+        """Repeat for ever. Yields `leave_if(test)`."""
+        top, after = self._label(), self._label()
+        self._continue_at(top, top)
+        yield lambda test: self._branch_out(~test, after)
+        self._continue_at(top, after)
+
+    def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """Counts upwards. Never `break` out of it."""
+        counter = self.variable(start)
+        with self.when(counter.value < stop), self.loop() as leave_if:
+            index = counter.value
+            yield index
+            counter.value = following = index + step
+            leave_if(following >= stop)
+
+    def walk(self, start: Operand, stop: Operand, step: Operand) -> Iterator[Value]:
+        """A `range` of integers or pointers that runs at least once, and whose counter is `opaque`."""
+        counter = self.variable(start)
+        with self.loop() as leave_if:
+            index = self.opaque(counter.value)
+            yield index
+            counter.value = following = index + step
+            leave_if(following >= stop)
+
+    def leave(self, result: Operand | None = None) -> None:
+        self.do("ret void" if result is None else f"ret {self.constant(result, self.signature.result)}")
+        self._enter(self._label())
+
+    # Memory. Plain accesses assume no alignment.
+
+    def stack(self, type: Type, count: int = 1) -> Value:
+        name = f"%s{next(self._numbers)}"
+        self._stack.append(f"  {name} = alloca {type}, i32 {count}")
+        return Value(self, PTR, name)
+
+    def load(self, type: Type, address: Value, mask: Value | None = None) -> Value:
+        """Lanes outside `mask` are 0, and their memory is not touched."""
+        if mask is None:
+            return self.emit(type, f"load {type}, {address}, align 1")
+        alignment, zero = self.constant(1, INT32), self.constant(0, type)
+        return self.intrinsic(f"masked.load.{type.suffix}.p0", type, address, alignment, mask, zero)
+
+    def store(self, value: Value, address: Value, mask: Value | None = None) -> None:
+        if mask is None:
+            self.do(f"store {value}, {address}, align 1")
+        else:
+            self.intrinsic(f"masked.store.{value.type.suffix}.p0", VOID, value, address, self.constant(1, INT32), mask)
+
+    def prefetch(self, address: Value, level: int) -> None:
+        """Into cache `level`. Any address is safe."""
+        read, locality, data = (self.constant(flag, INT32) for flag in (0, 4 - level, 1))
+        self.intrinsic("prefetch.p0", VOID, address, read, locality, data)
+
+    # Words that threads share
+
+    def acquire(self, address: Value) -> Value:
+        return self.emit(INT, f"load atomic i64, {address} acquire, align 8")
+
+    def release(self, value: Operand, address: Value) -> None:
+        self.do(f"store atomic {self.constant(value)}, {address} release, align 8")
+
+    def fetch_add(self, address: Value, value: Operand) -> Value:
+        return self.emit(INT, f"atomicrmw add {address}, {self.constant(value)} acq_rel")
+
+    def exchange(self, address: Value, value: Operand) -> Value:
+        return self.emit(INT, f"atomicrmw xchg {address}, {self.constant(value)} acq_rel")
+
+    def replace(self, address: Value, old: Operand, new: Operand) -> Value:
+        """Compare and swap. True if the word held `old`."""
+        operands = f"{address}, {self.constant(old)}, {self.constant(new)}"
+        pair = self.emit(Type("{i64, i1}"), f"cmpxchg {operands} acq_rel acquire")
+        return self.emit(BOOL, f"extractvalue {pair}, 1")

@@ -1,0 +1,64 @@
+"""IR in; object code, assembly or callable addresses out."""
+
+from functools import cache
+from typing import Any
+
+from llvmlite import binding as llvm
+
+from fusedrnn.jit.targets import Target, host_target
+
+LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+
+def _machine(target: Target) -> Any:
+    if target.triple == host_target().triple:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=2, jit=True)
+
+
+def _optimised(ir: str, machine: Any) -> Any:
+    """Kernels arrive unrolled and vectorised, so a few clean-up passes do as well as -O2, and far sooner."""
+    module = llvm.parse_assembly(ir, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    return module
+
+
+def object_code(ir: str, target: Target) -> bytes:
+    machine = _machine(target)
+    return bytes(machine.emit_object(_optimised(ir, machine)))
+
+
+def assembly(ir: str, target: Target) -> str:
+    machine = _machine(target)
+    return str(machine.emit_assembly(_optimised(ir, machine)))
+
+
+@cache
+def _engine(target: Target) -> Any:
+    """One for each target, since a symbol's name does not say which CPU it is for."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+    engine.close = lambda: None  # workers may still be inside its code while the interpreter shuts down
+    return engine
+
+
+def link(code: bytes, target: Target) -> None:
+    """Make object code executable. Whatever it calls must have been linked before."""
+    engine = _engine(target)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+
+
+def address_of(symbol: str, target: Target) -> int:
+    address: int = _engine(target).get_function_address(symbol)
+    if not address:
+        raise LookupError(f"{symbol} has not been linked")
+    return address

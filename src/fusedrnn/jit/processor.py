@@ -1,0 +1,41 @@
+"""The few instructions that differ between architectures."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusedrnn.jit.builder import VOID, Code
+from fusedrnn.jit.values import INT, INT32
+
+_MXCSR = 0x9FC0  # exceptions masked, round to nearest, denormals flushed on the way in and out
+_FPCR = 1 << 24  # the same on AArch64
+
+
+def pause(code: Code) -> None:
+    """Tell the core that this is a spin loop."""
+    if code.target.architecture == "x86_64":
+        code.intrinsic("x86.sse2.pause", VOID)
+    elif code.target.architecture == "aarch64":
+        code.intrinsic("aarch64.hint", VOID, code.constant(1, INT32))
+
+
+@contextmanager
+def denormals_flushed(code: Code) -> Iterator[None]:
+    """Set the floating-point mode, and afterwards restore the caller's mode and flags.
+
+    LLVM may move arithmetic across the switch, so the body should only call functions.
+    """
+    if code.target.architecture == "x86_64":
+        theirs, ours = code.stack(INT32), code.stack(INT32)
+        code.intrinsic("x86.sse.stmxcsr", VOID, theirs)
+        code.store(code.constant(_MXCSR, INT32), ours)
+        code.intrinsic("x86.sse.ldmxcsr", VOID, ours)
+        yield
+        code.intrinsic("x86.sse.ldmxcsr", VOID, theirs)
+    elif code.target.architecture == "aarch64":
+        mode, flags = code.intrinsic("aarch64.get.fpcr", INT), code.intrinsic("aarch64.get.fpsr", INT)
+        code.intrinsic("aarch64.set.fpcr", VOID, code.constant(_FPCR))
+        yield
+        code.intrinsic("aarch64.set.fpcr", VOID, mode)
+        code.intrinsic("aarch64.set.fpsr", VOID, flags)
+    else:
+        yield

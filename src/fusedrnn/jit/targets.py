@@ -1,0 +1,56 @@
+"""The CPUs that code is generated for."""
+
+from functools import cache
+from typing import NamedTuple
+
+from llvmlite import binding as llvm
+
+
+class Target(NamedTuple):
+    """The first three fields shape the kernels; the rest choose the instructions.
+
+    They are independent, because LLVM splits or widens vectors as it must: any tiling runs on any CPU.
+    """
+
+    name: str
+    vector_bytes: int
+    registers: int
+    triple: str
+    cpu: str
+    features: str = ""
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    def on_host(self) -> "Target":
+        """This tiling, in the instructions of the CPU that we are running on."""
+        host = host_target()
+        return self._replace(triple=host.triple, cpu=host.cpu, features=host.features)
+
+
+TARGETS = {
+    target.name: target
+    for target in [
+        Target("avx512", 64, 32, "x86_64-unknown-linux-gnu", "skylake-avx512"),
+        Target("avx2", 32, 16, "x86_64-unknown-linux-gnu", "haswell"),
+        Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "neoverse-n1"),
+        Target("plain", 16, 16, "x86_64-unknown-linux-gnu", "x86-64"),
+    ]
+}
+
+
+@cache
+def host_target() -> Target:
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot ask on every system; the CPU's name then stands for its features
+        features = llvm.FeatureMap()
+    if features.get("avx512f") and features.get("avx512vl"):
+        name = "avx512"
+    elif features.get("avx2") and features.get("fma"):
+        name = "avx2"
+    else:
+        name = "neon" if triple.startswith(("aarch64", "arm64")) else "plain"
+    return TARGETS[name]._replace(triple=triple, cpu=llvm.get_host_cpu_name(), features=features.flatten())

@@ -1,0 +1,199 @@
+"""Typed values whose Python operators emit LLVM instructions."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+_BITS = {"i1": 1, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
+
+
+class Type(NamedTuple):
+    """A scalar, or a vector of `lanes` scalars."""
+
+    element: str
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
+
+    @property
+    def scalar(self) -> Type:
+        return Type(self.element)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in ("float", "double")
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return _BITS[self.element] * self.lanes // 8
+
+    @property
+    def as_integer(self) -> Type:
+        return Type(f"i{_BITS[self.element]}", self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How an intrinsic's name spells this type."""
+        element = f"f{_BITS[self.element]}" if self.is_float else self.element
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+    def literal(self, number: float) -> str:
+        if self.lanes > 1:
+            return f"splat ({self.element} {self.scalar.literal(number)})" if number else "zeroinitializer"
+        if self == PTR:
+            return f"inttoptr (i64 {int(number)} to ptr)"
+        if not self.is_float:
+            return str(int(number))
+        if self.element == "float":  # LLVM wants the double that is exactly this float
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        return "0x" + struct.pack(">d", number).hex()
+
+
+BOOL, INT32, INT, PTR = Type("i1"), Type("i32"), Type("i64"), Type("ptr")
+FLOATS = {"float32": Type("float"), "float64": Type("double")}
+
+
+class Emitter(Protocol):
+    def emit(self, result: Type, instruction: str) -> Value: ...
+
+    def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value: ...
+
+
+Operand: TypeAlias = "Value | float"
+
+
+class Value:
+    """The result of one instruction. Integers are signed, and pointer arithmetic counts bytes."""
+
+    __slots__ = ("code", "name", "type")
+
+    def __init__(self, code: Emitter, type: Type, name: str) -> None:
+        self.code, self.type, self.name = code, type, name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value has no truth value yet: use `when` or `select`")
+
+    def like(self, other: Operand) -> Value:
+        """`other`, as a constant of this type if it is a Python number."""
+        return other if isinstance(other, Value) else Value(self.code, self.type, self.type.literal(other))
+
+    def _binary(self, integer: str, floating: str, other: Operand) -> Value:
+        operation = floating if self.type.is_float else integer
+        return self.code.emit(self.type, f"{operation} {self}, {self.like(other).name}")
+
+    def _compare(self, integer: str, floating: str, other: Operand) -> Value:
+        operation = f"fcmp {floating}" if self.type.is_float else f"icmp {integer}"
+        return self.code.emit(Type("i1", self.type.lanes), f"{operation} {self}, {self.like(other).name}")
+
+    def __add__(self, other: Operand) -> Value:
+        if self.type != PTR:
+            return self._binary("add", "fadd", other)
+        if isinstance(other, Value):
+            return self.code.emit(PTR, f"getelementptr i8, {self}, {other}")
+        return self.code.emit(PTR, f"getelementptr i8, {self}, i64 {other}") if other else self
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary("sub", "fsub", other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._binary("mul", "fmul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.code.emit(self.type, f"fdiv {self}, {self.like(other).name}")
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __floordiv__(self, other: Operand) -> Value:
+        """Of non-negative integers, as is `%`."""
+        return self.code.emit(self.type, f"udiv {self}, {self.like(other).name}")
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.code.emit(self.type, f"urem {self}, {self.like(other).name}")
+
+    def __neg__(self) -> Value:
+        return self.code.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __and__(self, other: Operand) -> Value:
+        return self.code.emit(self.type, f"and {self}, {self.like(other).name}")
+
+    def __or__(self, other: Operand) -> Value:
+        return self.code.emit(self.type, f"or {self}, {self.like(other).name}")
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.code.emit(self.type, f"xor {self}, {self.like(other).name}")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.code.emit(self.type, f"shl {self}, {self.like(other).name}")
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("slt", "olt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("sle", "ole", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare("sgt", "ogt", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare("sge", "oge", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("eq", "oeq", other)
+
+    def differs(self, other: Operand) -> Value:
+        return self._compare("ne", "une", other)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        """Two Python numbers give an integer."""
+        typed = next((v for v in (if_true, if_false) if isinstance(v, Value)), Value(self.code, INT, "0"))
+        return self.code.emit(typed.type, f"select {self}, {typed.like(if_true)}, {typed.like(if_false)}")
+
+    def at_most(self, limit: Operand) -> Value:
+        """A NaN stays a NaN, here and in `at_least`."""
+        return (self > limit).select(self.like(limit), self)
+
+    def at_least(self, limit: Operand) -> Value:
+        return (self < limit).select(self.like(limit), self)
+
+    def divided_up(self, divisor: Operand) -> Value:
+        return (self + divisor - 1) // divisor
+
+    def times_plus(self, factor: Operand, addend: Operand) -> Value:
+        """Fused where the CPU can. `llvm.fma` would be a library call where it cannot."""
+        name = f"fmuladd.{self.type.suffix}"
+        return self.code.intrinsic(name, self.type, self, self.like(factor), self.like(addend))
+
+    def bitcast(self, to: Type) -> Value:
+        return self.code.emit(to, f"bitcast {self} to {to}")
+
+    def resize(self, to: Type) -> Value:
+        """An integer, sign-extended or truncated."""
+        if to == self.type:
+            return self
+        return self.code.emit(to, f"{'sext' if to.size > self.type.size else 'trunc'} {self} to {to}")
+
+    def broadcast(self, lanes: int) -> Value:
+        vector = Type(self.type.element, lanes)
+        first = self.code.emit(vector, f"insertelement {vector} poison, {self}, i32 0")
+        return self.code.emit(vector, f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+
+    def shuffle(self, other: Value, picks: Sequence[int]) -> Value:
+        """Lanes picked from this vector followed by `other`."""
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.code.emit(Type(self.type.element, len(picks)), f"shufflevector {self}, {other}, {mask}")

@@ -1,0 +1,1 @@
+"""The generated code, and the plans that drive it. Start at `forward.py`."""

@@ -1,0 +1,131 @@
+"""A call's work, laid out once for the scheduler and then run any number of times, from any thread."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.jit.records import Address, Words
+from fusedrnn.jit.targets import host_target
+from fusedrnn.kernels import scheduler
+from fusedrnn.kernels.team import LAUNCH, TEAM_SLOT, team_for, team_unit
+from fusedrnn.runtime.memory import ALIGNMENT, Arena, return_scratch, take_scratch
+
+SCRATCH_SLOT = 0
+FIRST_SLOT = TEAM_SLOT + 1  # of the arrays given to `Job.run`
+
+LEG_CYCLES = 4e8  # about 0.2 s
+
+
+class Chain(NamedTuple):
+    """See scheduler.py."""
+
+    task: int
+    arguments: Words
+    cycles: float  # an estimate of how long it takes
+    phases: int = 1
+    items: int = 1
+    shares: int = 1
+    period: int = 1
+
+
+class Scratch(Arena):
+    def address(self, size: int) -> Address:
+        return Address(SCRATCH_SLOT, self.reserve(size))
+
+
+class _Piece(NamedTuple):
+    """Some of a chain's phases."""
+
+    chain: Chain
+    arguments: int
+    begin: int
+    end: int
+
+
+@cache
+def _launcher() -> Callable[[int, tuple[Any, ...]], None]:
+    address = team_unit(host_target()).address(LAUNCH.name)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(address)  # releases the GIL
+
+
+class Job:
+    def __init__(self, waves: Sequence[Sequence[Chain]], threads: int, scratch: Scratch, workspace_bytes: int = 0):
+        self.threads = threads
+        self._tables: list[NDArray[np.int64]] = []
+        legs = self._cut_into_legs(waves)
+
+        scratch.rewind(scratch.size)
+        workspace_bytes = -(-workspace_bytes // ALIGNMENT) * ALIGNMENT
+        workspaces = scratch.address(threads * workspace_bytes)
+        counter_count = max(sum(piece.chain.shares + 1 for wave in leg for piece in wave) for leg in legs)
+        counters = scratch.address(counter_count * ALIGNMENT)
+        self._legs = [self._lay_out(leg, counters, workspaces, workspace_bytes) for leg in legs]
+        self.scratch_bytes = scratch.size
+        self._launch = _launcher()
+
+    def run(self, *arrays: NDArray[Any]) -> None:
+        scratch = take_scratch(self.scratch_bytes)
+        slots = (scratch, team_for(self.threads).words, *arrays)
+        for leg in self._legs:
+            self._launch(leg, slots)
+        return_scratch(scratch)
+
+    def _keep(self, words: Words) -> int:
+        self._tables.append(np.array(words, np.int64))
+        return self._tables[-1].ctypes.data
+
+    def _cut_into_legs(self, waves: Sequence[Sequence[Chain]]) -> list[list[list[_Piece]]]:
+        legs: list[list[list[_Piece]]] = []
+        room = 0.0
+        for wave in waves:
+            arguments = [self._keep(chain.arguments) for chain in wave]
+            cycles = sum(chain.cycles for chain in wave) / self.threads
+            count = min(math.ceil(cycles / LEG_CYCLES), max(chain.phases for chain in wave)) or 1
+            for index in range(count):
+                if cycles / count >= room:
+                    legs.append([])
+                    room = LEG_CYCLES
+                room -= cycles / count
+                legs[-1].append(
+                    [
+                        _Piece(chain, address, chain.phases * index // count, chain.phases * (index + 1) // count)
+                        for chain, address in zip(wave, arguments, strict=True)
+                    ]
+                )
+        return legs
+
+    def _lay_out(self, leg: list[list[_Piece]], counters: Address, workspaces: Address, workspace_bytes: int) -> int:
+        waves, chains, counter_count = [], [], 0
+        for wave in leg:
+            waves.append(scheduler.Wave.pack(first_chain=len(chains), chains=len(wave)))
+            for chain, arguments, begin, end in wave:
+                chains.append(
+                    scheduler.Chain.pack(
+                        task=chain.task,
+                        arguments=arguments,
+                        begin=begin,
+                        end=end,
+                        items=chain.items,
+                        shares=chain.shares,
+                        period=chain.period,
+                        counters=counters.plus(counter_count * ALIGNMENT),
+                    )
+                )
+                counter_count += chain.shares + 1
+        return self._keep(
+            scheduler.Leg.pack(
+                threads=self.threads,
+                wave_count=len(waves),
+                counters=counters,
+                counter_count=counter_count,
+                workspaces=workspaces,
+                workspace_bytes=workspace_bytes,
+                waves=waves,
+                chains=chains,
+            )
+        )

@@ -1,0 +1,174 @@
+"""Chooses how to split a layer's work, by estimating the cycles that each way would take.
+
+The constants describe a typical server core, and need only be right to within a factor of two or so. No choice
+made here changes a result.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from fusedrnn.kernels.product import cycles_for_each_k
+from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.weights import WeightShape
+
+_L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 32, 8
+_L2_USABLE = 0.8
+_EQUATION_CYCLES = 16  # for a vector of one gate
+_PHASE_CYCLES = 150
+_BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
+_EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
+_WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
+_ITEM_CYCLES = 15_000  # a smaller item is not worth a claim
+_MOST_ITEMS_PER_SHARE = 16
+_SMALL_CHUNK, _LARGE_CHUNKS = 48, (96, 240)  # in tokens
+_LARGEST_BLOCK = 8
+
+
+class Machine(NamedTuple):
+    threads: int
+    l2_bytes: int
+
+
+class Work(NamedTuple):
+    """One layer."""
+
+    steps: int
+    batch: int
+    directions: int
+    weights: Sequence[WeightShape]  # the input's, and then each stage's
+
+
+class Split(NamedTuple):
+    together: bool  # the directions run side by side
+    slices: int  # of the batch
+    shares: int  # of the units
+
+
+class Plan(NamedTuple):
+    split: Split
+    threads: int
+    items: int
+    chunk_steps: int
+    blocks: tuple[int, ...]  # for each weight matrix
+    prefetch: tuple[bool, ...]
+    chain_cycles: float  # the work of one direction and slice
+
+
+def plan_layers(format: Format, machine: Machine, layers: Sequence[Work]) -> list[Plan]:
+    """Threads are woken once for all layers, and only if that pays."""
+    choices = []
+    for threads in _thread_counts(machine.threads):
+        best = [min(_estimates(format, machine._replace(threads=threads), work)) for work in layers]
+        waking = _WAKE_CYCLES + _WAKE_CYCLES_PER_THREAD * threads if threads > 1 else 0
+        choices.append((sum(cycles for cycles, _ in best) + waking, [split for _, split in best]))
+        if choices[0][0] < 2 * _WAKE_CYCLES:
+            break
+    return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
+
+
+def even_items(cycles: float, pieces: int, threads: int) -> tuple[int, int]:
+    """Items and shares for one phase of independent `pieces`."""
+    items = int(max(1, min(pieces, cycles / _ITEM_CYCLES, threads * _MOST_ITEMS_PER_SHARE)))
+    return (items, min(items, threads)) if threads > 1 else (1, 1)
+
+
+def threads_worth_waking(cycles: float, most: int) -> int:
+    return int(max(1, min(most, cycles / (2 * _WAKE_CYCLES))))
+
+
+def _thread_counts(most: int) -> list[int]:
+    return sorted({most, *(2**power for power in range(most.bit_length()))})
+
+
+def _estimates(format: Format, machine: Machine, work: Work) -> Iterator[tuple[float, Split]]:
+    unit_strips = format.strips(work.weights[0].units)
+    for together in {False, work.directions > 1 and machine.threads > 1}:
+        threads = machine.threads // work.directions if together else machine.threads
+        for slices in {min(work.batch, count) for count in range(1, threads + 1) if threads % count == 0}:
+            split = Split(together, slices, min(unit_strips, threads // slices))
+            yield _chain_cycles(format, machine, work, split) * (1 if together else work.directions), split
+
+
+def _own_strips(format: Format, shape: WeightShape, split: Split) -> int:
+    return math.ceil(format.strips(shape.units) / split.shares) * shape.gates
+
+
+def _own_bytes(format: Format, shapes: Sequence[WeightShape], split: Split) -> int:
+    return sum(_own_strips(format, shape, split) * shape.depth for shape in shapes) * format.vector.size
+
+
+def _fits(format: Format, machine: Machine, shapes: Sequence[WeightShape], split: Split) -> bool:
+    return _own_bytes(format, shapes, split) <= _L2_USABLE * machine.l2_bytes
+
+
+def _chunk_steps(format: Format, machine: Machine, work: Work, split: Split) -> int:
+    """Short if all weights stay in cache. If not, long enough to repay fetching them, while its input still fits."""
+    tokens = _SMALL_CHUNK
+    if not _fits(format, machine, work.weights, split):
+        fitting = machine.l2_bytes * 2 // (5 * work.weights[0].depth * format.scalar.size)
+        tokens = min(max(fitting, _LARGE_CHUNKS[0]), _LARGE_CHUNKS[1])
+    longest = max(1, round(tokens / math.ceil(work.batch / split.slices)))
+    return math.ceil(work.steps / math.ceil(work.steps / longest))
+
+
+def _product_cycles(format: Format, rows: int, shape: WeightShape, split: Split, cached: float) -> float:
+    """`cached` is the part of the weights that is found in the L2 cache."""
+    arithmetic = cycles_for_each_k(format.target, rows, _own_strips(format, shape, split)) * shape.depth
+    fetching = _own_bytes(format, [shape], split) * (cached / _L2_BYTES_PER_CYCLE + (1 - cached) / _L3_BYTES_PER_CYCLE)
+    return max(arithmetic, fetching) + min(arithmetic, fetching) / 4
+
+
+def _phase_cycles(format: Format, rows: int, shape: WeightShape, split: Split) -> float:
+    if split.shares == 1:
+        return _PHASE_CYCLES
+    exchanged = rows * shape.depth * format.scalar.size * (split.shares - 1) / split.shares
+    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * split.shares + exchanged / _EXCHANGE_BYTES_PER_CYCLE
+
+
+def _step_cycles(format: Format, machine: Machine, work: Work, split: Split) -> float:
+    rows, stages = math.ceil(work.batch / split.slices), work.weights[1:]
+    cached = min(1, _L2_USABLE * machine.l2_bytes / _own_bytes(format, stages, split))
+    return sum(
+        _product_cycles(format, rows, shape, split, cached)
+        + rows * _own_strips(format, shape, split) * _EQUATION_CYCLES
+        + _phase_cycles(format, rows, shape, split)
+        for shape in stages
+    )
+
+
+def _chain_cycles(format: Format, machine: Machine, work: Work, split: Split) -> float:
+    chunk_steps = _chunk_steps(format, machine, work, split)
+    tokens = chunk_steps * math.ceil(work.batch / split.slices)
+    cached = _fits(format, machine, work.weights, split)
+    chunk = _product_cycles(format, tokens, work.weights[0], split, cached)
+    chunk += _phase_cycles(format, tokens, work.weights[0], split)
+    if not cached:  # the input weights have pushed the others out
+        chunk += min(_own_bytes(format, work.weights[1:], split), machine.l2_bytes) / _L3_BYTES_PER_CYCLE / 2
+    return work.steps * (chunk / chunk_steps + _step_cycles(format, machine, work, split))
+
+
+def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
+    rows, chunk_steps = math.ceil(work.batch / split.slices), _chunk_steps(format, machine, work, split)
+    threads = (work.directions if split.together else 1) * split.slices * split.shares
+    heights = [rows * chunk_steps] + [rows] * (len(work.weights) - 1)
+    blocks = tuple(best_block(format, height, shape.gates) for height, shape in zip(heights, work.weights, strict=True))
+
+    # With several items in a share, a thread that is ahead can relieve one that is behind.
+    own_blocks = format.strips(work.weights[0].units) // split.shares // blocks[1]
+    worthwhile = int(_step_cycles(format, machine, work, split) / _ITEM_CYCLES)
+    items = split.shares * (max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE)) if threads > 1 else 1)
+
+    prefetch = [not _fits(format, machine, work.weights, split)]
+    prefetch += [rows > 4 and not _fits(format, machine, work.weights[1:], split)] * (len(work.weights) - 1)
+    cycles = _chain_cycles(format, machine, work, split) * split.shares
+    return Plan(split, threads, items, chunk_steps, blocks, tuple(prefetch), cycles)
+
+
+@lru_cache(maxsize=1024)
+def best_block(format: Format, rows: int, gates: int) -> int:
+    """The fewest strips of units that fill good tiles, and give the equations several vectors to overlap."""
+    sizes = range(math.ceil(4 / rows), _LARGEST_BLOCK + 1)
+    costs = {size: cycles_for_each_k(format.target, rows, size * gates) / size for size in sizes}
+    return min(size for size in sizes if costs[size] <= 1.04 * min(costs.values()))

@@ -1,0 +1,138 @@
+"""The loops around the register tile: C = bias + A B, for matrices in strips.
+
+    for each panel of NR strips of B          the next panel is prefetched meanwhile, if asked
+        for each block of KC rows of it       which stays in the L1 cache
+            for each MR rows of A             one tile
+
+Each block is summed from zero and then added to C, which also keeps long sums accurate. KC depends only on
+the depth and the target, so an element of C does not depend on which others are computed with it.
+"""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+from fusedrnn.jit.builder import Code, Module, Signature
+from fusedrnn.jit.library import Unit
+from fusedrnn.jit.records import WORD
+from fusedrnn.jit.targets import Target
+from fusedrnn.jit.values import INT, PTR, Operand, Value
+from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
+from fusedrnn.kernels.tiles import TILE, Tile, define_tile, depth_unit, tallest_tiles
+
+_PERIOD = 12  # beyond two of these, the best panel for a number of rows or strips is taken to repeat
+_TABLE_SIDE = 2 * _PERIOD + 1
+
+
+class Size(NamedTuple):
+    rows: Value
+    strips: Value
+    depth: Value
+
+
+def multiply(
+    code: Code, format: Format, c: Strips, a: Strips, b: Strips, size: Size, bias: Value, ahead: Operand
+) -> None:
+    """`ahead` is 1 or -1 to prefetch the panel to the right or left, where B is not in cache, and otherwise 0."""
+    code.call(_signature(format), *c, *a, *b, *size, bias, ahead)
+
+
+def product_unit(format: Format) -> Unit:
+    return Unit(_signature(format).name, format.target, partial(_define, format=format))
+
+
+def depth_block(format: Format) -> int:
+    """KC: four strips of it fill three quarters of a 32 KiB cache."""
+    return min(256, (6 << 10) // format.target.vector_bytes)
+
+
+def cycles_for_each_k(target: Target, rows: int, strips: int) -> float:
+    """An estimate, for operands that are in cache."""
+    sample_rows, sample_strips = min(rows, 2 * _PERIOD), min(strips, _PERIOD)
+    return _best_panel(target, sample_rows, sample_strips)[0] * rows / sample_rows * strips / sample_strips
+
+
+@cache
+def _best_panel(target: Target, rows: int, strips: int) -> tuple[float, int]:
+    """The cycles for each k to cover `rows` x `strips`, and the NR to start with."""
+    choices = []
+    for width, tallest in tallest_tiles(target).items():
+        if width <= strips:
+            count = -(-rows // tallest)
+            short, tall_count = divmod(rows, count)
+            cycles = tall_count * Tile(short + 1, width).cycles + (count - tall_count) * Tile(short, width).cycles
+            choices.append((cycles + _best_panel(target, rows, strips - width)[0], width))
+    return min(choices, default=(0, 0))
+
+
+def _signature(format: Format) -> Signature:
+    return Signature(f"product_{format.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, INT))
+
+
+def _define(module: Module, format: Format) -> None:
+    target, row_bytes = format.target, format.vector.size
+    tallest = tallest_tiles(target)
+    heights = max(tallest.values()) + 1
+    grid = [Tile(rows, strips) for strips in range(max(tallest) + 1) for rows in range(heights)]
+    tiles = [tile for tile in grid if 0 < tile.rows <= tallest.get(tile.strips, 0)]
+    for tile in tiles:
+        define_tile(module, format, tile)
+    module.table("tiles", [tile.signature(format) if tile in tiles else 0 for tile in grid])
+    module.table("tallest", [tallest.get(strips, 0) for strips in range(max(tallest) + 1)])
+    sides = range(_TABLE_SIDE)
+    module.table("widths", [rows and _best_panel(target, rows, strips)[1] for rows in sides for strips in sides])
+    module.table("zeros", [0] * (max(tallest) * row_bytes // WORD))
+
+    with module.function(_signature(format)) as code:
+        c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, direction = code.arguments
+        with code.when(rows.equals(0)):
+            code.leave()
+        depth = unpadded_depth.divided_up(depth_unit(format)) * depth_unit(format)
+        block = _even_block(code, format, depth)
+        widths = code.symbol("widths") + _table_index(rows) * (_TABLE_SIDE * WORD)
+
+        done = code.variable(0)
+        with code.loop() as leave_if:
+            first = done.value
+            leave_if(first >= strips)
+            width = code.load(INT, widths + _table_index(strips - first) * WORD)
+            done.value = first + width
+            c_panel, b_panel = c + first * c_stride, b + first * b_stride
+
+            # Rows are shared out evenly: some tiles of `short + 1` rows, and then the rest of `short`.
+            count, short, tall_count = code.variable(1), code.variable(rows), code.variable(0)
+            height = code.load(INT, code.symbol("tallest") + width * WORD)
+            with code.when(rows > height):
+                count.value = rows.divided_up(height)
+                short.value, tall_count.value = rows // count.value, rows % count.value
+            runs = [
+                (short.value + 1, tall_count.value, code.constant(0)),
+                (short.value, count.value - tall_count.value, tall_count.value * (short.value + 1) * row_bytes),
+            ]
+
+            ahead, pace = code.variable(b_panel + direction * width * b_stride), code.variable(0)
+            with code.when(direction.differs(0)):
+                pace.value = (width * row_bytes).divided_up(count.value).at_most(CACHE_LINE)
+
+            for k in code.walk(0, depth, block):
+                span = (depth - k).at_most(block)
+                start = (k.equals(0) & bias.differs(0)).select(bias + first * row_bytes, code.symbol("zeros"))
+                a_block, b_block = a + (k // format.lanes) * a_stride, b_panel + k * row_bytes
+                for tile_rows, tiles_down, offset in runs:
+                    with code.when(tiles_down > 0):
+                        function = code.load(PTR, code.symbol("tiles") + (width * heights + tile_rows) * WORD)
+                        operands = (c_panel + offset, c_stride, a_block + offset, a_stride, b_block, b_stride)
+                        code.call(TILE, *operands, start, span, k, tiles_down, ahead.value, pace.value, at=function)
+                        ahead.value += pace.value * span * tiles_down
+
+
+def _table_index(count: Value) -> Value:
+    return (count < _TABLE_SIDE).select(count, (count - 1) % _PERIOD + (_PERIOD + 1))
+
+
+def _even_block(code: Code, format: Format, depth: Value) -> Value:
+    """Close to KC, in whole strips of A, and leaving no sliver at the end."""
+    ideal = depth_block(format)
+    block, count = code.variable(depth), (depth + ideal // 2) // ideal
+    with code.when(count > 1):
+        block.value = depth.divided_up(count * format.lanes) * format.lanes
+    return block.value

@@ -1,0 +1,128 @@
+"""Shares a call's work among whichever threads turn up.
+
+A call is a list of *waves*, each of which waits for the one before. A wave is a set of independent *chains*: one
+direction of one layer for a slice of the batch, say. A chain is a row of *phases*, such as steps, and a phase is
+a set of independent *items*. Items are dealt into *shares*, one for each thread that the plan expects.
+
+A thread claims the items of its own share, whose weights are in its cache, and then any that are still free. So
+it only ever waits for work that a running thread has begun, and one thread alone finishes everything. An item's
+result does not depend on who computes it.
+"""
+
+from fusedrnn.jit.builder import Code, Module, Signature
+from fusedrnn.jit.processor import denormals_flushed
+from fusedrnn.jit.records import Int, Many, Pointer, RawPointer, Record
+from fusedrnn.jit.values import INT, PTR, Value
+from fusedrnn.runtime.memory import ALIGNMENT
+
+# The chain's arguments, the call's arrays, first and last phase (exclusive), item, the thread's own workspace
+TASK = Signature("task", (PTR, PTR, INT, INT, INT, PTR))
+# The leg, the call's arrays, the thread's number, its team
+WORK = Signature("work", (PTR, PTR, INT, PTR))
+# A counter, the value to wait for, the thread's number, its team. Defined with the team, as is the next.
+WAIT = Signature("wait", (PTR, INT, INT, PTR))
+DISMISSED = Signature("dismissed", (INT, PTR), INT)
+
+_TAKE_PART = Signature("take_part", (PTR, PTR, INT, PTR, PTR))
+
+
+class Chain(Record):
+    task = RawPointer()
+    arguments = RawPointer()
+    begin = Int()  # the phases to run
+    end = Int()
+    items = Int()
+    shares = Int()
+    period = Int()  # items are taken in reverse in every other run of this many phases
+    counters = Pointer()  # on separate cache lines: the items done, and then each share's items claimed
+
+    @property
+    def total(self) -> Value:
+        return (self.end - self.begin) * self.items
+
+
+class Wave(Record):
+    first_chain = Int()
+    chains = Int()
+
+
+class Leg(Record):
+    """One native call. A long computation has several, and Python sees Ctrl-C between them."""
+
+    threads = Int()
+    wave_count = Int()
+    counters = Pointer()
+    counter_count = Int()
+    workspaces = Pointer()
+    workspace_bytes = Int()
+    waves = Many(Wave)
+    chains = Many(Chain)
+
+
+def goes_backwards(phase: Value, period: Value | int) -> Value:
+    """A step starts with the weights that the last one ended with, which are the likeliest to be in cache."""
+    return (phase // period & 1).differs(0)
+
+
+def reset_counters(code: Code, leg: Leg) -> None:
+    counters = leg.counters
+    for offset in code.range(0, leg.counter_count * ALIGNMENT, ALIGNMENT):
+        code.store(code.constant(0), counters + offset)
+
+
+def define_scheduler(module: Module) -> None:
+    with module.function(WORK) as code, denormals_flushed(code):
+        address, arrays, thread, team = code.arguments
+        leg = Leg(code, address, arrays)
+        workspace = leg.workspaces + thread * leg.workspace_bytes
+        for number in code.walk(0, leg.wave_count, 1):
+            wave = leg.waves[number]
+            home = thread * wave.chains // leg.threads
+            for visited in code.walk(0, wave.chains, 1):
+                chain = leg.chains[wave.first_chain + (home + visited) % wave.chains]
+                code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace)
+            with code.when(number + 1 < leg.wave_count):
+                for index in code.walk(wave.first_chain, wave.first_chain + wave.chains, 1):
+                    chain = leg.chains[index]
+                    code.call(WAIT, chain.counters, chain.total, thread, team)
+
+    with module.function(_TAKE_PART) as code:
+        address, arrays, thread, team, workspace = code.arguments
+        chain = Chain(code, address, arrays)
+        done, items, shares = chain.counters, chain.items, chain.shares
+
+        def run(begin: Value, end: Value, item: Value | int) -> None:
+            code.call(TASK, chain.arguments, arrays, begin, end, item, workspace, at=chain.task)
+
+        with code.when(items.equals(1)):  # nothing to share: the first to come runs it all
+            with (
+                code.when(code.call(DISMISSED, thread, team).equals(0)),
+                code.when(code.replace(done + ALIGNMENT, 0, 1)),
+            ):
+                run(chain.begin, chain.end, 0)
+                code.release(chain.total, done)
+            code.leave()
+
+        with code.loop() as leave_if:
+            phases_done = code.acquire(done) // items
+            phase = chain.begin + phases_done
+            leave_if((phase >= chain.end) | code.call(DISMISSED, thread, team).differs(0))
+            goal, backwards = (phases_done + 1) * items, goes_backwards(phase, chain.period)
+
+            visited = code.variable(0)
+            with code.loop() as stop_looking_if:
+                share = (thread + visited.value) % shares
+                first, last = share * items // shares, (share + 1) * items // shares
+                claims, size, finished = done + (share + 1) * ALIGNMENT, last - first, code.variable(0)
+                with code.loop() as stop_claiming_if:
+                    ticket = code.acquire(claims)
+                    index = ticket - phases_done * size
+                    stop_claiming_if(index >= size)
+                    with code.when(code.replace(claims, ticket, ticket + 1)):
+                        run(phase, phase + 1, backwards.select(last - 1 - index, first + index))
+                        finished.value += 1
+                with code.when(finished.value > 0):
+                    code.fetch_add(done, finished.value)
+                visited.value += 1
+                stop_looking_if((visited.value >= shares) | (code.acquire(done) >= goal))
+            code.call(WAIT, done, goal, thread, team)

@@ -1,0 +1,93 @@
+"""The one layout that every kernel works on.
+
+A matrix is cut into *strips*, each one vector wide, and a strip's rows follow one another in memory:
+
+        strip 0     strip 1     strip 2
+      +---------+ +---------+ +---------+
+      | 0 1 2 3 | | 4 5 6 7 | | 8 9 . . |   row 0         . is padding, and always 0
+      | 0 1 2 3 | | 4 5 6 7 | | 8 9 . . |   row 1
+      +---------+ +---------+ +---------+
+      ^ base      ^ base + stride
+
+Any run of rows of any run of strips is again such a matrix, so tiles and threads can cut anywhere. Within a
+tile every row is at a constant offset. What the equations write is at once the operand of the next product.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusedrnn.jit.records import Int, Pointer, Record
+from fusedrnn.jit.targets import Target
+from fusedrnn.jit.values import FLOATS, Operand, Type, Value
+
+CACHE_LINE = 64
+
+
+class Format(NamedTuple):
+    """What all kernels are specialised on."""
+
+    target: Target
+    dtype: str
+
+    @property
+    def scalar(self) -> Type:
+        return FLOATS[self.dtype]
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes // self.scalar.size
+
+    @property
+    def vector(self) -> Type:
+        return Type(self.scalar.element, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        return f"{self.scalar.suffix}_{self.target.name}"
+
+    def strips(self, columns: int) -> int:
+        return -(-columns // self.lanes)
+
+    def stride(self, rows: int) -> int:
+        """An odd number of cache lines, so that neighbouring strips do not fight over one cache set."""
+        return (-(-rows * self.target.vector_bytes // CACHE_LINE) | 1) * CACHE_LINE
+
+
+class Strips(NamedTuple):
+    """A matrix in strips, as generated code sees it."""
+
+    base: Value
+    stride: Value
+
+    def from_strip(self, strip: Operand) -> Strips:
+        return Strips(self.base + self.stride * strip, self.stride)
+
+    def from_row(self, row: Operand, format: Format) -> Strips:
+        return Strips(self.base + row * format.target.vector_bytes, self.stride)
+
+
+class Buffer(Record):
+    """A matrix in strips, as a plan hands it over."""
+
+    base = Pointer()
+    stride = Int()
+
+    @property
+    def strips(self) -> Strips:
+        return Strips(self.base, self.stride)
+
+
+class Span(NamedTuple):
+    """A half-open range of rows, strips or steps."""
+
+    begin: Value
+    end: Value
+
+    @property
+    def length(self) -> Value:
+        return self.end - self.begin
+
+    def part(self, index: Value, parts: Value) -> Span:
+        """One of `parts` near-equal pieces."""
+        return Span(*(self.begin + self.length * edge // parts for edge in (index, index + 1)))

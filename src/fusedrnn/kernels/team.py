@@ -1,0 +1,256 @@
+"""The threads that run a call: our own workers, or PyTorch's OpenMP team. Both sides of the hand-over are here.
+
+Each worker has a mailbox, which goes IDLE -> OFFERED -> WORKING -> IDLE, and to ASLEEP when nothing comes. The
+caller starts work at once, and in the end takes back the offers that nobody accepted.
+
+Where other programs hold the cores, a helper is often stopped in the middle of an item, and waiting for it costs
+more than it saves. So the caller keeps an account: half the time spent with helpers is credit, and long waits
+are debit. When it is overdrawn the helpers are dismissed, and calls run alone for a while.
+"""
+
+import ctypes
+import sys
+import threading
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.jit.builder import Code, Module, Signature
+from fusedrnn.jit.library import Unit
+from fusedrnn.jit.processor import pause
+from fusedrnn.jit.records import WORD, array_data
+from fusedrnn.jit.targets import Target, host_target
+from fusedrnn.jit.values import INT, INT32, PTR, Operand, Value
+from fusedrnn.kernels.scheduler import DISMISSED, WAIT, WORK, Leg, define_scheduler, reset_counters
+from fusedrnn.runtime import memory, system
+from fusedrnn.runtime.threads import MOST_THREADS
+
+TEAM_SLOT = 1  # where a call's arrays hold the team's memory
+
+_SPIN_NS = 200_000  # then a waiting thread naps, and an idle one sleeps
+_NAP_US = 50
+_MOST_CREDIT_NS = 10_000_000
+_SOLITUDE_PER_STALL, _LONGEST_SOLITUDE_NS = 16, 200_000_000
+
+_WORKING, _OFFERED, _IDLE, _ASLEEP = range(-2, 2)  # in this order, so that the caller can wait for IDLE or more
+_CLOCK_MONOTONIC = 1
+
+_LIBC = [
+    Signature("clock_gettime", (INT32, PTR), INT32),
+    Signature("usleep", (INT32,), INT32),
+    Signature("sem_init", (PTR, INT32, INT32), INT32),
+    Signature("sem_post", (PTR,), INT32),
+    Signature("sem_wait", (PTR,), INT32),
+]
+_OPENMP = [Signature("GOMP_parallel", (PTR, PTR, INT32, INT32)), Signature("omp_get_thread_num", (), INT32)]
+_IMPORTS = {signature.name: signature for signature in _LIBC + _OPENMP}
+
+# The team's memory, in words. What helpers read is kept apart from what only the caller writes.
+_LINE = memory.ALIGNMENT // WORD
+_WORDS = {name: index for index, name in enumerate([*_IMPORTS, "workers", "leg", "arrays", "dismissed"])}
+_WORDS |= {name: _LINE + index for index, name in enumerate(["taken", "credit", "settled_at", "alone_until"])}
+_MAILBOXES = 1  # a line for each thread from 1 on: its state, the team, its number, then a semaphore
+_STATE, _TEAM, _NUMBER, _SEMAPHORE = range(4)
+
+LAUNCH = Signature("launch", (PTR, PTR))  # the leg, the call's arrays
+_SERVE = Signature("serve", (PTR,))
+_JOIN = Signature("join_from_openmp", (PTR,))
+_SETTLE = Signature("settle", (PTR, INT))
+_NOW = Signature("now", (PTR,), INT)
+
+
+class _TeamCode:
+    """The team's memory, as generated code sees it."""
+
+    def __init__(self, code: Code, address: Value) -> None:
+        self.code, self.address = code, address
+
+    def word(self, name: str) -> Value:
+        return self.address + _WORDS[name] * WORD
+
+    def __getitem__(self, name: str) -> Value:
+        return self.code.acquire(self.word(name))
+
+    def __setitem__(self, name: str, value: Operand) -> None:
+        self.code.release(value, self.word(name))
+
+    def call(self, name: str, *arguments: Operand) -> Value:
+        return self.code.call(_IMPORTS[name], *arguments, at=self.code.load(PTR, self.word(name)))
+
+    def now(self) -> Value:
+        return self.code.call(_NOW, self.address)
+
+    def mailbox(self, thread: Value) -> Value:
+        return self.address + (thread + _MAILBOXES) * memory.ALIGNMENT
+
+    def work(self, thread: Operand) -> None:
+        leg, arrays = (self.code.load(PTR, self.word(name)) for name in ("leg", "arrays"))
+        self.code.call(WORK, leg, arrays, thread, self.address)
+
+
+def _define_launch(module: Module) -> None:
+    with module.function(LAUNCH) as code:
+        address, arrays = code.arguments
+        leg, team = Leg(code, address, arrays), _TeamCode(code, array_data(code, arrays, TEAM_SLOT))
+        reset_counters(code, leg)
+        threads = leg.threads.at_most(team["workers"] + 1)
+        with code.when(threads > 1):
+            now = team.now()
+            with code.when(now >= team["alone_until"]), code.when(code.replace(team.word("taken"), 0, 1)):
+                code.store(address, team.word("leg"))
+                code.store(arrays, team.word("arrays"))
+                team["dismissed"], team["settled_at"] = 0, now
+                borrowed = team["GOMP_parallel"].differs(0)
+                with code.when(borrowed):
+                    # The whole team, since libgomp ends the threads that a smaller one leaves out.
+                    team.call("GOMP_parallel", code.symbol(_JOIN.name), team.address, 0, 0)
+                    code.call(_SETTLE, team.address, (team.now() - team["settled_at"] - _SPIN_NS).at_least(0))
+                with code.when(~borrowed):
+                    _run_with_workers(code, team, threads)
+                team["taken"] = 0
+                code.leave()
+        code.call(WORK, address, arrays, 0, team.address)
+
+    with module.function(_JOIN) as code:
+        team = _TeamCode(code, code.arguments[0])
+        thread = team.call("omp_get_thread_num").resize(INT)
+        with code.when(thread < Leg(code, code.load(PTR, team.word("leg")), team.address).threads):
+            team.work(thread)
+        with code.when(thread.equals(0)):
+            code.call(_SETTLE, team.address, 0)
+
+
+def _run_with_workers(code: Code, team: _TeamCode, threads: Value) -> None:
+    for thread in code.range(1, threads):
+        mailbox = team.mailbox(thread)
+        with code.when(code.exchange(mailbox, _OFFERED).equals(_ASLEEP)):
+            team.call("sem_post", mailbox + _SEMAPHORE * WORD)
+    team.work(0)
+    for thread in code.range(1, threads):
+        mailbox = team.mailbox(thread)
+        with code.when(~code.replace(mailbox, _OFFERED, _IDLE)):
+            code.call(WAIT, mailbox, _IDLE, 0, team.address)
+    code.call(_SETTLE, team.address, 0)
+
+
+def _define_worker(module: Module) -> None:
+    with module.function(_SERVE) as code:
+        (mailbox,) = code.arguments
+        team, thread = _TeamCode(code, code.load(PTR, mailbox + _TEAM * WORD)), code.load(INT, mailbox + _NUMBER * WORD)
+        semaphore = mailbox + _SEMAPHORE * WORD
+        team.call("sem_init", semaphore, 0, 0)
+        idle_since = code.variable(team.now())
+        with code.loop():
+            pause(code)
+            state = code.acquire(mailbox)
+            with code.when(state.equals(_OFFERED)), code.when(code.replace(mailbox, _OFFERED, _WORKING)):
+                team.work(thread)
+                idle_since.value = team["dismissed"].equals(0).select(team.now(), 0)
+                code.release(_IDLE, mailbox)
+            with code.when(state.equals(_IDLE) & (team.now() - idle_since.value > _SPIN_NS)):
+                code.replace(mailbox, _IDLE, _ASLEEP)
+            with code.when(state.equals(_ASLEEP)):
+                team.call("sem_wait", semaphore)
+                idle_since.value = team.now()
+
+
+def _define_waiting(module: Module) -> None:
+    with module.function(_NOW) as code:
+        time = code.stack(INT, 2)
+        _TeamCode(code, code.arguments[0]).call("clock_gettime", _CLOCK_MONOTONIC, time)
+        code.leave(code.load(INT, time) * 1_000_000_000 + code.load(INT, time + WORD))
+
+    with module.function(DISMISSED) as code:
+        thread, address = code.arguments
+        code.leave(thread.equals(0).select(0, _TeamCode(code, address)["dismissed"]))
+
+    with module.function(WAIT) as code:
+        counter, goal, thread, address = code.arguments
+        team = _TeamCode(code, address)
+        for _ in code.walk(0, 64, 1):  # most waits end before the clock is worth reading
+            with code.when(code.acquire(counter) >= goal):
+                code.leave()
+            pause(code)
+        nap_from = team.now() + _SPIN_NS
+        with code.loop() as leave_if:
+            leave_if((code.acquire(counter) >= goal) | code.call(DISMISSED, thread, address).differs(0))
+            pause(code)
+            with code.when(team.now() > nap_from):
+                team.call("usleep", _NAP_US)
+        stall = team.now() - nap_from
+        with code.when(thread.equals(0) & (stall > 0)):
+            code.call(_SETTLE, address, stall)
+
+    with module.function(_SETTLE) as code:
+        address, stall = code.arguments
+        team = _TeamCode(code, address)
+        now = team.now()
+        credit = team["credit"] + (now - team["settled_at"]) // 2 - stall
+        team["credit"], team["settled_at"] = credit.at_least(0).at_most(_MOST_CREDIT_NS), now
+        with code.when(credit < 0):
+            team["dismissed"] = 1
+            team["alone_until"] = now + (stall * _SOLITUDE_PER_STALL).at_most(_LONGEST_SOLITUDE_NS)
+
+
+def _define(module: Module) -> None:
+    for define in (define_scheduler, _define_launch, _define_worker, _define_waiting):
+        define(module)
+
+
+def team_unit(target: Target) -> Unit:
+    return Unit("team", target, _define)
+
+
+class Team:
+    def __init__(self, openmp: ctypes.CDLL | None = None) -> None:
+        self.words: NDArray[np.int64] = memory.allocate((MOST_THREADS + _MAILBOXES) * memory.ALIGNMENT).view(np.int64)
+        self.words[:] = 0
+        self.openmp, self.workers, self._lock = openmp, 0, threading.RLock()
+        self.words[_WORDS["credit"]] = _MOST_CREDIT_NS
+        for signature in _LIBC if system.LINUX else []:
+            self.words[_WORDS[signature.name]] = system.function_address(signature.name)
+        for signature in _OPENMP if openmp else []:
+            self.words[_WORDS[signature.name]] = system.function_address(signature.name, openmp)
+        self.words[_WORDS["workers"]] = MOST_THREADS if openmp else 0
+
+    def grow(self, workers: int) -> None:
+        """As far as the system allows: calls make do with the workers that there are."""
+        serve = team_unit(host_target()).address(_SERVE.name)
+        with self._lock:
+            if not self.workers:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.words))  # workers outlive the interpreter
+            while self.workers < workers:
+                mailbox = self.words[(self.workers + 1 + _MAILBOXES) * _LINE :]
+                mailbox[_TEAM], mailbox[_NUMBER] = self.words.ctypes.data, self.workers + 1
+                if not system.start_native_thread(serve, mailbox.ctypes.data):
+                    break
+                self.words[_WORDS["workers"]] = self.workers = self.workers + 1
+
+
+@cache
+def _own_team() -> Team:
+    return Team()
+
+
+@cache
+def _pytorch_team() -> Team | None:
+    openmp = system.pytorch_openmp()
+    return Team(openmp) if openmp else None
+
+
+def team_for(threads: int) -> Team:
+    """PyTorch's idle threads spin for milliseconds, so where it is loaded we run on them and not against them."""
+    # Any other Python thread would get a whole new OpenMP team of its own.
+    if threads > 1 and "torch" in sys.modules and threading.current_thread() is threading.main_thread():
+        team = _pytorch_team()
+        if team and team.openmp and team.openmp.omp_get_max_threads() >= threads:
+            return team
+    team = _own_team()
+    if team.workers < threads - 1:
+        team.grow(threads - 1)
+    return team
+
+
+system.around_fork(in_child=_own_team.cache_clear)
+system.around_fork(in_child=_pytorch_team.cache_clear)

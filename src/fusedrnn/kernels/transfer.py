@@ -1,0 +1,143 @@
+"""Copies between callers' arrays, of any strides, and strips. No byte outside a row's elements is touched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusedrnn.jit.builder import Code, Module, Signature
+from fusedrnn.jit.records import WORD, Address, Int, Pointer, Record, Words
+from fusedrnn.jit.values import INT, PTR, Operand, Type, Value
+from fusedrnn.kernels.strips import Format, Span, Strips
+
+WRITE, ADD, ZERO = range(3)  # what `scatter` does to the array
+
+
+class Array(Record):
+    """A caller's array of shape (steps, rows, width). Strides are in bytes."""
+
+    base = Pointer()
+    step_stride = Int()
+    row_stride = Int()
+    column_stride = Int()
+    width = Int()
+
+
+class View(NamedTuple):
+    """An `Array`, as a plan sees it."""
+
+    base: Address
+    strides: tuple[int, ...]
+    width: int
+
+    def columns(self, first: int, width: int) -> "View":
+        return View(self.base.plus(first * self.strides[2]), self.strides, width)
+
+    def at_step(self, step: int) -> "View":
+        return View(self.base.plus(step * self.strides[0]), self.strides, self.width)
+
+    def words(self) -> Words:
+        step, row, column = self.strides
+        return Array.pack(base=self.base, step_stride=step, row_stride=row, column_stride=column, width=self.width)
+
+
+class Region(NamedTuple):
+    """Part of one step of an array. Row i is the array's row `order[i]`, or i where `order` is null."""
+
+    array: Array
+    step: Operand
+    order: Value
+    rows: Span
+    strips: Span
+
+
+def gather(code: Code, format: Format, region: Region, matrix: Strips) -> None:
+    """The region's first row goes to the matrix's first row; strips keep their numbers. Padding becomes 0."""
+    code.call(_signature("gather", format), *_arguments(region, matrix), 0)
+
+
+def scatter(code: Code, format: Format, matrix: Strips, region: Region, mode: Operand = WRITE) -> None:
+    code.call(_signature("scatter", format), *_arguments(region, matrix), mode)
+
+
+def _arguments(region: Region, matrix: Strips) -> tuple[Value, ...]:
+    array = region.array
+    layout = (array.base + array.step_stride * region.step, array.row_stride, array.column_stride, array.width)
+    return (*matrix, *layout, region.order, *region.rows, *region.strips)
+
+
+def _signature(name: str, format: Format) -> Signature:
+    return Signature(f"{name}_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, PTR, INT, INT, INT, INT, INT))
+
+
+class _Row(NamedTuple):
+    code: Code
+    format: Format
+    matrix: Strips
+    base: Value
+    column_stride: Value
+    width: Value
+    strips: Span
+    mode: Value
+
+    @property
+    def contiguous(self) -> Value:
+        return self.column_stride.equals(self.format.scalar.size)
+
+    def vectors(self) -> Iterator[tuple[Value, Value, Value | None]]:
+        """Loops over a contiguous row: the address in strips, the one in the array, and a mask for the tail."""
+        code, lanes = self.code, self.format.lanes
+        whole = (self.width // lanes).at_most(self.strips.end).at_least(self.strips.begin)
+        for begin, end, masked in [(self.strips.begin, whole, False), (whole, self.strips.end, True)]:
+            for strip in code.range(begin, end):
+                mask = code.first_lanes(self.width - strip * lanes, lanes) if masked else None
+                yield self.matrix.from_strip(strip).base, self.base + strip * self.format.vector.size, mask
+
+    def elements(self) -> Iterator[tuple[Value, Value]]:
+        """Loops over any row: the address in strips, and the one in the array."""
+        lanes = self.format.lanes
+        for column in self.code.range(self.strips.begin * lanes, (self.strips.end * lanes).at_most(self.width)):
+            packed = self.matrix.from_strip(column // lanes).base + column % lanes * self.format.scalar.size
+            yield packed, self.base + column * self.column_stride
+
+
+@contextmanager
+def _for_each_row(module: Module, format: Format, name: str) -> Iterator[_Row]:
+    with module.function(_signature(name, format)) as code:
+        packed, stride, base, row_stride, column_stride, width, order, begin, end, *strips, mode = code.arguments
+        for row in code.range(begin, end):
+            index = code.variable(row)
+            with code.when(order.differs(0)):
+                index.value = code.load(INT, order + row * WORD)
+            matrix = Strips(packed, stride).from_row(row - begin, format)
+            yield _Row(code, format, matrix, base + index.value * row_stride, column_stride, width, Span(*strips), mode)
+
+
+def define_transfers(module: Module, format: Format) -> None:
+    with _for_each_row(module, format, "gather") as row:
+        code = row.code
+        with code.when(row.contiguous):
+            for packed, theirs, mask in row.vectors():
+                code.store(code.load(format.vector, theirs, mask), packed)
+        with code.when(~row.contiguous):
+            for strip in code.range(*row.strips):
+                code.store(code.constant(0, format.vector), row.matrix.from_strip(strip).base)
+            for packed, theirs in row.elements():
+                code.store(code.load(format.scalar, theirs), packed)
+
+    with _for_each_row(module, format, "scatter") as row:
+        code = row.code
+
+        def put(type_: Type, packed: Value, theirs: Value, mask: Value | None = None) -> None:
+            value = code.variable(0, type_)
+            with code.when(row.mode.differs(ZERO)):
+                value.value = code.load(type_, packed)
+            with code.when(row.mode.equals(ADD)):
+                value.value += code.load(type_, theirs, mask)
+            code.store(value.value, theirs, mask)
+
+        with code.when(row.contiguous):
+            for packed, theirs, mask in row.vectors():
+                put(format.vector, packed, theirs, mask)
+        with code.when(~row.contiguous):
+            for packed, theirs in row.elements():
+                put(format.scalar, packed, theirs)

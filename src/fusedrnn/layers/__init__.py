@@ -1,0 +1,1 @@
+"""The layers that users hold: their parameters, and every check of their arguments."""

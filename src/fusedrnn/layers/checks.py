@@ -1,0 +1,116 @@
+"""Checks of users' arguments. Generated code trusts whatever passes them."""
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from fusedrnn.backends.protocol import Array, Lengths
+
+_OVERLAP_EFFORT = 100_000
+
+
+def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool | np.bool_) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least or (most is not None and value > most):
+        raise ValueError(
+            f"{name} must be {f'at least {least}' if most is None else f'from {least} to {most}'}, got {value}"
+        )
+    return operator.index(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def probability(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number from 0 to 1, got {value!r}")
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return float(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def float_type(value: Any) -> str:
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or dtype not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be 'float32' or 'float64', got {value!r}")
+    return dtype.name
+
+
+def array(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None) -> Array:
+    """Nothing is converted: a silent cast would lose precision or time."""
+    if type(value) is not np.ndarray:
+        if not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} must be a plain NumPy array of {dtype}, got {type(value).__name__}")
+        value = np.asarray(value)
+    if value.dtype != dtype:
+        raise TypeError(f"{name} must have the layer's dtype, {dtype}, got {value.dtype}")
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {value.shape}")
+    return value
+
+
+def destination(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    result = array(name, value, dtype, shape)
+    if not result.flags.writeable:
+        raise ValueError(f"{name} must be writeable, got a read-only array")
+    if not result.flags.forc and _overlaps_itself(result):
+        raise ValueError(f"{name} must have separate memory for each element, got strides {result.strides}")
+    return result
+
+
+def _overlaps_itself(value: Array) -> bool:
+    """Errs towards yes, but only for strides that no slicing or transposing gives."""
+    extent = value.itemsize
+    for stride, size in sorted(zip(map(abs, value.strides), value.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def apart(name: str, value: Array, others: Iterable[tuple[str, Array]]) -> None:
+    for other_name, other in others:
+        try:
+            shared = np.shares_memory(value, other, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            shared = True
+        if shared:
+            raise ValueError(f"{name} must have memory of its own, but overlaps {other_name}")
+
+
+def lengths(value: Any, steps: int, batch: int) -> Lengths:
+    """A private copy, so that no other thread can change it once it is checked."""
+    try:
+        given = np.array(np.asarray(value), ndmin=1)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"lengths must be a sequence of {batch} integers, got {value!r}") from None
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"lengths must be integers from 0 to {steps}, got {given.dtype}")
+    if given.shape != (batch,):
+        raise ValueError(f"lengths must have shape ({batch},), one for each sequence, got {given.shape}")
+    if batch and (given.min() < 0 or given.max() > steps):
+        index = np.flatnonzero((given < 0) | (given > steps))[0]
+        raise ValueError(f"lengths must be from 0 to {steps}, the steps in x, got lengths[{index}] = {given[index]}")
+    return given.astype(np.int64, copy=False)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except ValueError:  # NumPy's word for a size that it cannot even count
+        raise MemoryError(f"cannot allocate an array of shape {shape}") from None

@@ -1,0 +1,179 @@
+"""GRU, LSTM and RNN, with torch.nn's arguments, parameter names, gate order and shapes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
+
+from fusedrnn.backends import BACKENDS, backend_name
+from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.layers import checks
+from fusedrnn.layers.base import Recurrent, State
+from fusedrnn.layers.frozen import Frozen
+from fusedrnn.layers.parameters import Parameters, initial_arrays
+
+MOST_LAYERS = 4096
+
+
+class Layer(Recurrent[State]):
+    """A live layer: each call sees the parameters as they are at that moment."""
+
+    __slots__ = ("_dropout", "_params")
+
+    def _configure(
+        self, stack: Stack, batch_first: bool, dropout: float, backend: str | None, seed: int | None
+    ) -> None:
+        options = (
+            checks.flag("batch_first", batch_first),
+            checks.probability("dropout", dropout),
+            backend_name(backend),
+        )
+        arrays = initial_arrays(stack, None if seed is None else checks.integer("seed", seed, 0))
+        self.__setstate__((stack, *options, arrays))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._stack, self._batch_first, self._dropout, self._backend, self._params._arrays
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        stack, batch_first, self._dropout, backend, arrays = state
+        self._params = Parameters(arrays)
+        super().__init__(stack, batch_first, backend, BACKENDS[backend](stack, arrays, frozen=False))
+
+    @property
+    def params(self) -> Parameters:
+        """The live arrays, by name. Edit them in place."""
+        return self._params
+
+    @property
+    def dropout(self) -> float:
+        return float(self._dropout)
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the parameters."""
+        return {name: array.copy() for name, array in self._live_arrays()}
+
+    def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
+        """Copy in every parameter, from arrays or CPU tensors. On an error nothing is changed."""
+        self._params._load(mapping)
+
+    def freeze(self, precision: str | None = None) -> Frozen[State]:
+        """A snapshot with its weights packed once, for the fastest inference. Later edits do not reach it."""
+        if precision is not None:
+            checks.choice("precision", precision, [self._stack.dtype])
+        engine = BACKENDS[self._backend](self._stack, self._params._arrays, frozen=True)
+        return Frozen(self._stack, self._batch_first, self._backend, engine, repr(self))
+
+    def _live_arrays(self) -> Iterable[tuple[str, Array]]:
+        return self._params._arrays.items()
+
+    def __repr__(self) -> str:
+        defaults = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
+        defaults |= {"proj_size": 0, "reset_after": True, "nonlinearity": "tanh", "backend": "native"}
+        options = {name: getattr(self, name, default) for name, default in defaults.items()}
+        changed = [f", {name}={value!r}" for name, value in options.items() if value != defaults[name]]
+        changed += [", dtype='float64'"] if self._stack.dtype == "float64" else []
+        return f"{type(self).__name__}({self.input_size}, {self.hidden_size}{''.join(changed)})"
+
+
+def _stack(
+    cell: str, input_size: int, hidden_size: int, layers: int, bias: bool, both: bool, dtype: DTypeLike
+) -> Stack:
+    hidden_size = checks.integer("hidden_size", hidden_size, 1)
+    return Stack(
+        cell,
+        checks.integer("input_size", input_size, 1),
+        hidden_size,
+        hidden_size,
+        checks.integer("num_layers", layers, 1, MOST_LAYERS),
+        1 + checks.flag("bidirectional", both),
+        checks.flag("bias", bias),
+        checks.float_type(dtype),
+    )
+
+
+class GRU(Layer[Array]):
+    """Gated recurrent units. `reset_after=False` applies the reset gate before the product, as ONNX does."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        reset_after: bool = True,
+        dtype: DTypeLike = "float32",
+        backend: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        cell = "gru" if checks.flag("reset_after", reset_after) else "gru_reset_before"
+        stack = _stack(cell, input_size, hidden_size, num_layers, bias, bidirectional, dtype)
+        self._configure(stack, batch_first, dropout, backend, seed)
+
+    @property
+    def reset_after(self) -> bool:
+        return self._stack.cell == "gru"
+
+
+class LSTM(Layer[tuple[Array, Array]]):
+    """Long short-term memory. Its state is a pair (h, c). With `proj_size`, h and the output have that width."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        dtype: DTypeLike = "float32",
+        backend: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        stack = _stack("lstm", input_size, hidden_size, num_layers, bias, bidirectional, dtype)
+        if width := checks.integer("proj_size", proj_size, 0, stack.hidden_size - 1):
+            stack = stack._replace(cell="lstm_projected", output_size=width)
+        self._configure(stack, batch_first, dropout, backend, seed)
+
+    @property
+    def proj_size(self) -> int:
+        return self._stack.output_size if self._stack.cell == "lstm_projected" else 0
+
+
+class RNN(Layer[Array]):
+    """Elman's plain recurrent layer."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        dtype: DTypeLike = "float32",
+        backend: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        cell = "rnn_" + checks.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
+        stack = _stack(cell, input_size, hidden_size, num_layers, bias, bidirectional, dtype)
+        self._configure(stack, batch_first, dropout, backend, seed)
+
+    @property
+    def nonlinearity(self) -> str:
+        return self._stack.cell.removeprefix("rnn_")

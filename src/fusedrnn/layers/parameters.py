@@ -1,0 +1,80 @@
+"""A layer's weights and biases."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.layers import checks
+
+
+def initial_arrays(stack: Stack, seed: int | None) -> dict[str, Array]:
+    """Uniform in +-1/sqrt(hidden_size), as in PyTorch."""
+    arrays = {parameter.name: checks.empty(parameter.shape, np.dtype(stack.dtype)) for parameter in stack.parameters()}
+    generator, bound = np.random.default_rng(seed), stack.hidden_size**-0.5
+    for array in arrays.values():
+        generator.random(out=array, dtype=array.dtype)
+        array -= 0.5
+        array *= 2 * bound
+    return arrays
+
+
+class Parameters(Mapping[str, Array]):
+    """Live arrays, by PyTorch's names. Assigning to a name copies into its array.
+
+    Users get views, so that nothing they do to one (reshaping, resizing) can take memory from under a kernel.
+    """
+
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        self._arrays = arrays
+        self._views = {name: array.view() for name, array in arrays.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameters, (self._arrays,)
+
+    def __getitem__(self, name: str) -> Array:
+        return self._views[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._arrays[name][...] = self._converted(name, value)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return f"Parameters({', '.join(f'{name}: {array.shape}' for name, array in self._arrays.items())})"
+
+    def _load(self, mapping: Mapping[str, Any]) -> None:
+        """All or nothing."""
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"the state dict must be a mapping from names to arrays, got {type(mapping).__name__}")
+        faults = {
+            "lacks": [name for name in self._arrays if name not in mapping],
+            "has the unexpected": [name for name in mapping if name not in self._arrays],
+        }
+        if any(faults.values()):
+            found = " and ".join(f"{fault} {', '.join(map(repr, names))}" for fault, names in faults.items() if names)
+            raise ValueError(f"the state dict must have exactly the layer's parameters, but {found}")
+        for name, value in {name: self._converted(name, mapping[name]) for name in self._arrays}.items():
+            self._arrays[name][...] = value
+
+    def _converted(self, name: str, value: Any) -> Array:
+        """A copy, since the value may be a view of a parameter that is about to be overwritten."""
+        live = self._arrays[name]
+        try:
+            given = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be an array of real numbers: {error}") from None
+        if given.dtype.kind not in "fiu":
+            raise TypeError(f"{name} must be an array of real numbers, got {given.dtype}")
+        if given.shape != live.shape:
+            raise ValueError(f"{name} must have shape {live.shape}, got {given.shape}")
+        try:
+            with np.errstate(over="raise", under="ignore"):
+                return given.astype(live.dtype)
+        except FloatingPointError:
+            raise ValueError(f"{name} must fit in {live.dtype}, got values up to {np.nanmax(np.abs(given))}") from None

@@ -1,0 +1,48 @@
+"""How many threads a call may use."""
+
+import operator
+import os
+
+from fusedrnn.runtime import system
+
+MOST_THREADS = 1024
+
+_requested: int | None = None
+_effective = 0  # 0 until it is first needed
+
+
+def set_num_threads(count: int) -> None:
+    """Use at most `count` threads, and never more than the CPUs that this process may use."""
+    global _requested
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise TypeError(f"count must be an integer, got {count!r}")
+    if count < 1:
+        raise ValueError(f"count must be at least 1, got {count}")
+    _requested = operator.index(count)
+    _forget()
+
+
+def get_num_threads() -> int:
+    """The most threads that a call will use. Small problems use fewer."""
+    global _effective
+    count = _effective
+    if not count:
+        count = _effective = min(_requested or _from_environment(), system.usable_cpus(), MOST_THREADS)
+    return count
+
+
+def _from_environment() -> int:
+    text = os.environ.get("FUSEDRNN_NUM_THREADS", "").strip()
+    if not text:
+        return MOST_THREADS
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"FUSEDRNN_NUM_THREADS must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def _forget() -> None:
+    global _effective
+    _effective = 0
+
+
+system.around_fork(in_child=_forget)  # children are often pinned to fewer CPUs
