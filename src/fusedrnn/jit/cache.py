@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fusedrnn.runtime import debug
 
+SUFFIX = ".kernel"
 _MAGIC = b"fusedrnn object 1\n"
 _LARGEST_ENTRY = 16 << 20
 
@@ -53,3 +54,11 @@ def write_file(name: str, contents: bytes) -> None:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def entry_sizes() -> list[int]:
+    sizes = []
+    for path in directory().glob(f"*{SUFFIX}"):
+        with suppress(OSError):
+            sizes.append(path.stat().st_size)
+    return sizes

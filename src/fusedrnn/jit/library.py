@@ -50,7 +50,7 @@ class Unit(NamedTuple):
     def _object_code(self) -> bytes:
         identity = (_generator_digest(), compiler.LLVM_VERSION, self.target, PYTHON_LAYOUT)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
-        entry = f"{self.name}-{key[:24]}.kernel"
+        entry = f"{self.name}-{key[:24]}{cache.SUFFIX}"
         if debug.level() >= debug.DUMP:
             cache.write_file(f"{self.name}.ll", self.ir().encode())
             cache.write_file(f"{self.name}.s", compiler.assembly(self.ir(), self.target).encode())

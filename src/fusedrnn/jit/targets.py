@@ -35,7 +35,8 @@ TARGETS = {
         Target("avx512", 64, 32, "x86_64-unknown-linux-gnu", "skylake-avx512"),
         Target("avx2", 32, 16, "x86_64-unknown-linux-gnu", "haswell"),
         Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "neoverse-n1"),
-        Target("plain", 16, 16, "x86_64-unknown-linux-gnu", "x86-64"),
+        # Sixteen registers, less those that a separate multiply and add use up.
+        Target("plain", 16, 12, "x86_64-unknown-linux-gnu", "x86-64"),
     ]
 }
 

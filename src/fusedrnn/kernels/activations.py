@@ -19,6 +19,7 @@ class _Float(NamedTuple):
 
 _FLOATS = {"float": _Float(23, 127, 5), "double": _Float(52, 1023, 12)}
 _LN2 = math.log(2)
+_LN2_HIGH, _LN2_LOW = 355 / 512, -2.1219444005469058e-4  # multiples of the first part are exact
 
 
 @cache
@@ -40,7 +41,8 @@ def _exponential(x: Value, factor: int) -> tuple[Value, Value, Value]:
     magic = 1.5 * 2**form.mantissa_bits + form.exponent_bias
     rounded = x.times_plus(factor / _LN2, magic)
     scale = (rounded.bitcast(x.type.as_integer) << form.mantissa_bits).bitcast(x.type)
-    r = (rounded - magic).times_plus(-_LN2 / factor, x)
+    power = rounded - magic
+    r = power.times_plus(-_LN2_LOW / factor, power.times_plus(-_LN2_HIGH / factor, x))
 
     # The factor is folded into the coefficients, which is exact for a power of two.
     coefficients = [*_coefficients(form.terms), 1.0]

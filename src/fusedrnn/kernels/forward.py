@@ -25,7 +25,7 @@ from fusedrnn.jit.values import Value
 from fusedrnn.kernels.batch import Rows
 from fusedrnn.kernels.movement import movement_unit
 from fusedrnn.kernels.pointwise import Gates, Pointwise
-from fusedrnn.kernels.product import Size, multiply, product_unit
+from fusedrnn.kernels.product import Size, Sweep, multiply, product_unit
 from fusedrnn.kernels.scheduler import TASK, goes_backwards
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
 from fusedrnn.kernels.transfer import ZERO, Array, Region, gather, scatter
@@ -38,7 +38,6 @@ class Operation(Record):
     """One of the cell's products."""
 
     weights = Nested(Weights)
-    block = Int()  # strips of units that are done together; the last block also takes what is left over
     prefetch = Flag()
 
 
@@ -60,6 +59,7 @@ class Recurrence(Record):
     reverse = Flag()
     rows = Nested(Rows)
     items = Int()
+    block = Int()  # strips of units that are done together; an item's last block also takes what is left over
     x = Nested(Array)
     y = Nested(Array)
     y_mode = Int()
@@ -190,12 +190,12 @@ class _TimeLoop:
     ) -> None:
         operation, gates = self._operation(product), len(product.gates)
         weights, first = operation.weights, strips.begin * gates
-        ahead = operation.prefetch.select(goes_backwards(phase, len(self.cell.stages)).select(-1, 1), 0)
+        sweep = Sweep(goes_backwards(phase, len(self.cell.stages)), operation.prefetch)
         size, bias = Size(rows, strips.length * gates, weights.depth), weights.bias + first * self.format.vector.size
-        multiply(self.code, self.format, result, operand, weights.matrix.strips.from_strip(first), size, bias, ahead)
+        multiply(self.code, self.format, result, operand, weights.matrix.strips.from_strip(first), size, bias, sweep)
 
     def _blocks(self, product: Product, phase: Value) -> Iterator[Span]:
-        own, block = self.strips[product], self._operation(product).block
+        own, block = self.strips[product], self.args.block
         count = (own.length // block).at_least(own.length.at_most(1))
         for visited in self.code.range(0, count):
             index = goes_backwards(phase, len(self.cell.stages)).select(count - 1 - visited, visited)
@@ -204,9 +204,8 @@ class _TimeLoop:
 
     def _multiply_input(self, tokens: Value, phase: Value) -> None:
         product = self.cell.input_product
-        for block in self._blocks(product, phase):
-            result = self.args.chunk_gates.strips.from_strip(block.begin * len(product.gates))
-            self._multiply(product, result, self.args.chunk_x.strips, tokens, block, phase)
+        result = self.args.chunk_gates.strips.from_strip(self.strips[product].begin * len(product.gates))
+        self._multiply(product, result, self.args.chunk_x.strips, tokens, self.strips[product], phase)
 
     def _run_stage(self, number: int, step: Value, first_token: Value, phase: Value) -> None:
         code, args, cell, format = self.code, self.args, self.cell, self.format

@@ -61,10 +61,8 @@ class Inference:
         table = Address(self._initial_slot + len(network.cell.states))
 
         works = [
-            Work(call.steps, call.batch, network.directions, network.weight_shapes(layer))
-            for layer in range(min(network.layers, 2))  # the upper layers are all alike
+            Work(call.steps, call.batch, network.directions, network.weight_shapes(n)) for n in range(network.layers)
         ]
-        works += works[-1:] * (network.layers - len(works))
         plans = plan_layers(network.format, Machine(call.threads, l2_bytes), works)
         threads = max(plan.threads for plan in plans)
         if not snapshot:
@@ -133,9 +131,7 @@ class Inference:
         slicing = self._slicings[plan.split.slices]
         rows, shapes = slicing.counts[lane.slice], network.weight_shapes(lane.layer)
         on_top, tokens = lane.layer == network.layers - 1, rows * plan.chunk_steps
-        widest_block = max(
-            (2 * block - 1) * shape.gates for block, shape in zip(plan.blocks[1:], shapes[1:], strict=True)
-        )
+        widest_block = (2 * plan.block - 1) * max(shape.gates for shape in shapes)
         self._workspace_bytes = max(self._workspace_bytes, widest_block * format.stride(rows))
         return Recurrence.pack(
             steps=call.steps,
@@ -143,6 +139,7 @@ class Inference:
             reverse=lane.direction,
             rows=slicing.rows(lane.slice),
             items=plan.items,
+            block=plan.block,
             x=x.words(),
             y=y.words(),
             y_mode=ADD if on_top and call.add else WRITE,
@@ -151,8 +148,8 @@ class Inference:
             chunk_gates=self._buffer(tokens, shapes[0].strips(format)),
             workspace_stride=format.stride(rows),
             operations=[
-                Operation.pack(weights=packed, block=block, prefetch=prefetch)
-                for packed, block, prefetch in zip(weights, plan.blocks, plan.prefetch, strict=True)
+                Operation.pack(weights=packed, prefetch=prefetch)
+                for packed, prefetch in zip(weights, plan.prefetch, strict=True)
             ],
             states=[self._state(lane, index, rows) for index in range(len(cell.states))],
             carried=[self._buffer(rows, format.strips(network.hidden_size)) for _ in cell.carried],

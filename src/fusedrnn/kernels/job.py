@@ -100,7 +100,9 @@ class Job:
         return legs
 
     def _lay_out(self, leg: list[list[_Piece]], counters: Address, workspaces: Address, workspace_bytes: int) -> int:
-        waves, chains, counter_count = [], [], 0
+        waves: list[Words] = []
+        chains: list[Words] = []
+        counter_count = 0
         for wave in leg:
             waves.append(scheduler.Wave.pack(first_chain=len(chains), chains=len(wave)))
             for chain, arguments, begin, end in wave:

@@ -33,17 +33,17 @@ class Network(NamedTuple):
     def state_width(self, index: int) -> int:
         return self.hidden_size if index else self.output_size
 
-    def weight_shapes(self, layer: int) -> list[WeightShape]:
+    def weight_shapes(self, layer: int) -> tuple[WeightShape, ...]:
         """As in `Cell.products`."""
         depths = {self.cell.input_product.operand: self.input_width(layer), self.cell.states[0]: self.output_size}
-        return [
+        return tuple(
             WeightShape(
                 len(product.gates),
                 self.output_size if product.projection else self.hidden_size,
                 depths.get(product.operand, self.hidden_size),
             )
             for product in self.cell.products
-        ]
+        )
 
     def place_weights(self, layer: int, arena: Arena, slot: int) -> Placed:
         shapes = self.weight_shapes(layer)

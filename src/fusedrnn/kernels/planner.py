@@ -21,9 +21,10 @@ _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
 _EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
 _WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
 _ITEM_CYCLES = 15_000  # a smaller item is not worth a claim
-_MOST_ITEMS_PER_SHARE = 16
-_SMALL_CHUNK, _LARGE_CHUNKS = 48, (96, 240)  # in tokens
+_MOST_ITEMS_PER_SHARE = 32
+_SMALL_CHUNK, _LARGE_CHUNKS = 48, (192, 384)  # in tokens
 _LARGEST_BLOCK = 8
+_WORKSPACE_BYTES = 12 << 10  # a block's products should stay in the L1 cache
 
 
 class Machine(NamedTuple):
@@ -37,7 +38,7 @@ class Work(NamedTuple):
     steps: int
     batch: int
     directions: int
-    weights: Sequence[WeightShape]  # the input's, and then each stage's
+    weights: tuple[WeightShape, ...]  # the input's, and then each stage's
 
 
 class Split(NamedTuple):
@@ -51,12 +52,28 @@ class Plan(NamedTuple):
     threads: int
     items: int
     chunk_steps: int
-    blocks: tuple[int, ...]  # for each weight matrix
-    prefetch: tuple[bool, ...]
+    block: int
+    prefetch: tuple[bool, ...]  # for each weight matrix
     chain_cycles: float  # the work of one direction and slice
 
 
 def plan_layers(format: Format, machine: Machine, layers: Sequence[Work]) -> list[Plan]:
+    """Planning costs as much as a small call, so sequences of about the same length share a plan."""
+    steps = layers[0].steps
+    spare_bits = max(0, steps.bit_length() - 3)
+    rounded = -(-steps >> spare_bits) << spare_bits
+    return [
+        plan._replace(chunk_steps=_even(steps, plan.chunk_steps), chain_cycles=plan.chain_cycles * steps / rounded)
+        for plan in _best_plans(format, machine, tuple(work._replace(steps=rounded) for work in layers))
+    ]
+
+
+def _even(steps: int, longest: int) -> int:
+    return math.ceil(steps / math.ceil(steps / longest))
+
+
+@lru_cache(maxsize=1024)
+def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> list[Plan]:
     """Threads are woken once for all layers, and only if that pays."""
     choices = []
     for threads in _thread_counts(machine.threads):
@@ -109,8 +126,7 @@ def _chunk_steps(format: Format, machine: Machine, work: Work, split: Split) -> 
     if not _fits(format, machine, work.weights, split):
         fitting = machine.l2_bytes * 2 // (5 * work.weights[0].depth * format.scalar.size)
         tokens = min(max(fitting, _LARGE_CHUNKS[0]), _LARGE_CHUNKS[1])
-    longest = max(1, round(tokens / math.ceil(work.batch / split.slices)))
-    return math.ceil(work.steps / math.ceil(work.steps / longest))
+    return _even(work.steps, max(1, round(tokens / math.ceil(work.batch / split.slices))))
 
 
 def _product_cycles(format: Format, rows: int, shape: WeightShape, split: Split, cached: float) -> float:
@@ -152,23 +168,23 @@ def _chain_cycles(format: Format, machine: Machine, work: Work, split: Split) ->
 def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
     rows, chunk_steps = math.ceil(work.batch / split.slices), _chunk_steps(format, machine, work, split)
     threads = (work.directions if split.together else 1) * split.slices * split.shares
-    heights = [rows * chunk_steps] + [rows] * (len(work.weights) - 1)
-    blocks = tuple(best_block(format, height, shape.gates) for height, shape in zip(heights, work.weights, strict=True))
+    smallest = _smallest_block(format, rows, work.weights[1].gates)
+    block = smallest * max(1, _WORKSPACE_BYTES // (smallest * rows * work.weights[0].gates * format.vector.size))
 
     # With several items in a share, a thread that is ahead can relieve one that is behind.
-    own_blocks = format.strips(work.weights[0].units) // split.shares // blocks[1]
+    own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
     worthwhile = int(_step_cycles(format, machine, work, split) / _ITEM_CYCLES)
     items = split.shares * (max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE)) if threads > 1 else 1)
 
     prefetch = [not _fits(format, machine, work.weights, split)]
     prefetch += [rows > 4 and not _fits(format, machine, work.weights[1:], split)] * (len(work.weights) - 1)
     cycles = _chain_cycles(format, machine, work, split) * split.shares
-    return Plan(split, threads, items, chunk_steps, blocks, tuple(prefetch), cycles)
+    return Plan(split, threads, items, chunk_steps, block, tuple(prefetch), cycles)
 
 
 @lru_cache(maxsize=1024)
-def best_block(format: Format, rows: int, gates: int) -> int:
+def _smallest_block(format: Format, rows: int, gates: int) -> int:
     """The fewest strips of units that fill good tiles, and give the equations several vectors to overlap."""
-    sizes = range(math.ceil(4 / rows), _LARGEST_BLOCK + 1)
+    sizes = range(math.ceil(max(4 / rows, 3 / gates)), _LARGEST_BLOCK + 1)
     costs = {size: cycles_for_each_k(format.target, rows, size * gates) / size for size in sizes}
     return min(size for size in sizes if costs[size] <= 1.04 * min(costs.values()))

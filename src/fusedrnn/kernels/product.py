@@ -15,7 +15,7 @@ from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD
 from fusedrnn.jit.targets import Target
-from fusedrnn.jit.values import INT, PTR, Operand, Value
+from fusedrnn.jit.values import BOOL, INT, PTR, Value
 from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
 from fusedrnn.kernels.tiles import TILE, Tile, define_tile, depth_unit, tallest_tiles
 
@@ -29,11 +29,18 @@ class Size(NamedTuple):
     depth: Value
 
 
+class Sweep(NamedTuple):
+    """How to go through the panels of B. It changes no result."""
+
+    backwards: Value
+    prefetch: Value  # worth its instructions only where B is not in the L2 cache
+
+
 def multiply(
-    code: Code, format: Format, c: Strips, a: Strips, b: Strips, size: Size, bias: Value, ahead: Operand
+    code: Code, format: Format, c: Strips, a: Strips, b: Strips, size: Size, bias: Value, sweep: Sweep
 ) -> None:
-    """`ahead` is 1 or -1 to prefetch the panel to the right or left, where B is not in cache, and otherwise 0."""
-    code.call(_signature(format), *c, *a, *b, *size, bias, ahead)
+    """`bias` may be null."""
+    code.call(_signature(format), *c, *a, *b, *size, bias, *sweep)
 
 
 def product_unit(format: Format) -> Unit:
@@ -65,7 +72,7 @@ def _best_panel(target: Target, rows: int, strips: int) -> tuple[float, int]:
 
 
 def _signature(format: Format) -> Signature:
-    return Signature(f"product_{format.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, INT))
+    return Signature(f"product_{format.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, BOOL, BOOL))
 
 
 def _define(module: Module, format: Format) -> None:
@@ -83,7 +90,7 @@ def _define(module: Module, format: Format) -> None:
     module.table("zeros", [0] * (max(tallest) * row_bytes // WORD))
 
     with module.function(_signature(format)) as code:
-        c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, direction = code.arguments
+        c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, backwards, prefetch = code.arguments
         with code.when(rows.equals(0)):
             code.leave()
         depth = unpadded_depth.divided_up(depth_unit(format)) * depth_unit(format)
@@ -92,10 +99,11 @@ def _define(module: Module, format: Format) -> None:
 
         done = code.variable(0)
         with code.loop() as leave_if:
-            first = done.value
-            leave_if(first >= strips)
-            width = code.load(INT, widths + _table_index(strips - first) * WORD)
-            done.value = first + width
+            left = strips - done.value
+            leave_if(left <= 0)
+            width = code.load(INT, widths + _table_index(left) * WORD)
+            first = backwards.select(left - width, done.value)
+            done.value += width
             c_panel, b_panel = c + first * c_stride, b + first * b_stride
 
             # Rows are shared out evenly: some tiles of `short + 1` rows, and then the rest of `short`.
@@ -109,8 +117,8 @@ def _define(module: Module, format: Format) -> None:
                 (short.value, count.value - tall_count.value, tall_count.value * (short.value + 1) * row_bytes),
             ]
 
-            ahead, pace = code.variable(b_panel + direction * width * b_stride), code.variable(0)
-            with code.when(direction.differs(0)):
+            ahead, pace = code.variable(b_panel + backwards.select(-width, width) * b_stride), code.variable(0)
+            with code.when(prefetch):
                 pace.value = (width * row_bytes).divided_up(count.value).at_most(CACHE_LINE)
 
             for k in code.walk(0, depth, block):

@@ -78,8 +78,8 @@ def define_scheduler(module: Module) -> None:
         for number in code.walk(0, leg.wave_count, 1):
             wave = leg.waves[number]
             home = thread * wave.chains // leg.threads
-            for visited in code.walk(0, wave.chains, 1):
-                chain = leg.chains[wave.first_chain + (home + visited) % wave.chains]
+            for turn in code.walk(0, wave.chains, 1):
+                chain = leg.chains[wave.first_chain + (home + turn) % wave.chains]
                 code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace)
             with code.when(number + 1 < leg.wave_count):
                 for index in code.walk(wave.first_chain, wave.first_chain + wave.chains, 1):
@@ -103,15 +103,17 @@ def define_scheduler(module: Module) -> None:
                 code.release(chain.total, done)
             code.leave()
 
+        taken = code.variable(0)  # of the last phase's items, by this thread
         with code.loop() as leave_if:
             phases_done = code.acquire(done) // items
             phase = chain.begin + phases_done
             leave_if((phase >= chain.end) | code.call(DISMISSED, thread, team).differs(0))
             goal, backwards = (phases_done + 1) * items, goes_backwards(phase, chain.period)
 
-            visited = code.variable(0)
+            visited, from_the_end = code.variable(0), backwards & taken.value.equals(items)  # it is alone
+            taken.value = code.constant(0)
             with code.loop() as stop_looking_if:
-                share = (thread + visited.value) % shares
+                share = from_the_end.select(shares - 1 - visited.value, (thread + visited.value) % shares)
                 first, last = share * items // shares, (share + 1) * items // shares
                 claims, size, finished = done + (share + 1) * ALIGNMENT, last - first, code.variable(0)
                 with code.loop() as stop_claiming_if:
@@ -123,6 +125,7 @@ def define_scheduler(module: Module) -> None:
                         finished.value += 1
                 with code.when(finished.value > 0):
                     code.fetch_add(done, finished.value)
+                taken.value += finished.value
                 visited.value += 1
                 stop_looking_if((visited.value >= shares) | (code.acquire(done) >= goal))
             code.call(WAIT, done, goal, thread, team)

@@ -1,6 +1,8 @@
 """Checks of users' arguments. Generated code trusts whatever passes them."""
 
+import math
 import operator
+import sys
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -48,7 +50,7 @@ def float_type(value: Any) -> str:
         dtype = None
     if dtype is None or dtype not in (np.float32, np.float64):
         raise ValueError(f"dtype must be 'float32' or 'float64', got {value!r}")
-    return dtype.name
+    return str(dtype.name)
 
 
 def array(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None) -> Array:
@@ -57,11 +59,12 @@ def array(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...] | 
         if not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} must be a plain NumPy array of {dtype}, got {type(value).__name__}")
         value = np.asarray(value)
-    if value.dtype != dtype:
+    result: Array = value
+    if result.dtype is not dtype and result.dtype != dtype:
         raise TypeError(f"{name} must have the layer's dtype, {dtype}, got {value.dtype}")
     if shape is not None and value.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {value.shape}")
-    return value
+    return result
 
 
 def destination(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -103,14 +106,15 @@ def lengths(value: Any, steps: int, batch: int) -> Lengths:
         raise TypeError(f"lengths must be integers from 0 to {steps}, got {given.dtype}")
     if given.shape != (batch,):
         raise ValueError(f"lengths must have shape ({batch},), one for each sequence, got {given.shape}")
-    if batch and (given.min() < 0 or given.max() > steps):
+    result = given.astype(np.int64, copy=False)
+    if batch and result.view(np.uint64).max() > steps:  # a negative length reads as a huge one
         index = np.flatnonzero((given < 0) | (given > steps))[0]
         raise ValueError(f"lengths must be from 0 to {steps}, the steps in x, got lengths[{index}] = {given[index]}")
-    return given.astype(np.int64, copy=False)
+    return result
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    try:
-        return np.empty(shape, dtype)
-    except ValueError:  # NumPy's word for a size that it cannot even count
-        raise MemoryError(f"cannot allocate an array of shape {shape}") from None
+def countable(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
+    """NumPy's own error for a size beyond 64 bits is a ValueError."""
+    if math.prod(filter(None, shape)) * np.dtype(dtype).itemsize > sys.maxsize:
+        raise MemoryError(f"cannot allocate an array of shape {shape}")
+    return shape

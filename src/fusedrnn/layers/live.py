@@ -23,13 +23,10 @@ class Layer(Recurrent[State]):
     def _configure(
         self, stack: Stack, batch_first: bool, dropout: float, backend: str | None, seed: int | None
     ) -> None:
-        options = (
-            checks.flag("batch_first", batch_first),
-            checks.probability("dropout", dropout),
-            backend_name(backend),
-        )
+        batch_first, dropout = checks.flag("batch_first", batch_first), checks.probability("dropout", dropout)
+        backend = backend_name(backend)
         arrays = initial_arrays(stack, None if seed is None else checks.integer("seed", seed, 0))
-        self.__setstate__((stack, *options, arrays))
+        self.__setstate__((stack, batch_first, dropout, backend, arrays))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._stack, self._batch_first, self._dropout, self._backend, self._params._arrays
@@ -67,7 +64,13 @@ class Layer(Recurrent[State]):
         return self._params._arrays.items()
 
     def __repr__(self) -> str:
-        defaults = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
+        defaults: dict[str, object] = {
+            "num_layers": 1,
+            "bias": True,
+            "batch_first": False,
+            "dropout": 0,
+            "bidirectional": False,
+        }
         defaults |= {"proj_size": 0, "reset_after": True, "nonlinearity": "tanh", "backend": "native"}
         options = {name: getattr(self, name, default) for name, default in defaults.items()}
         changed = [f", {name}={value!r}" for name, value in options.items() if value != defaults[name]]

@@ -11,7 +11,7 @@ from fusedrnn.layers import checks
 
 def initial_arrays(stack: Stack, seed: int | None) -> dict[str, Array]:
     """Uniform in +-1/sqrt(hidden_size), as in PyTorch."""
-    arrays = {parameter.name: checks.empty(parameter.shape, np.dtype(stack.dtype)) for parameter in stack.parameters()}
+    arrays = {p.name: np.empty(checks.countable(p.shape, stack.dtype), stack.dtype) for p in stack.parameters()}
     generator, bound = np.random.default_rng(seed), stack.hidden_size**-0.5
     for array in arrays.values():
         generator.random(out=array, dtype=array.dtype)

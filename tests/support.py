@@ -1,0 +1,192 @@
+"""Layers, inputs and oracles for the tests."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import fusedrnn
+from fusedrnn.kernels import job, planner
+
+ROOT = Path(__file__).parent.parent
+CELLS = ["gru", "gru_reset_before", "lstm", "lstm_projected", "rnn_tanh", "rnn_relu"]
+TORCH_CELLS = [cell for cell in CELLS if cell != "gru_reset_before"]
+# Of the largest value. Rounding errors of sums of a few hundred terms, carried through a few layers.
+TOLERANCE = {"float32": 4e-6, "float64": 1e-14}
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+two_cpus = pytest.mark.skipif(fusedrnn.get_num_threads() < 2, reason="needs two CPUs")
+
+
+class Case(NamedTuple):
+    cell: str = "gru"
+    steps: int = 5
+    batch: int = 3
+    width: int = 6
+    hidden: int = 7
+    layers: int = 1
+    directions: int = 1
+    bias: bool = True
+    dtype: str = "float32"
+    stateful: bool = True
+    ragged: bool = False
+    seed: int = 0
+
+    def arguments(self):
+        options = {"num_layers": self.layers, "bias": self.bias, "bidirectional": self.directions == 2}
+        options |= {
+            "gru_reset_before": {"reset_after": False},
+            "lstm_projected": {"proj_size": self.hidden * 2 // 3},
+            "rnn_relu": {"nonlinearity": "relu"},
+        }.get(self.cell, {})
+        return {"input_size": self.width, "hidden_size": self.hidden, **options}
+
+    def layer(self, **options):
+        kind = getattr(fusedrnn, self.cell.split("_")[0].upper())
+        return kind(**self.arguments(), **{"dtype": self.dtype, "seed": self.seed, **options})
+
+    def inputs(self):
+        """x, state and lengths. Padding is NaN."""
+        rng = np.random.default_rng(self.seed + 1)
+        x = rng.standard_normal((self.steps, self.batch, self.width)).astype(self.dtype)
+        lengths = rng.integers(0, self.steps + 1, self.batch) if self.ragged else None
+        if self.ragged:
+            x[np.arange(self.steps)[:, None] >= lengths] = np.nan
+        return x, self.random_state(rng) if self.stateful else None, lengths
+
+    def random_state(self, rng):
+        widths = [self.arguments().get("proj_size", self.hidden), self.hidden][: 1 + self.cell.startswith("lstm")]
+        shapes = [(self.layers * self.directions, self.batch, width) for width in widths]
+        return as_state([rng.uniform(-1, 1, shape).astype(self.dtype) for shape in shapes])
+
+    def oracle(self, layer, **options):
+        reference = self.layer(dtype="float64", backend="reference", **options)
+        reference.load_state_dict(layer.params)
+        return reference
+
+    def torch_module(self, layer, dtype=torch.float64):
+        module = getattr(torch.nn, type(layer).__name__)(**self.arguments()).to(dtype)
+        module.load_state_dict({name: torch.tensor(array) for name, array in layer.params.items()})
+        return module
+
+
+def cases(cells=CELLS, **fixed):
+    fields = {
+        "cell": st.sampled_from(cells),
+        "steps": st.integers(1, 12),
+        "batch": st.integers(1, 30),
+        "width": st.integers(1, 70),
+        "hidden": st.integers(1, 70),
+        "layers": st.integers(1, 4),
+        "directions": st.integers(1, 2),
+        "bias": st.booleans(),
+        "dtype": st.sampled_from(["float32", "float64"]),
+        "stateful": st.booleans(),
+        "ragged": st.booleans(),
+        "seed": st.integers(0, 1000),
+    }
+    valid = st.builds(Case, **fields | fixed)
+    return valid.filter(lambda case: case.cell != "lstm_projected" or case.hidden > 1)
+
+
+def as_state(arrays):
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def flat(*results):
+    """The arrays in nested tuples."""
+    nested = (flat(*result) if isinstance(result, tuple | list) else [result] for result in results)
+    return [array for arrays in nested for array in arrays if array is not None]
+
+
+def each(function, value):
+    """Applied to an array, or to each of a pair."""
+    return None if value is None else as_state([function(array) for array in flat(value)])
+
+
+def doubled(value):
+    return each(lambda array: array.astype("float64"), value)
+
+
+def assert_close(got, want, dtype="float32"):
+    for a, b in zip(flat(got), flat(want), strict=True):
+        assert a.shape == b.shape
+        assert a.dtype == dtype
+        assert np.abs(a - b).max(initial=0) <= TOLERANCE[dtype] * max(1, np.abs(b).max(initial=0))
+
+
+def assert_same_bits(got, want):
+    for a, b in zip(flat(got), flat(want), strict=True):
+        assert a.shape == b.shape
+        assert a.tobytes() == b.tobytes()
+
+
+def assert_matches_reference(case):
+    layer, (x, state, lengths) = case.layer(), case.inputs()
+    result = layer(x, state, lengths)
+    assert_close(result, case.oracle(layer)(doubled(x), doubled(state), lengths), case.dtype)
+    assert_same_bits(layer.freeze()(x, state, lengths), result)
+
+
+def call_torch(module, x, state=None, lengths=None):
+    """On tensors. PyTorch refuses a length of 0."""
+    if lengths is None:
+        return module(x, state)
+    y, final = module(pack_padded_sequence(x, torch.tensor(lengths), enforce_sorted=False), state)
+    return pad_packed_sequence(y, total_length=len(x))[0], final
+
+
+def run_torch(module, x, state=None, lengths=None):
+    def tensor(array):
+        return torch.tensor(array, dtype=next(module.parameters()).dtype)
+
+    with torch.no_grad():
+        y, final = call_torch(module, tensor(x), each(tensor, state), lengths)
+    return y.numpy(), each(torch.Tensor.numpy, final)
+
+
+@contextmanager
+def forced_plan(together, slices, shares, items_per_share=1, leg_cycles=job.LEG_CYCLES, **fields):
+    """Splits that the planner would keep for large problems or many cores, on any problem."""
+
+    def refine(format, machine, work, _, original=planner._refine):
+        split = planner.Split(together and work.directions > 1, min(slices, work.batch), shares)
+        return original(format, machine, work, split)._replace(items=shares * items_per_share, **fields)
+
+    uncached = planner._best_plans.__wrapped__
+    with (
+        mock.patch.multiple(planner, _refine=refine, _best_plans=uncached),
+        mock.patch.object(job, "LEG_CYCLES", leg_cycles),
+    ):
+        yield
+
+
+plans = st.fixed_dictionaries(
+    {
+        "together": st.booleans(),
+        "slices": st.integers(1, 3),
+        "shares": st.integers(1, 3),
+        "items_per_share": st.integers(1, 3),
+        "leg_cycles": st.sampled_from([300, 5000, 1e9]),
+        "chunk_steps": st.integers(1, 5),
+        "block": st.integers(1, 3),
+    }
+)
+
+
+def run_python(source, check=True, **environment):
+    """In a fresh interpreter, which has `np` and `fusedrnn`."""
+    command = [sys.executable, "-c", "import numpy as np, fusedrnn\n" + textwrap.dedent(source)]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
+    assert not check or result.returncode == 0, result.stderr
+    return result

@@ -1,0 +1,72 @@
+"""Arrays end at, or start after, a page that may not be touched. An access out of bounds kills the process."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+import pytest
+from support import CELLS, Case, assert_same_bits, each, linux_only, run_python
+
+from fusedrnn.kernels import batch, job
+from fusedrnn.kernels.strips import Format
+from fusedrnn.runtime import memory
+
+pytestmark = linux_only
+
+
+def guarded(shape, dtype, at_end):
+    size, page = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    pages[:] = 0xFF  # NaN, in case anything is read before it is written
+    for offset in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + offset), page, 0) == 0
+    start = page + inner - size if at_end else page
+    return pages[start : start + size].view(dtype).reshape(shape)
+
+
+@pytest.fixture(params=[False, True], ids=["start", "end"])
+def guard(request, monkeypatch):
+    """Guards the library's own arrays too, and returns a function that makes guarded copies."""
+
+    def empty(shape, dtype=np.uint8):
+        return guarded(shape, dtype, request.param)
+
+    def copy(array):
+        result = empty(array.shape, array.dtype)
+        result[...] = array
+        return result
+
+    table = batch.Slicing.table
+    monkeypatch.setattr(batch.Slicing, "table", lambda *arguments: copy(table(*arguments)))
+    monkeypatch.setattr(np, "empty", empty)
+    monkeypatch.setattr(memory, "allocate", empty)
+    monkeypatch.setattr(job, "take_scratch", empty)
+    monkeypatch.setattr(job, "return_scratch", lambda _: None)
+    return copy
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_nothing_is_touched_out_of_bounds(target, guard, cell):
+    lanes = Format(target, "float32").lanes
+    for size in (2, lanes - 1, lanes, 2 * lanes + 1):
+        for ragged in (False, True):
+            case = Case(cell, 3, size + 1, size, size, layers=2, directions=2, ragged=ragged)
+            layer, (x, state, lengths) = case.layer(), case.inputs()
+            expected = layer(x, state, lengths)
+            assert np.isfinite(expected[0]).all()
+            assert_same_bits(layer.freeze()(guard(x), each(guard, state), lengths), expected)
+            assert_same_bits(layer(guard(x.T).T, each(guard, state), lengths), expected)
+            for out in (guard(np.zeros_like(expected[0])), guard(np.zeros_like(expected[0]).T).T):
+                assert_same_bits(layer(guard(x), state, lengths, out=out, out_req="add")[0], expected[0] + 0)
+
+
+def test_the_guard_does_catch_an_overrun():
+    source = f"""
+        import sys; sys.path.insert(0, {__file__.rpartition("/")[0]!r})
+        from test_bounds import guarded
+        x = np.lib.stride_tricks.as_strided(guarded((2, 1, 4), "f", True), (2, 1, 5), (16, 16, 4))
+        fusedrnn.GRU(5, 3)(x)
+    """
+    assert run_python(source, check=False).returncode == -11

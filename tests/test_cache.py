@@ -1,0 +1,105 @@
+"""What gets compiled, and what is kept on disk."""
+
+import pytest
+from support import Case, run_python
+
+import fusedrnn
+from fusedrnn.jit import cache, compiler, library
+from fusedrnn.jit.builder import Signature
+from fusedrnn.jit.targets import host_target
+from fusedrnn.jit.values import INT
+
+CALL = "print(fusedrnn.GRU(3, 4, seed=0)(np.ones((2, 1, 3), 'f'))[0].tobytes().hex())"
+
+
+def _answer(module):
+    with module.function(Signature("answer", (), INT)) as code:
+        code.leave(42)
+
+
+UNIT = library.Unit("answer", host_target(), _answer)
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEDRNN_CACHE_DIR", str(tmp_path / "cache"))
+    calls, compile_ = [], compiler.object_code
+    monkeypatch.setattr(compiler, "object_code", lambda *arguments: calls.append(1) or compile_(*arguments))
+    return calls
+
+
+def test_a_second_process_compiles_nothing_and_imports_no_framework(tmp_path):
+    frameworks = "import sys; assert not {'torch', 'onnx', 'scipy', 'typer', 'rich'} & sys.modules.keys()"
+    cold, warm = (run_python(CALL, FUSEDRNN_CACHE_DIR=str(tmp_path), FUSEDRNN_DEBUG="1") for _ in range(2))
+    quiet = run_python(f"{CALL}; {frameworks}", FUSEDRNN_CACHE_DIR=str(tmp_path))
+    assert "compiled infer_gru" in cold.stderr
+    assert "compiled" not in warm.stderr
+    assert "Plan(" in warm.stderr
+    assert quiet.stderr == ""
+    assert cold.stdout == warm.stdout == quiet.stdout
+
+
+def test_new_sizes_compile_nothing(monkeypatch):
+    fusedrnn.GRU(3, 4)(*Case(width=3, stateful=False).inputs())
+    monkeypatch.setattr(library.Unit, "_object_code", lambda unit: pytest.fail(f"{unit.name} was needed"))
+    for case in [Case(steps=1, batch=1), Case(steps=90, batch=70, hidden=300, layers=2, directions=2, ragged=True)]:
+        assert len(case.layer().freeze()(*case.inputs())[0]) == case.steps
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut off": lambda data: data[:-1],
+    "appended to": lambda data: data + b"\r\n",
+    "a bit flipped": lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:],
+    "zeroed": lambda data: bytes(len(data)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(compilations, damage):
+    code = UNIT._object_code()
+    (entry,) = cache.directory().iterdir()
+    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
+    assert UNIT._object_code() == UNIT._object_code() == code
+    assert len(compilations) == 2
+
+
+def test_an_entry_under_another_name_is_refused(compilations):
+    cache.write("a", b"code")
+    (cache.directory() / "a").rename(cache.directory() / "b")
+    assert cache.read("b") is None
+
+
+def test_the_key_holds_the_source_llvm_the_cpu_and_the_specialisation(compilations, monkeypatch):
+    UNIT._object_code()
+    UNIT._replace(name="other")._object_code()
+    UNIT._replace(target=UNIT.target._replace(features=""))._object_code()
+    monkeypatch.setattr(compiler, "LLVM_VERSION", "99")
+    UNIT._object_code()
+    monkeypatch.setattr(library, "_generator_digest", lambda: "edited")
+    UNIT._object_code()
+    assert len(compilations) == len(cache.entry_sizes()) == 5
+
+
+def test_an_unwritable_folder_only_costs_time(compilations, capsys):
+    cache.directory().write_text("a file is in the way")
+    assert UNIT._object_code() == UNIT._object_code()
+    assert len(compilations) == 2
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_failed_write_leaves_nothing_behind(compilations, monkeypatch):
+    def fill_the_disk(path, data):
+        path.touch()
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(cache.Path, "write_bytes", fill_the_disk)
+    assert UNIT._object_code()
+    assert list(cache.directory().iterdir()) == []
+
+
+def test_debug_level_two_dumps_ir_and_assembly(compilations, monkeypatch):
+    monkeypatch.setenv("FUSEDRNN_DEBUG", "2")
+    UNIT._object_code()
+    assert "ret i64 42" in (cache.directory() / "answer.ll").read_text()
+    assert "answer:" in (cache.directory() / "answer.s").read_text()

@@ -1,0 +1,38 @@
+"""Imports go one way, and the examples in the docs run."""
+
+import ast
+import re
+
+import pytest
+from support import ROOT
+
+PACKAGE = ROOT / "src" / "fusedrnn"
+ROOMS = ["runtime", "jit", "cells", "kernels", "backends", "layers", "bench", "cli"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_imports_go_down(room):
+    names = [name.split(".") for path in (PACKAGE / room).glob("*.py") for name in imports(path)]
+    used = {name[1] if name[1:] else "layers" for name in names if name[0] == "fusedrnn"}
+    assert used <= set(ROOMS[: ROOMS.index(room) + 1])
+    assert room == "jit" or all(name[0] != "llvmlite" for name in names)
+
+
+def test_the_reference_is_independent():
+    ours = {name for name in imports(PACKAGE / "backends" / "reference.py") if name.startswith("fusedrnn")}
+    assert ours == {"fusedrnn.backends.protocol"}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})

@@ -1,0 +1,71 @@
+"""Each target's tiling, run on this CPU, and each target's own assembly."""
+
+import re
+
+import pytest
+from support import CELLS, Case, assert_matches_reference
+
+from fusedrnn.cells import EQUATIONS
+from fusedrnn.cells.tracing import trace
+from fusedrnn.jit import compiler
+from fusedrnn.jit.targets import TARGETS
+from fusedrnn.kernels.forward import forward_unit
+from fusedrnn.kernels.product import depth_block, product_unit
+from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.team import team_unit
+from fusedrnn.kernels.tiles import tallest_tiles
+
+
+def around(size):
+    return sorted({size - 1, size, size + 1, 2 * size, 2 * size + 1} - {0})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_tile(target, dtype):
+    """A plain RNN has one gate, so its width gives any number of strips."""
+    tallest, lanes = tallest_tiles(target), Format(target, dtype).lanes
+    for strips in range(1, max(tallest) + 2):
+        for batch in [*range(1, max(tallest.values()) + 1), *around(max(tallest.values()))[2:], 25, 37]:
+            assert_matches_reference(Case("rnn_tanh", 2, batch, hidden=strips * lanes, dtype=dtype))
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_widths_around_a_vector(target, cell):
+    sizes = around(Format(target, "float32").lanes)
+    for hidden in sizes:
+        for width in sizes:
+            assert_matches_reference(Case(cell, 3, 5, width, hidden, directions=2, ragged=width > hidden))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_depths_around_a_block(target, dtype):
+    block = depth_block(Format(target, dtype))
+    for width in [*around(block), *around(block * 3 // 2)]:
+        assert_matches_reference(Case("lstm", 2, 9, width, hidden=width // 3, dtype=dtype))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_no_tile_spills_a_vector(name):
+    target = TARGETS[name]
+    assembly = compiler.assembly(product_unit(Format(target, "float32")).ir(), target)
+    tiles = dict(re.findall(r"^(tile_\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL))
+    assert len(tiles) == sum(tallest_tiles(target).values())
+    arithmetic = {"avx512": r"vfmadd\w+ps.*%zmm", "avx2": r"vfmadd\w+ps.*%ymm", "neon": r"fmla\s+v", "plain": "mulps"}
+    spill = r"(st|ld)[rp]\s+q.*\[sp" if name == "neon" else r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)"
+    for symbol, body in tiles.items():
+        assert re.search(arithmetic[name], body), symbol
+        assert not re.search(spill, body), symbol
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_kernels_call_nothing_outside_themselves(name):
+    """A call of fmaf or memcpy would be slow, or fail to link."""
+    target = TARGETS[name]
+    cell = forward_unit(trace(EQUATIONS["lstm"]), Format(target, "float32"))
+    units = [team_unit(target), cell, *cell.needs]
+    ours = {symbol for unit in units for symbol in re.findall(r"define \S+ @(\w+)", unit.ir())}
+    for unit in units:
+        called = re.findall(
+            r"(?:movabsq\s+\$|\tbl\t|:abs_g0_nc:|:got:)([a-z_]\w*)", compiler.assembly(unit.ir(), target)
+        )
+        assert set(called) <= ours

@@ -1,0 +1,207 @@
+"""A good neighbour. Much of this runs in fresh processes, where PyTorch's team is not there to be borrowed."""
+
+import ctypes
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import Case, assert_same_bits, forced_plan, linux_only, run_python, two_cpus
+
+import fusedrnn
+from fusedrnn.kernels import job, team
+from fusedrnn.runtime import system
+
+pytestmark = linux_only
+
+SET_UP = """
+        import os, signal, sys, threading, time
+        layer, x = fusedrnn.GRU(128, 128, seed=0).freeze(), np.ones((50, 32, 128), "f")
+        def threads(): return len(os.listdir("/proc/self/task"))
+"""
+
+
+@two_cpus
+def test_only_large_problems_start_threads_and_only_if_allowed():
+    source = """
+        import os
+        def threads(): return len(os.listdir("/proc/self/task"))
+        before, layer, x = threads(), fusedrnn.GRU(32, 32), np.ones((500, 64, 32), "f")
+        layer(x[:10, :1]); small = threads()
+        fusedrnn.set_num_threads(1); layer(x); limited = threads()
+        fusedrnn.set_num_threads(2); layer(x)
+        print(small - before, limited - before, threads() - before)
+    """
+    assert run_python(source).stdout == "0 0 1\n"
+
+
+@two_cpus
+def test_a_worker_does_work_and_then_sleeps():
+    source = """
+        def others(): return time.process_time() - time.thread_time()
+        layer(x); time.sleep(0.1); start = others()
+        for _ in range(50): layer(x)
+        time.sleep(0.05); busy = others()
+        for _ in range(15): layer(x[:1, :1]); time.sleep(0.03)
+        print(busy - start, others() - busy)
+    """
+    working, idle = map(float, run_python(SET_UP + source, OPENBLAS_NUM_THREADS="1").stdout.split())
+    assert working > 0.001
+    assert idle < 0.1 * 15 * 0.03
+
+
+@two_cpus
+@pytest.mark.parametrize("prelude", ["", "import torch; torch.ones(500, 500) @ torch.ones(500, 500)"])
+def test_a_forked_child_runs_on_threads_of_its_own(prelude):
+    source = f"""
+        {prelude}
+        y = layer(x)[0]
+        def churn():
+            while True: layer(x)
+        threading.Thread(target=churn, daemon=True).start()
+        for _ in range(5):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(0 if (layer(x)[0] == y).all() and threads() > 1 else 1)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(SET_UP + source)  # which also exits with a call in flight
+
+
+@two_cpus
+def test_pytorchs_team_is_borrowed():
+    source = """
+        import torch
+        torch.set_num_threads(2); torch.ones(500, 500) @ torch.ones(500, 500)
+        before = threads()
+        fusedrnn.set_num_threads(2); y = fusedrnn.GRU(128, 128, seed=0)(np.ones((50, 32, 128), "f"))[0]
+        after = threads()
+        fusedrnn.set_num_threads(1)
+        assert (y == fusedrnn.GRU(128, 128, seed=0)(np.ones((50, 32, 128), "f"))[0]).all() and after == before
+    """
+    run_python("import os\ndef threads(): return len(os.listdir('/proc/self/task'))\nif True:" + source)
+
+
+def test_many_python_threads_share_one_layer():
+    case = Case("lstm", 20, 16, 64, 96, layers=2, directions=2, ragged=True)
+    live = case.layer()
+    inputs = [case._replace(seed=seed, batch=10 + seed).inputs() for seed in range(8)]
+    for layer in (live, live.freeze()):
+        expected = [layer(*arguments) for arguments in inputs]
+        with ThreadPoolExecutor(8) as pool:
+            assert_same_bits(list(pool.map(lambda arguments, f=layer: f(*arguments), inputs * 10)), expected * 10)
+
+
+def test_the_gil_is_released():
+    """Another Python thread sees the output half written."""
+    layer, x = fusedrnn.GRU(64, 256).freeze(), np.ones((300, 32, 64), "f")
+    out, seen = np.zeros((300, 32, 256), "f"), False
+    for _ in range(20):
+        out[...] = 0
+        thread = threading.Thread(target=layer, args=[x], kwargs={"out": out})
+        thread.start()
+        while thread.is_alive() and not seen:
+            seen = bool(out[0, 0, 0] and not out[-1, 0, 0] and not out[-1, 0, 0])
+        thread.join()
+        if seen:
+            break
+    assert seen
+
+
+def test_ctrl_c_stops_a_long_call_and_leaves_the_layer_usable():
+    source = """
+        y, big = layer(x)[0], fusedrnn.LSTM(1, 1024).freeze()
+        out = np.zeros((100_000, 1, 1024), "f")
+        def interrupt():
+            while not out[0].any(): time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        try:
+            big(np.ones((100_000, 1, 1), "f"), out=out)
+        except KeyboardInterrupt:
+            print(out[10_000].any(), (layer(x)[0] == y).all())
+    """
+    assert run_python(SET_UP + source).stdout == "False True\n"
+
+
+def test_one_thread_finishes_when_no_helper_turns_up(monkeypatch):
+    case = Case("lstm_projected", batch=6, hidden=70, layers=2, directions=2)
+    expected = case.layer()(*case.inputs())
+    absent = team.Team()
+    absent.words[team._WORDS["workers"]] = 64
+    monkeypatch.setattr(job, "team_for", lambda _: absent)
+    with forced_plan(together=True, slices=2, shares=3, items_per_share=2):
+        assert_same_bits(case.layer()(*case.inputs()), expected)
+
+
+def test_a_helper_that_keeps_stalling_is_dismissed(monkeypatch):
+    crew, caller, log = team.Team(), threading.get_ident(), []
+    crew.grow(1)
+    monkeypatch.setattr(job, "team_for", lambda _: crew)
+
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
+    def task(_arguments, _arrays, phase, _end, item, _workspace):
+        helping = threading.get_ident() != caller
+        time.sleep(0.1 if helping else 0.002)
+        log.append((phase, item, helping))
+
+    chain = job.Chain(ctypes.cast(task, ctypes.c_void_p).value, [0], cycles=0, phases=50, items=2, shares=2)
+    job.Job([[chain]], 2, job.Scratch()).run()
+    assert sorted(entry[:2] for entry in log) == [(phase, item) for phase in range(50) for item in range(2)]
+    assert 1 <= sum(helping for *_, helping in log) <= 3
+
+
+def test_denormals_are_flushed_inside_and_only_inside():
+    layer = fusedrnn.RNN(1, 1, nonlinearity="relu", bias=False)
+    layer.load_state_dict({"weight_ih_l0": [[1e-10]], "weight_hh_l0": [[0]]})
+    assert layer(np.full((1, 1), 1e-30, "f"))[0].item() == 0
+    assert np.float32(1e-10) * np.float32(1e-30) > 0
+
+
+def test_affinity_and_the_environment_limit_the_threads():
+    pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); fusedrnn.set_num_threads(8)"
+    assert run_python(f"{pin}; print(fusedrnn.get_num_threads())").stdout == "1\n"
+    assert run_python("print(fusedrnn.get_num_threads())", FUSEDRNN_NUM_THREADS="1").stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "400000 100000"}, 4),
+        ("0::/", {"cpu.max": "max 100000"}, 40),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/pod/app", {"pod/cpu.max": "400000 100000", "pod/app/cpu.max": "max 100000"}, 4),
+        (
+            "3:cpu,cpuacct:/docker/1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("2:cpuset:/\n1:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "400000\n", "cpu/a/cpu.cfs_period_us": "100000\n"}, 4),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 40),
+        ("", {}, 40),
+    ],
+)
+def test_container_quotas(tmp_path, monkeypatch, membership, files, expected):
+    for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda _: range(40))
+        patch.setattr(system, "cpu_quotas", lambda quotas=system.cpu_quotas: quotas(str(tmp_path)))
+        fusedrnn.set_num_threads(64)
+        assert fusedrnn.get_num_threads() == expected
+
+
+def test_other_systems_run_on_one_thread():
+    source = """
+        from fusedrnn.runtime import system
+        system.LINUX = False
+        layer, x = fusedrnn.GRU(400, 400, seed=0), np.ones((9, 32, 400), "f")
+        error = abs(layer(x)[0] - fusedrnn.GRU(400, 400, seed=0, backend="reference")(x)[0]).max()
+        print(fusedrnn.get_num_threads(), error < 1e-5)
+    """
+    assert run_python(source).stdout == "1 True\n"
