@@ -1,0 +1,4 @@
+from fusedrnn.cli.main import main
+
+if __name__ == "__main__":
+    main()

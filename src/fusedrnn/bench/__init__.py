@@ -1,0 +1,1 @@
+"""Benchmarks. They call the layers as a user would, and check every result before timing it."""

@@ -1,0 +1,40 @@
+"""One description drives both the check and the timing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+# What is timed. It returns the output sequence.
+Call: TypeAlias = Callable[[], Sequence[Any]]
+
+GATES = {"GRU": 3, "LSTM": 4}
+
+
+class Problem(NamedTuple):
+    """One layer in one direction, in float32, from a zero state."""
+
+    label: str
+    cell: str  # a class name in both fusedrnn and torch.nn
+    steps: int
+    batch: int
+    width: int  # of both the input and the state
+
+    @property
+    def gflop(self) -> float:
+        """The input and recurrent products, at two operations for each multiply-add."""
+        return 2e-9 * self.steps * self.batch * GATES[self.cell] * self.width * 2 * self.width
+
+    def parameters(self) -> dict[str, Array]:
+        rows, generator = GATES[self.cell] * self.width, np.random.default_rng(0)
+        shapes = {"weight_ih": (rows, self.width), "weight_hh": (rows, self.width), "bias_ih": rows, "bias_hh": rows}
+        return {f"{kind}_l0": _uniform(generator, shape) * self.width**-0.5 for kind, shape in shapes.items()}
+
+    def sequence(self, seed: int = 1) -> Array:
+        return _uniform(np.random.default_rng(seed), (self.steps, self.batch, self.width))
+
+
+def _uniform(generator: np.random.Generator, shape: Any) -> Array:
+    return np.asarray(generator.random(shape, np.float32) * 2 - 1)

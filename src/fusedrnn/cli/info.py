@@ -1,0 +1,47 @@
+"""`fusedrnn info`."""
+
+import os
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+import fusedrnn
+from fusedrnn.backends import BACKENDS, backend_name
+from fusedrnn.bench.contenders import PEERS
+from fusedrnn.jit import cache
+from fusedrnn.jit.compiler import LLVM_VERSION
+from fusedrnn.jit.targets import host_target
+from fusedrnn.runtime import system
+
+
+def cpu_name() -> str:
+    return system.cpu_model() or host_target().cpu
+
+
+def info() -> None:
+    """Show the CPU, the kernels' target, threads, the cache and the back ends."""
+    target, chosen = host_target(), backend_name(None)
+    rows = {
+        "fusedrnn": f"{fusedrnn.__version__}, with LLVM {LLVM_VERSION}",
+        "CPU": f"{cpu_name()} ({target.cpu}), {system.l2_bytes() >> 10} KiB of L2 cache a core",
+        "Target": f"{target.name}: {target.registers} registers of {8 * target.vector_bytes} bits",
+        "Threads": f"{fusedrnn.get_num_threads()} of {system.usable_cpus()} usable",
+        "Cache": _describe_cache(cache.directory()),
+        "Back ends": ", ".join(f"{name} (default)" if name == chosen else name for name in BACKENDS),
+        "Peers": ", ".join(peer.name for peer in PEERS if peer.installed) or "none installed",
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for row in rows.items():
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def _describe_cache(folder: Path) -> str:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return f"{folder} (cannot be written, so every process compiles afresh)"
+    sizes = cache.entry_sizes()
+    return f"{folder} ({len(sizes)} kernels, {sum(sizes) >> 10} KiB)"

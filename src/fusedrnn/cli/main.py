@@ -1,0 +1,38 @@
+"""The `fusedrnn` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import fusedrnn
+from fusedrnn.backends import backend_name
+from fusedrnn.cli.bench import bench
+from fusedrnn.cli.info import info
+from fusedrnn.runtime import debug
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(info)
+app.command()(bench)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fusedrnn {fusedrnn.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Fused GRU, LSTM and RNN layers for the CPU."""
+
+
+def main() -> None:
+    try:  # a mistake in an environment variable
+        backend_name(None), fusedrnn.get_num_threads(), debug.level()
+    except ValueError as error:
+        print(f"fusedrnn: {error}", file=sys.stderr)
+        sys.exit(2)
+    app(prog_name="fusedrnn")
