@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import CELLS, Case, assert_same_bits, each, linux_only, run_python
 
 from fusedrnn.kernels import batch, job
 from fusedrnn.kernels.strips import Format
+from fusedrnn.layers import base, gradients, parameters, training
 from fusedrnn.runtime import memory
 
 pytestmark = linux_only
@@ -40,7 +42,10 @@ def guard(request, monkeypatch):
 
     table = batch.Slicing.table
     monkeypatch.setattr(batch.Slicing, "table", lambda *arguments: copy(table(*arguments)))
-    monkeypatch.setattr(np, "empty", empty)
+    for module in (base, gradients, parameters, training):
+        monkeypatch.setattr(module, "np", SimpleNamespace(**vars(np) | {"empty": empty}))
+    monkeypatch.setattr(memory, "take_scratch", empty)
+    monkeypatch.setattr(memory, "_spares", {})
     monkeypatch.setattr(memory, "allocate", empty)
     monkeypatch.setattr(job, "take_scratch", empty)
     monkeypatch.setattr(job, "return_scratch", lambda _: None)

@@ -76,7 +76,7 @@ def test_the_key_holds_the_source_llvm_the_cpu_and_the_specialisation(compilatio
     UNIT._replace(target=UNIT.target._replace(features=""))._object_code()
     monkeypatch.setattr(compiler, "LLVM_VERSION", "99")
     UNIT._object_code()
-    monkeypatch.setattr(library, "_generator_digest", lambda: "edited")
+    monkeypatch.setattr(library, "_GENERATOR", "edited")
     UNIT._object_code()
     assert len(compilations) == len(cache.entry_sizes()) == 5
 

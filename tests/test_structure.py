@@ -20,15 +20,15 @@ def imports(path):
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_imports_go_down(room):
-    names = [name.split(".") for path in (PACKAGE / room).glob("*.py") for name in imports(path)]
+    names = [name.split(".") for path in (PACKAGE / room).rglob("*.py") for name in imports(path)]
     used = {name[1] if name[1:] else "layers" for name in names if name[0] == "fusedrnn"}
     assert used <= set(ROOMS[: ROOMS.index(room) + 1])
     assert room == "jit" or all(name[0] != "llvmlite" for name in names)
 
 
 def test_the_reference_is_independent():
-    ours = {name for name in imports(PACKAGE / "backends" / "reference.py") if name.startswith("fusedrnn")}
-    assert ours == {"fusedrnn.backends.protocol"}
+    names = {name for path in (PACKAGE / "backends" / "reference").glob("*.py") for name in imports(path)}
+    assert {name.split(".")[2] for name in names if name.startswith("fusedrnn")} == {"protocol", "reference"}
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])

@@ -4,7 +4,7 @@ import os
 
 from fusedrnn.backends.native import NativeEngine
 from fusedrnn.backends.protocol import Backend
-from fusedrnn.backends.reference import ReferenceEngine
+from fusedrnn.backends.reference.engine import ReferenceEngine
 
 BACKENDS: dict[str, Backend] = {"native": NativeEngine, "reference": ReferenceEngine}
 

@@ -2,19 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from fusedrnn.backends.protocol import Array, Lengths, Stack
+import numpy as np
+
+from fusedrnn.backends.protocol import Array, Destination, Lengths, Recording, Requests, Stack
 from fusedrnn.cells import EQUATIONS
 from fusedrnn.cells.tracing import trace
 from fusedrnn.jit.targets import host_target
-from fusedrnn.kernels.inference import Call, Inference, Snapshot, take_snapshot
-from fusedrnn.kernels.network import Network
+from fusedrnn.kernels.backward_pass import BackwardCall, BackwardPass, Part
+from fusedrnn.kernels.checksum import Checksum
+from fusedrnn.kernels.forward_pass import ForwardCall, forward_job
+from fusedrnn.kernels.job import Job
+from fusedrnn.kernels.layout import Layout, Training
+from fusedrnn.kernels.network import Network, Snapshot, take_snapshot
+from fusedrnn.kernels.packing import ABSENT
+from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.transfer import ADD, WRITE
 from fusedrnn.runtime import system
+from fusedrnn.runtime.memory import Lease
 from fusedrnn.runtime.threads import get_num_threads
 
-_JOBS_KEPT = 512  # for each engine; a few kilobytes each
+_JOBS_KEPT = 512  # of each kind, for each engine; a few kilobytes each
+_UNUSED = np.zeros(1, np.int64)
+
+
+class _Tape(NamedTuple):
+    layout: Layout
+    lease: Lease
+    table: Array
+    seed: Array
 
 
 class NativeEngine:
@@ -30,21 +48,95 @@ class NativeEngine:
             stack.directions,
             tuple((parameter.kind, parameter.layer, parameter.direction) for parameter in listed),
         )
-        arrays = tuple(parameters[parameter.name] for parameter in listed)
+        self._names = [parameter.name for parameter in listed]
+        arrays = tuple(parameters[name] for name in self._names)
         snapshot = take_snapshot(network, arrays, get_num_threads()) if frozen else None
-        self._weights = (snapshot.memory,) if snapshot else arrays
-        self._inference = lru_cache(_JOBS_KEPT)(partial(_plan_inference, network, snapshot))
+        self._snapshot: Array = snapshot.memory if snapshot else _UNUSED
+        self._parameters = () if snapshot else arrays
+        self._no_states = (_UNUSED,) * len(stack.state_widths)
+        self._forward = lru_cache(_JOBS_KEPT)(partial(_plan_forward, network, snapshot))
+        self._backward = lru_cache(_JOBS_KEPT)(BackwardPass)
+        self._checksum = lru_cache(8)(partial(Checksum, [array.nbytes for array in arrays]))
 
     def infer(
         self, x: Array, initial: Sequence[Array], lengths: Lengths | None, y: Array, final: Sequence[Array], add: bool
     ) -> None:
         ragged = lengths is not None
-        inference = self._inference(x.shape, x.strides, y.strides, bool(initial), ragged, add, get_num_threads())
-        if lengths is None:
-            inference.job.run(*self._weights, x, y, *final, *initial)
-        else:
-            inference.job.run(*self._weights, x, y, *final, *initial, inference.table(lengths))
+        layout, job = self._forward(x.shape, ragged, get_num_threads(), None, x.strides, y.strides, bool(initial), add)
+        table = _UNUSED if lengths is None else layout.table(lengths)
+        job.run(self._snapshot, table, _UNUSED, x, y, *final, *(initial or self._no_states), *self._parameters)
+
+    def forward(
+        self,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        y: Array,
+        final: Sequence[Array],
+        how: Recording,
+    ) -> _Tape:
+        ragged, training = lengths is not None, Training(how.dropout, how.recompute)
+        layout, job = self._forward(
+            x.shape, ragged, get_num_threads(), training, x.strides, y.strides, bool(initial), False
+        )
+        table = _UNUSED if lengths is None else layout.table(lengths)
+        tape = _Tape(layout, Lease(layout.tape.size), table, np.array([how.seed], np.uint64))
+        job.run(tape.lease.memory, table, tape.seed, x, y, *final, *(initial or self._no_states), *self._parameters)
+        return tape
+
+    def backward(self, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> None:
+        self._run_backward("all", tape, dy, dfinal, requests)
+
+    def backward_data(self, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> Lease | None:
+        return self._run_backward("data", tape, dy, dfinal, requests)
+
+    def backward_weights(self, tape: _Tape, deltas: Lease, requests: Requests) -> None:
+        self._run_backward("weights", tape, None, (), requests, deltas)
+
+    def fingerprint(self) -> bytes:
+        return self._checksum(get_num_threads())(self._parameters)
+
+    def _run_backward(
+        self,
+        part: Part,
+        tape: _Tape,
+        dy: Array | None,
+        dfinal: Sequence[Array],
+        wanted: Requests,
+        deltas: Lease | None = None,
+    ) -> Lease | None:
+        gradients = [wanted.parameters.get(name) for name in self._names]
+        dx = wanted.x.array if wanted.x else _UNUSED
+        dy_strides, modes = None if dy is None else dy.strides, tuple(map(_mode, gradients))
+        call = BackwardCall(
+            part, dy_strides, bool(dfinal), dx.strides, _mode(wanted.x), bool(wanted.state), modes, get_num_threads()
+        )
+        backward = self._backward(tape.layout, call)
+        if part == "data":
+            deltas = Lease(backward.deltas.size)
+        backward.job.run(
+            *(tape.lease.memory, tape.table, tape.seed, dx, _UNUSED if dy is None else dy),
+            *(wanted.state or self._no_states),
+            *(dfinal or self._no_states),
+            deltas.memory if deltas else _UNUSED,
+            *self._parameters,
+            *(gradient.array if gradient else _UNUSED for gradient in gradients),
+        )
+        return deltas
 
 
-def _plan_inference(network: Network, snapshot: Snapshot | None, shape: tuple[int, ...], *rest: Any) -> Inference:
-    return Inference(network, snapshot, Call(shape[0], shape[1], *rest), system.l2_bytes())
+def _mode(destination: Destination | None) -> int:
+    return ABSENT if destination is None else ADD if destination.add else WRITE
+
+
+def _plan_forward(
+    network: Network,
+    snapshot: Snapshot | None,
+    shape: tuple[int, ...],
+    ragged: bool,
+    threads: int,
+    training: Training | None,
+    *call: Any,
+) -> tuple[Layout, Job]:
+    layout = Layout(network, shape[0], shape[1], ragged, Machine(threads, system.l2_bytes()), training)
+    return layout, forward_job(layout, snapshot, ForwardCall(*call))

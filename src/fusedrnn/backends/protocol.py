@@ -53,17 +53,62 @@ class Stack(NamedTuple):
                 yield from (Parameter(kind, layer, direction, shape) for kind, shape in shapes.items())
 
 
+class Recording(NamedTuple):
+    """How a training pass runs."""
+
+    dropout: float
+    seed: int  # below 2**64
+    recompute: bool
+
+
+class Destination(NamedTuple):
+    array: Array
+    add: bool
+
+
+class Requests(NamedTuple):
+    """The gradients that are wanted."""
+
+    x: Destination | None  # with any strides
+    state: Sequence[Array]  # all of them, to be written, or none
+    parameters: Mapping[str, Destination]  # C-contiguous
+
+
 class Engine(Protocol):
-    """A stack bound to its parameters."""
+    """A stack bound to its parameters.
+
+    `x` is (T, N, I) and `y` is (T, N, D * output_size), with any strides and with T and N at least 1. States are
+    C-contiguous, (L * D, N, width), and an empty list of them stands for zeros. Lengths lie in 0..T. Gradients
+    are shaped likewise. A tape and deltas are the engine's own business, and no later call changes them.
+    """
 
     def infer(
         self, x: Array, initial: Sequence[Array], lengths: Lengths | None, y: Array, final: Sequence[Array], add: bool
     ) -> None:
-        """Write the output to `y`, or add it, and write the last states to `final`.
+        """Write the output to `y`, or add it, and write the last states to `final`."""
 
-        `x` is (T, N, I) and `y` is (T, N, D * output_size), with any strides and with T and N at least 1. States
-        are C-contiguous, (L * D, N, width), and `initial` is empty for zeros. Lengths lie in 0..T.
-        """
+    def forward(
+        self,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        y: Array,
+        final: Sequence[Array],
+        how: Recording,
+    ) -> Any:
+        """Write `y` and `final`, and return a tape."""
+
+    def backward(self, tape: Any, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> None:
+        """At least one gradient is wanted."""
+
+    def backward_data(self, tape: Any, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> Any:
+        """No parameter's gradient is wanted. Returns the deltas: the gradients of every gate."""
+
+    def backward_weights(self, tape: Any, deltas: Any, requests: Requests) -> None:
+        """Only parameters' gradients are wanted, and at least one."""
+
+    def fingerprint(self) -> bytes:
+        """A checksum of the parameters as they are now."""
 
 
 class Backend(Protocol):

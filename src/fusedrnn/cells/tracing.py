@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ class Stage(NamedTuple):
     carried: tuple[Expr, ...]  # what later stages need from this one
 
 
-class Cell(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Cell:
     name: str
     states: tuple[Expr, ...]
     input_product: Product  # needs no state, so it runs ahead of the recurrence

@@ -40,8 +40,11 @@ def info() -> None:
 
 
 def _describe_cache(folder: Path) -> str:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    try:
+        sizes = cache.entry_sizes()
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    except OSError:
+        nearest = None
+    if not (nearest and nearest.is_dir() and os.access(nearest, os.W_OK)):
         return f"{folder} (cannot be written, so every process compiles afresh)"
-    sizes = cache.entry_sizes()
     return f"{folder} ({len(sizes)} kernels, {sum(sizes) >> 10} KiB)"

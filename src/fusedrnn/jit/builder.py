@@ -112,10 +112,12 @@ class Code:
         """The same word, hidden from strength reduction, which is slow on loops with many addresses."""
         return self.emit(value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)')
 
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
+
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the lanes below `count`, which may be negative or past the end."""
-        indices = Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
-        return indices < count.at_most(lanes).resize(INT32).broadcast(lanes)
+        return self.lane_numbers(lanes) < count.at_most(lanes).resize(INT32).broadcast(lanes)
 
     # Calls
 

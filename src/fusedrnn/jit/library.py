@@ -4,7 +4,6 @@ import hashlib
 import threading
 import time
 from collections.abc import Callable
-from functools import cache as memoize
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +13,21 @@ from fusedrnn.jit.records import PYTHON_LAYOUT
 from fusedrnn.jit.targets import Target
 from fusedrnn.runtime import debug, system
 
-_GENERATOR_FOLDERS = ("runtime", "jit", "cells", "kernels")
+
+def _digest_of_sources() -> str | None:
+    package = Path(__file__).parent.parent
+    paths = sorted(path for room in ("runtime", "jit", "cells", "kernels") for path in (package / room).glob("*.py"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest() if paths else None
+
+
+# Taken at import, since an upgrade may replace the files while the old code is still running. Without sources,
+# as in a zipped application, there is no telling whose an entry is, and the cache is not used.
+_GENERATOR = _digest_of_sources()
 
 _lock = threading.RLock()
 _linked: set[tuple[str, Target]] = set()
-system.around_fork(before=_lock.acquire, in_child=_lock.release)  # a child must not inherit LLVM half-way
+# A child must not inherit LLVM half-way through something.
+system.on_fork(before=_lock.acquire, in_parent=_lock.release, in_child=_lock.release)
 
 
 class Unit(NamedTuple):
@@ -48,27 +57,19 @@ class Unit(NamedTuple):
             _linked.add((self.name, self.target))
 
     def _object_code(self) -> bytes:
-        identity = (_generator_digest(), compiler.LLVM_VERSION, self.target, PYTHON_LAYOUT)
+        identity = (_GENERATOR, compiler.LLVM_VERSION, self.target, PYTHON_LAYOUT)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
         entry = f"{self.name}-{key[:24]}{cache.SUFFIX}"
         if debug.level() >= debug.DUMP:
             cache.write_file(f"{self.name}.ll", self.ir().encode())
             cache.write_file(f"{self.name}.s", compiler.assembly(self.ir(), self.target).encode())
             debug.log(f"dumped {cache.directory() / self.name}.ll and .s")
-        if code := cache.read(entry):
+        if _GENERATOR and (code := cache.read(entry)):
             debug.log(f"loaded {self.name} from the cache")
             return code
         start = time.perf_counter()
         code = compiler.object_code(self.ir(), self.target)
         debug.log(f"compiled {self.name} in {time.perf_counter() - start:.2f} s")
-        cache.write(entry, code)
+        if _GENERATOR:
+            cache.write(entry, code)
         return code
-
-
-@memoize
-def _generator_digest() -> str:
-    package = Path(__file__).parent.parent
-    paths = sorted(path for folder in _GENERATOR_FOLDERS for path in (package / folder).glob("*.py"))
-    # Without sources, as in a zipped application, no entry can be trusted to be ours.
-    sources = b"\0".join(path.read_bytes() for path in paths) or str(time.time_ns()).encode()
-    return hashlib.sha256(sources).hexdigest()

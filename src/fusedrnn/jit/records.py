@@ -54,6 +54,11 @@ class Record:
         self.code, self.address, self.arrays = code, address, arrays
 
     @classmethod
+    def blank(cls) -> list[int]:
+        """For a record that will not be used."""
+        return [0] * cls.words
+
+    @classmethod
     def pack(cls, **values: Any) -> list[int]:
         if values.keys() != cls._fields.keys():
             raise TypeError(f"{cls.__name__} has the fields {list(cls._fields)}, got {list(values)}")

@@ -47,7 +47,8 @@ class Type(NamedTuple):
         if self == PTR:
             return f"inttoptr (i64 {int(number)} to ptr)"
         if not self.is_float:
-            return str(int(number))
+            half = 1 << _BITS[self.element] - 1
+            return str((int(number) + half) % (2 * half) - half)
         if self.element == "float":  # LLVM wants the double that is exactly this float
             (number,) = struct.unpack("f", struct.pack("f", number))
         return "0x" + struct.pack(">d", number).hex()
@@ -140,6 +141,10 @@ class Value:
 
     def __lshift__(self, other: Operand) -> Value:
         return self.code.emit(self.type, f"shl {self}, {self.like(other).name}")
+
+    def __rshift__(self, other: Operand) -> Value:
+        """Shifts zeros in."""
+        return self.code.emit(self.type, f"lshr {self}, {self.like(other).name}")
 
     def __lt__(self, other: Operand) -> Value:
         return self._compare("slt", "olt", other)

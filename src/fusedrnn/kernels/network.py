@@ -1,20 +1,35 @@
-"""A stack of layers as the kernels see it: the shapes of its weights, and how they get packed."""
+"""A stack of layers as the kernels see it: the shapes of its weights, and the chains that pack them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from fusedrnn.cells.tracing import Cell
 from fusedrnn.jit.records import Address, Words
-from fusedrnn.kernels.job import Chain
-from fusedrnn.kernels.movement import movement_unit
-from fusedrnn.kernels.planner import even_items
+from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
+from fusedrnn.kernels.packing import ABSENT, PACK, Packing, packing_task
+from fusedrnn.kernels.planner import even_items, threads_worth_waking
+from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.strips import Format
-from fusedrnn.kernels.weights import Packing, WeightShape, packing_task
-from fusedrnn.runtime.memory import Arena
+from fusedrnn.kernels.transfer import WRITE
+from fusedrnn.kernels.weights import WeightShape
+from fusedrnn.runtime import memory
 
 _PACKED_BYTES_PER_CYCLE = 3
+SNAPSHOT_SLOT = FIRST_SLOT
 
+Key = tuple[str, int, int]  # a parameter's kind, layer and direction
+Slots = Mapping[Key, tuple[int, int]]  # where parameters or their gradients are: a slot, and WRITE or ADD
 Placed = Sequence[Sequence[Words]]  # one layer's packed `Weights`, by direction and product
+
+
+class Matrix(NamedTuple):
+    """The weights of one product."""
+
+    layer: int
+    direction: int
+    product: int
 
 
 class Network(NamedTuple):
@@ -25,7 +40,7 @@ class Network(NamedTuple):
     output_size: int  # of one direction
     layers: int
     directions: int
-    parameters: tuple[tuple[str, int, int], ...]  # the name, layer and direction of each array that a call is given
+    parameters: tuple[Key, ...]  # in the order in which a call is given them
 
     def input_width(self, layer: int) -> int:
         return self.directions * self.output_size if layer else self.input_size
@@ -45,7 +60,15 @@ class Network(NamedTuple):
             for product in self.cell.products
         )
 
-    def place_weights(self, layer: int, arena: Arena, slot: int) -> Placed:
+    def keys(self, matrix: Matrix) -> tuple[Key, Key]:
+        """Of its weight and its bias, which may not exist."""
+        name = self.cell.products[matrix.product].name
+        return (f"weight_{name}", matrix.layer, matrix.direction), (f"bias_{name}", matrix.layer, matrix.direction)
+
+    def parameter_slots(self, first_slot: int) -> Slots:
+        return {key: (slot, WRITE) for slot, key in enumerate(self.parameters, first_slot)}
+
+    def place_weights(self, layer: int, arena: memory.Arena, slot: int) -> Placed:
         shapes = self.weight_shapes(layer)
         return [[shape.place(self.format, arena, slot) for shape in shapes] for _ in range(self.directions)]
 
@@ -53,31 +76,45 @@ class Network(NamedTuple):
         packed_bytes = sum(shape.packed_bytes(self.format) for shape in self.weight_shapes(layer))
         return self.directions * packed_bytes / _PACKED_BYTES_PER_CYCLE
 
-    def parameter_slots(self, first_slot: int) -> dict[tuple[str, int, int], Address]:
-        return {key: Address(slot) for slot, key in enumerate(self.parameters, first_slot)}
+    def packing_wave(self, layer: int, slots: Slots, placed: Placed, threads: int) -> list[Chain]:
+        return [
+            self.packing_chain(PACK, Matrix(layer, direction, product), slots, [packed], threads)
+            for direction, products in enumerate(placed)
+            for product, packed in enumerate(products)
+        ]
 
-    def packing_wave(
-        self, layer: int, sources: dict[tuple[str, int, int], Address], placed: Placed, threads: int
-    ) -> list[Chain]:
-        format = self.format
-        task = movement_unit(format).address(packing_task(format).name)
-        chains = []
-        for direction in range(self.directions):
-            for product, shape, packed in zip(
-                self.cell.products, self.weight_shapes(layer), placed[direction], strict=True
-            ):
-                cycles = shape.packed_bytes(format) / _PACKED_BYTES_PER_CYCLE
-                items, shares = even_items(cycles, format.strips(shape.units), threads)
-                weight = sources[f"weight_{product.name}", layer, direction]
-                bias = sources.get((f"bias_{product.name}", layer, direction))
-                skipped_bytes = product.gates.start * shape.units * format.scalar.size
-                arguments = Packing.pack(
-                    source=weight.plus(skipped_bytes * shape.depth),
-                    has_bias=bias is not None,
-                    bias=bias.plus(skipped_bytes) if bias else weight,
-                    gates=shape.gates,
-                    items=items,
-                    packed=packed,
-                )
-                chains.append(Chain(task, arguments, cycles, items=items, shares=shares))
-        return chains
+    def packing_chain(self, task: str, matrix: Matrix, slots: Slots, packed: Sequence[Words], threads: int) -> Chain:
+        format, shape = self.format, self.weight_shapes(matrix.layer)[matrix.product]
+        cycles = len(packed) * shape.packed_bytes(format) / _PACKED_BYTES_PER_CYCLE
+        items, shares = even_items(cycles, format.strips(shape.units), threads)
+        (weight, weight_mode), (bias, bias_mode) = (slots.get(key, (0, ABSENT)) for key in self.keys(matrix))
+        skipped_bytes = self.cell.products[matrix.product].gates.start * shape.units * format.scalar.size
+        arguments = Packing.pack(
+            weight=Address(weight, skipped_bytes * shape.depth),
+            weight_mode=weight_mode,
+            bias=Address(bias, skipped_bytes),
+            bias_mode=bias_mode,
+            **shape._asdict(),
+            items=items,
+            count=len(packed),
+            packed=packed,
+        )
+        unit = movement_unit(format) if task == PACK else training_unit(format)
+        return Chain(unit.address(packing_task(task, format).name), arguments, cycles, items=items, shares=shares)
+
+
+class Snapshot(NamedTuple):
+    """Weights that were packed once. A job finds `memory` in SNAPSHOT_SLOT."""
+
+    memory: memory.Bytes
+    layers: Sequence[Placed]
+
+
+def take_snapshot(network: Network, parameters: Sequence[NDArray[Any]], most_threads: int) -> Snapshot:
+    arena, slots = memory.Arena(), network.parameter_slots(SNAPSHOT_SLOT + 1)
+    layers = [network.place_weights(layer, arena, SNAPSHOT_SLOT) for layer in range(network.layers)]
+    snapshot = Snapshot(memory.allocate(arena.size), layers)
+    threads = threads_worth_waking(sum(map(network.packing_cycles, range(network.layers))), most_threads)
+    waves = [network.packing_wave(layer, slots, placed, threads) for layer, placed in enumerate(layers)]
+    Job(waves, threads, Scratch()).run(snapshot.memory, *parameters)
+    return snapshot

@@ -1,7 +1,7 @@
 """Chooses how to split a layer's work, by estimating the cycles that each way would take.
 
 The constants describe a typical server core, and need only be right to within a factor of two or so. No choice
-made here changes a result.
+made here changes an output. Parameters' gradients are summed by chunk and slice, so those do affect their rounding.
 """
 
 import math
@@ -39,6 +39,7 @@ class Work(NamedTuple):
     batch: int
     directions: int
     weights: tuple[WeightShape, ...]  # the input's, and then each stage's
+    training: bool = False
 
 
 class Split(NamedTuple):
@@ -83,6 +84,31 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
         if choices[0][0] < 2 * _WAKE_CYCLES:
             break
     return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
+
+
+def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan) -> Plan:
+    """The forward pass's split, which the tape is laid out for. Its products have one gate and are much deeper."""
+    split, rows = forward.split, math.ceil(work.batch / forward.split.slices)
+    smallest = _smallest_block(format, rows, gates=1)
+    own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
+    fits = _fits(format, machine, work.weights * 2, split)  # with their gradients
+    tokens = 2 * _SMALL_CHUNK if fits else _LARGE_CHUNKS[1]
+    return forward._replace(
+        items=split.shares * max(1, min(own_blocks, forward.items // split.shares)),
+        chunk_steps=_even(work.steps, max(1, round(tokens / rows))),
+        block=smallest * max(1, _WORKSPACE_BYTES // (3 * smallest * rows * format.vector.size)),
+        prefetch=(not fits, *forward.prefetch[1:]),
+        chain_cycles=2 * forward.chain_cycles,
+    )
+
+
+def column_parts(format: Format, machine: Machine, work: Work, backward: Plan) -> int:
+    """The items of the input's gradient form a grid. It is best with blocks as tall as stay in the L2 cache."""
+    shape = work.weights[0]
+    tokens = backward.chunk_steps * math.ceil(work.batch / backward.split.slices)
+    fitting = max(_SMALL_CHUNK, machine.l2_bytes // (2 * shape.strips(format) * format.vector.size))
+    most = min(backward.items / math.ceil(tokens / fitting), format.strips(shape.depth) / 3)
+    return max(parts for parts in range(1, max(1, int(most)) + 1) if backward.items % parts == 0)
 
 
 def even_items(cycles: float, pieces: int, threads: int) -> tuple[int, int]:
@@ -162,7 +188,9 @@ def _chain_cycles(format: Format, machine: Machine, work: Work, split: Split) ->
     chunk += _phase_cycles(format, tokens, work.weights[0], split)
     if not cached:  # the input weights have pushed the others out
         chunk += min(_own_bytes(format, work.weights[1:], split), machine.l2_bytes) / _L3_BYTES_PER_CYCLE / 2
-    return work.steps * (chunk / chunk_steps + _step_cycles(format, machine, work, split))
+    # Each slice sums parameter gradients of its own, which are written and later read; this is the forward's third.
+    sums = _own_bytes(format, work.weights, split) / _L3_BYTES_PER_CYCLE * work.training
+    return work.steps * (chunk / chunk_steps + _step_cycles(format, machine, work, split)) + sums
 
 
 def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:

@@ -15,7 +15,7 @@ from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD
 from fusedrnn.jit.targets import Target
-from fusedrnn.jit.values import BOOL, INT, PTR, Value
+from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
 from fusedrnn.kernels.tiles import TILE, Tile, define_tile, depth_unit, tallest_tiles
 
@@ -37,10 +37,19 @@ class Sweep(NamedTuple):
 
 
 def multiply(
-    code: Code, format: Format, c: Strips, a: Strips, b: Strips, size: Size, bias: Value, sweep: Sweep
+    code: Code,
+    format: Format,
+    c: Strips,
+    a: Strips,
+    b: Strips,
+    size: Size,
+    sweep: Sweep,
+    *,
+    bias: Operand = 0,
+    add: Operand = False,
 ) -> None:
-    """`bias` may be null."""
-    code.call(_signature(format), *c, *a, *b, *size, bias, *sweep)
+    """`bias` is an address or null. With `add`, the result is added to C. The depth is at least 1."""
+    code.call(_signature(format), *c, *a, *b, *size, bias, add, *sweep)
 
 
 def product_unit(format: Format) -> Unit:
@@ -48,8 +57,8 @@ def product_unit(format: Format) -> Unit:
 
 
 def depth_block(format: Format) -> int:
-    """KC: four strips of it fill three quarters of a 32 KiB cache."""
-    return min(256, (6 << 10) // format.target.vector_bytes)
+    """KC. The L1 cache would allow more, but rounding error grows with the length of a running sum."""
+    return min(128, (4 << 10) // format.target.vector_bytes)
 
 
 def cycles_for_each_k(target: Target, rows: int, strips: int) -> float:
@@ -72,7 +81,7 @@ def _best_panel(target: Target, rows: int, strips: int) -> tuple[float, int]:
 
 
 def _signature(format: Format) -> Signature:
-    return Signature(f"product_{format.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, BOOL, BOOL))
+    return Signature(f"product_{format.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, BOOL, BOOL, BOOL))
 
 
 def _define(module: Module, format: Format) -> None:
@@ -87,10 +96,11 @@ def _define(module: Module, format: Format) -> None:
     module.table("tallest", [tallest.get(strips, 0) for strips in range(max(tallest) + 1)])
     sides = range(_TABLE_SIDE)
     module.table("widths", [rows and _best_panel(target, rows, strips)[1] for rows in sides for strips in sides])
-    module.table("zeros", [0] * (max(tallest) * row_bytes // WORD))
 
     with module.function(_signature(format)) as code:
-        c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, backwards, prefetch = code.arguments
+        c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, add, backwards, prefetch = (
+            code.arguments
+        )
         with code.when(rows.equals(0)):
             code.leave()
         depth = unpadded_depth.divided_up(depth_unit(format)) * depth_unit(format)
@@ -123,13 +133,23 @@ def _define(module: Module, format: Format) -> None:
 
             for k in code.walk(0, depth, block):
                 span = (depth - k).at_most(block)
-                start = (k.equals(0) & bias.differs(0)).select(bias + first * row_bytes, code.symbol("zeros"))
+                addend = ((k + block >= depth) & bias.differs(0)).select(bias + first * row_bytes, 0)
                 a_block, b_block = a + (k // format.lanes) * a_stride, b_panel + k * row_bytes
                 for tile_rows, tiles_down, offset in runs:
                     with code.when(tiles_down > 0):
                         function = code.load(PTR, code.symbol("tiles") + (width * heights + tile_rows) * WORD)
                         operands = (c_panel + offset, c_stride, a_block + offset, a_stride, b_block, b_stride)
-                        code.call(TILE, *operands, start, span, k, tiles_down, ahead.value, pace.value, at=function)
+                        code.call(
+                            TILE,
+                            *operands,
+                            addend,
+                            span,
+                            add.select(1, k),
+                            tiles_down,
+                            ahead.value,
+                            pace.value,
+                            at=function,
+                        )
                         ahead.value += pace.value * span * tiles_down
 
 

@@ -49,6 +49,9 @@ class Format(NamedTuple):
     def strips(self, columns: int) -> int:
         return -(-columns // self.lanes)
 
+    def padded(self, columns: int) -> int:
+        return self.strips(columns) * self.lanes
+
     def stride(self, rows: int) -> int:
         """An odd number of cache lines, so that neighbouring strips do not fight over one cache set."""
         return (-(-rows * self.target.vector_bytes // CACHE_LINE) | 1) * CACHE_LINE
@@ -88,6 +91,18 @@ class Span(NamedTuple):
     def length(self) -> Value:
         return self.end - self.begin
 
+    def times(self, factor: int) -> Span:
+        return Span(self.begin * factor, self.end * factor)
+
     def part(self, index: Value, parts: Value) -> Span:
         """One of `parts` near-equal pieces."""
         return Span(*(self.begin + self.length * edge // parts for edge in (index, index + 1)))
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors. Each round interleaves row i with row i + half; log2(lanes) rounds transpose it."""
+    lanes, half = len(rows), len(rows) // 2
+    zips = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [rows[row].shuffle(rows[row + half], picks) for row in range(half) for picks in zips]
+    return rows

@@ -34,7 +34,7 @@ _MOST_CREDIT_NS = 10_000_000
 _SOLITUDE_PER_STALL, _LONGEST_SOLITUDE_NS = 16, 200_000_000
 
 _WORKING, _OFFERED, _IDLE, _ASLEEP = range(-2, 2)  # in this order, so that the caller can wait for IDLE or more
-_CLOCK_MONOTONIC = 1
+_CLOCK_MONOTONIC = _OMP_PAUSE_SOFT = 1
 
 _LIBC = [
     Signature("clock_gettime", (INT32, PTR), INT32),
@@ -233,24 +233,41 @@ def _own_team() -> Team:
     return Team()
 
 
-@cache
-def _pytorch_team() -> Team | None:
-    openmp = system.pytorch_openmp()
-    return Team(openmp) if openmp else None
+class _Borrowed:
+    """PyTorch's idle threads spin for milliseconds, so where it is loaded we run on them and not against them."""
+
+    def __init__(self) -> None:
+        self._team: Team | None = None
+        self._looked, self._cpus = False, 0
+
+    def team(self, threads: int) -> Team | None:
+        # Any other Python thread would get a whole new OpenMP team of its own.
+        if "torch" not in sys.modules or threading.current_thread() is not threading.main_thread():
+            return None
+        if not self._looked:
+            openmp = system.pytorch_openmp()
+            self._team, self._looked, self._cpus = Team(openmp) if openmp else None, True, system.usable_cpus()
+        team = self._team
+        return team if team and team.openmp and threads <= team.openmp.omp_get_max_threads() <= self._cpus else None
+
+    def disband(self) -> None:
+        """A team that exists at a fork hangs the child's next use of OpenMP, and it may exist only because of us."""
+        if self._team and self._team.openmp:
+            self._team.openmp.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+    def forget(self) -> None:
+        self._team, self._looked = None, True
+
+
+_borrowed = _Borrowed()
 
 
 def team_for(threads: int) -> Team:
-    """PyTorch's idle threads spin for milliseconds, so where it is loaded we run on them and not against them."""
-    # Any other Python thread would get a whole new OpenMP team of its own.
-    if threads > 1 and "torch" in sys.modules and threading.current_thread() is threading.main_thread():
-        team = _pytorch_team()
-        if team and team.openmp and team.openmp.omp_get_max_threads() >= threads:
-            return team
-    team = _own_team()
-    if team.workers < threads - 1:
+    team = (threads > 1 and _borrowed.team(threads)) or _own_team()
+    if not team.openmp and team.workers < threads - 1:
         team.grow(threads - 1)
     return team
 
 
-system.around_fork(in_child=_own_team.cache_clear)
-system.around_fork(in_child=_pytorch_team.cache_clear)
+system.on_fork(in_child=_own_team.cache_clear)
+system.on_fork(before=_borrowed.disband, in_child=_borrowed.forget)

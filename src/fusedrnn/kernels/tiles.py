@@ -1,8 +1,8 @@
 """The register tile: the micro-kernel under every matrix product.
 
-    C[MR x NR] = start + A[MR x depth] B[depth x NR]      (+ C, if asked to accumulate)
+    C[MR x NR] = A[MR x depth] B[depth x NR]   (+ C, if asked to accumulate)   (+ bias, unless null)
 
-MR counts rows and NR strips. A, B and C are in strips (see strips.py), and `start` is one row of NR vectors. For
+MR counts rows and NR strips. A, B and C are in strips (see strips.py), and the bias is one row of NR vectors. For
 each k the tile loads NR vectors of B, broadcasts MR elements of A, and does MR x NR multiply-adds in registers.
 On the way it prefetches from `ahead` into the L2 cache, moving on by `pace` bytes for each k. One call does
 `count` tiles, one below the other.
@@ -22,7 +22,7 @@ from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
 # For each NR, the most rows worth compiling. Wide tiles are there to hide FMA latency when rows are few.
 _MOST_ROWS = {8: 2, 6: 2, 4: 8, 3: 8, 2: 8, 1: 8}
 
-# C and its stride, A and its stride, B and its stride, start, depth, accumulate, count, ahead, pace
+# C and its stride, A and its stride, B and its stride, bias, depth, accumulate, count, ahead, pace
 TILE = Signature("tile", (PTR, INT, PTR, INT, PTR, INT, PTR, INT, INT, INT, PTR, INT))
 
 
@@ -65,11 +65,10 @@ def define_tile(module: Module, format: Format, tile: Tile) -> None:
     tile_bytes, block_bytes = tile.rows * row_bytes, format.lanes * row_bytes
 
     with module.function(tile.signature(format)) as code:
-        c, c_stride, a, a_stride, b, b_stride, start, depth, accumulate, count, first_ahead, pace = code.arguments
+        c, c_stride, a, a_stride, b, b_stride, bias, depth, accumulate, count, first_ahead, pace = code.arguments
         next_ahead, b_end = code.variable(first_ahead), b + depth * row_bytes
         for offset in code.walk(0, count * tile_bytes, tile_bytes):
-            starts = [code.load(vector, start + j * row_bytes) for j in range(tile.strips)]
-            sums = [[code.variable(value) for value in starts] for _ in range(tile.rows)]
+            sums = [[code.variable(0, vector) for _ in range(tile.strips)] for _ in range(tile.rows)]
 
             a_strip = code.variable(a + offset)
             for b_block in code.walk(b, b_end, block_bytes):  # the rows of B that meet one strip of A
@@ -91,6 +90,11 @@ def define_tile(module: Module, format: Format, tile: Tile) -> None:
             with code.when(accumulate.differs(0)):
                 for total, address in results:
                     total.value += code.load(vector, address)
+            with code.when(bias.differs(0)):  # last, or every sum would be rounded at its magnitude
+                for j in range(tile.strips):
+                    value = code.load(vector, bias + j * row_bytes)
+                    for row in sums:
+                        row[j].value += value
             for total, address in results:
                 code.store(total.value, address)
 

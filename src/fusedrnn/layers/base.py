@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import Array, Engine, Stack
+from fusedrnn.backends.protocol import Array, Engine, Lengths, Stack
 from fusedrnn.layers import checks
 from fusedrnn.layers.shapes import Shapes, shapes_for
 
@@ -72,10 +72,7 @@ class Recurrent(Generic[State]):
         lengths: how many steps each sequence has, in any order. Later steps are never read, and their output is 0.
         out, out_req: an array that the output is written to or added to, and which is returned.
         """
-        x = checks.array("x", x, self._dtype)
-        shapes = self._shapes(x.shape)
-        initial = () if state is None else self._states("state", state, shapes)
-        checked_lengths = None if lengths is None else checks.lengths(lengths, shapes.steps, shapes.batch)
+        x, shapes, initial, checked_lengths = self._inputs(x, state, lengths)
         add = out_req != "write" and checks.choice("out_req", out_req, ("write", "add")) == "add"
         if out is not None:
             y = checks.destination("out", out, self._dtype, shapes.y)
@@ -87,13 +84,22 @@ class Recurrent(Generic[State]):
         final = [np.empty(shape, self._dtype) for shape in shapes.states]
 
         if not y.size:
-            _copy_states(initial, final)
+            copy_states(initial, final)
         elif shapes.canonical:
             self._engine.infer(x, initial, checked_lengths, y, final, add)
         else:
             x, y = shapes.time_major(x), shapes.time_major(y)
             self._engine.infer(x, shapes.batched(initial), checked_lengths, y, shapes.batched(final), add)
-        return out, final[0] if len(final) == 1 else tuple(final)  # type: ignore[return-value]
+        return out, self._as_state(final)
+
+    def _inputs(self, x: Any, state: Any, lengths: Any) -> tuple[Array, Shapes, Sequence[Array], Lengths | None]:
+        x = checks.array("x", x, self._dtype)
+        shapes = self._shapes(x.shape)
+        initial = () if state is None else self._states("state", state, shapes)
+        return x, shapes, initial, None if lengths is None else checks.lengths(lengths, shapes.steps, shapes.batch)
+
+    def _as_state(self, arrays: Sequence[Array]) -> State:
+        return tuple(arrays) if self._paired else arrays[0]  # type: ignore[return-value]
 
     def _live_arrays(self) -> Iterable[tuple[str, Array]]:
         return ()
@@ -103,10 +109,8 @@ class Recurrent(Generic[State]):
             return []
         if not self._paired:
             return [(name, state)]
-        if not isinstance(state, tuple | list) or len(state) != 2:
-            got = f"{len(state)} items" if isinstance(state, tuple | list) else type(state).__name__
-            raise TypeError(f"{name} must be a pair of arrays (h, c), got {got}")
-        return [(f"{name}[0] (h)", state[0]), (f"{name}[1] (c)", state[1])]
+        h, c = checks.pair(name, state)
+        return [(f"{name}[0] (h)", h), (f"{name}[1] (c)", c)]
 
     def _states(self, name: str, state: Any, shapes: Shapes) -> list[Array]:
         return [
@@ -115,6 +119,6 @@ class Recurrent(Generic[State]):
         ]
 
 
-def _copy_states(sources: Sequence[Array], destinations: Sequence[Array]) -> None:
+def copy_states(sources: Sequence[Array], destinations: Sequence[Array]) -> None:
     for index, array in enumerate(destinations):
         array[...] = sources[index] if sources else 0

@@ -56,7 +56,8 @@ def float_type(value: Any) -> str:
 def array(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None) -> Array:
     """Nothing is converted: a silent cast would lose precision or time."""
     if type(value) is not np.ndarray:
-        if not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
+        unmasked(name, value)
+        if not isinstance(value, np.ndarray):
             raise TypeError(f"{name} must be a plain NumPy array of {dtype}, got {type(value).__name__}")
         value = np.asarray(value)
     result: Array = value
@@ -65,6 +66,18 @@ def array(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...] | 
     if shape is not None and value.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {value.shape}")
     return result
+
+
+def unmasked(name: str, value: Any) -> None:
+    if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):  # in this order, to spare importing np.ma
+        raise TypeError(f"{name} must be a plain array, got a MaskedArray, whose mask would be ignored")
+
+
+def pair(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        got = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
+        raise TypeError(f"{name} must be a pair of arrays (h, c), got {got}")
+    return list(value)
 
 
 def destination(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -88,6 +101,8 @@ def _overlaps_itself(value: Array) -> bool:
 
 def apart(name: str, value: Array, others: Iterable[tuple[str, Array]]) -> None:
     for other_name, other in others:
+        if value.base is None and other.base is None and value is not other:  # each owns its memory
+            continue
         try:
             shared = np.shares_memory(value, other, _OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
@@ -98,6 +113,7 @@ def apart(name: str, value: Array, others: Iterable[tuple[str, Array]]) -> None:
 
 def lengths(value: Any, steps: int, batch: int) -> Lengths:
     """A private copy, so that no other thread can change it once it is checked."""
+    unmasked("lengths", value)
     try:
         given = np.array(np.asarray(value), ndmin=1)
     except (TypeError, ValueError, RuntimeError):

@@ -1,8 +1,9 @@
 """GRU, LSTM and RNN, with torch.nn's arguments, parameter names, gate order and shapes."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from fusedrnn.backends import BACKENDS, backend_name
@@ -10,31 +11,60 @@ from fusedrnn.backends.protocol import Array, Stack
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.layers.frozen import Frozen
-from fusedrnn.layers.parameters import Parameters, initial_arrays
+from fusedrnn.layers.parameters import Parameters, empty_arrays, initial_arrays
+from fusedrnn.layers.training import Trainable
 
 MOST_LAYERS = 4096
+_PICKLE_VERSION = 1
 
 
-class Layer(Recurrent[State]):
+class Layer(Trainable[State]):
     """A live layer: each call sees the parameters as they are at that moment."""
 
-    __slots__ = ("_dropout", "_params")
+    __slots__ = ()
 
     def _configure(
         self, stack: Stack, batch_first: bool, dropout: float, backend: str | None, seed: int | None
     ) -> None:
         batch_first, dropout = checks.flag("batch_first", batch_first), checks.probability("dropout", dropout)
         backend = backend_name(backend)
-        arrays = initial_arrays(stack, None if seed is None else checks.integer("seed", seed, 0))
-        self.__setstate__((stack, batch_first, dropout, backend, arrays))
+        random = np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0))
+        if dropout and stack.layers == 1:
+            raise ValueError(f"dropout acts between layers, so with num_layers=1 it must be 0, got {dropout}")
+        self._bind(stack, batch_first, dropout, backend, initial_arrays(stack, random), random)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._stack, self._batch_first, self._dropout, self._backend, self._params._arrays
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        stack, batch_first, self._dropout, backend, arrays = state
-        self._params = Parameters(arrays)
+    def _bind(
+        self, stack: Stack, batch_first: bool, dropout: float, backend: str, arrays: dict[str, Array], random: Any
+    ) -> None:
+        self._dropout, self._params, self._random = dropout, Parameters(arrays), random
         super().__init__(stack, batch_first, backend, BACKENDS[backend](stack, arrays, frozen=False))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain types only, so that a pickle does not depend on how the package is laid out."""
+        attributes, slots = cast(tuple[Any, Any], object.__getstate__(self))
+        ours = (*Recurrent.__slots__, *Trainable.__slots__)
+        return {
+            "version": _PICKLE_VERSION,
+            "stack": self._stack._asdict(),
+            "batch_first": self._batch_first,
+            "dropout": self._dropout,
+            "backend": self._backend,
+            "parameters": self._params._arrays,
+            "random": self._random.bit_generator.state,
+            "subclass": (attributes or {}) | {name: value for name, value in slots.items() if name not in ours},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _PICKLE_VERSION:
+            raise ValueError(f"this pickle has version {state['version']}, and needs a newer fusedrnn")
+        stack, random = Stack(**state["stack"]), np.random.default_rng()
+        random.bit_generator.state = state["random"]
+        self._bind(
+            stack, state["batch_first"], state["dropout"], backend_name(state["backend"]), empty_arrays(stack), random
+        )
+        self.load_state_dict(state["parameters"])
+        for name, value in state["subclass"].items():
+            setattr(self, name, value)
 
     @property
     def params(self) -> Parameters:
@@ -43,7 +73,7 @@ class Layer(Recurrent[State]):
 
     @property
     def dropout(self) -> float:
-        return float(self._dropout)
+        return self._dropout
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters."""

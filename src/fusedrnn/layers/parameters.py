@@ -9,10 +9,14 @@ from fusedrnn.backends.protocol import Array, Stack
 from fusedrnn.layers import checks
 
 
-def initial_arrays(stack: Stack, seed: int | None) -> dict[str, Array]:
+def empty_arrays(stack: Stack) -> dict[str, Array]:
+    return {p.name: np.empty(checks.countable(p.shape, stack.dtype), stack.dtype) for p in stack.parameters()}
+
+
+def initial_arrays(stack: Stack, generator: "np.random.Generator") -> dict[str, Array]:
     """Uniform in +-1/sqrt(hidden_size), as in PyTorch."""
-    arrays = {p.name: np.empty(checks.countable(p.shape, stack.dtype), stack.dtype) for p in stack.parameters()}
-    generator, bound = np.random.default_rng(seed), stack.hidden_size**-0.5
+    arrays = empty_arrays(stack)
+    bound = stack.hidden_size**-0.5
     for array in arrays.values():
         generator.random(out=array, dtype=array.dtype)
         array -= 0.5
@@ -64,7 +68,10 @@ class Parameters(Mapping[str, Array]):
 
     def _converted(self, name: str, value: Any) -> Array:
         """A copy, since the value may be a view of a parameter that is about to be overwritten."""
+        if name not in self._arrays:
+            raise KeyError(f"the layer has no parameter {name!r}, only {', '.join(self._arrays)}")
         live = self._arrays[name]
+        checks.unmasked(name, value)
         try:
             given = np.asarray(value.detach() if hasattr(value, "detach") else value)
         except (TypeError, ValueError, RuntimeError) as error:

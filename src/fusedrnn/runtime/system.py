@@ -101,13 +101,15 @@ def pytorch_openmp() -> ctypes.CDLL | None:
     paths = (line.split(maxsplit=5)[-1] for line in _read("/proc/self/maps").splitlines() if "/libgomp" in line)
     for path in sorted(set(paths), key=lambda path: "torch" not in path):
         with suppress(OSError):
-            return ctypes.CDLL(path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+            library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+            return library if hasattr(library, "omp_pause_resource_all") else None
     return None
 
 
-def around_fork(in_child: Callable[[], object], before: Callable[[], object] | None = None) -> None:
-    """With `before`, `in_child` undoes it, and so runs in the parent too."""
+def on_fork(
+    in_child: Callable[[], object],
+    before: Callable[[], object] = lambda: None,
+    in_parent: Callable[[], object] = lambda: None,
+) -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=in_child)
-        if before:
-            os.register_at_fork(before=before, after_in_parent=in_child)
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)

@@ -45,4 +45,4 @@ def _forget() -> None:
     _effective = 0
 
 
-system.around_fork(in_child=_forget)  # children are often pinned to fewer CPUs
+system.on_fork(in_child=_forget)  # children are often pinned to fewer CPUs

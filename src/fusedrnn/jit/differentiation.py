@@ -1,0 +1,33 @@
+"""Reverse-mode differentiation of pointwise equations."""
+
+from collections.abc import Callable, Container, Iterable
+
+from fusedrnn.jit.expressions import Expr, in_order
+
+# From a node's gradient, the node and its operands, to the operands' gradients. The activations' rules use
+# their results, so that no exponential is computed twice.
+_RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "subtract": lambda g, y, a, b: (g, 0 - g),
+    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
+    "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "relu": lambda g, y, x: (Expr("where_positive", y, g),),
+}
+
+
+def backpropagate(seeds: Iterable[tuple[Expr, Expr]], inputs: Container[Expr] = ()) -> dict[Expr, Expr]:
+    """Given some nodes' gradients, those of all that they depend on, as far back as leaves and `inputs`."""
+    gradients: dict[Expr, Expr] = {}
+
+    def add(node: Expr, gradient: Expr) -> None:
+        gradients[node] = gradients[node] + gradient if node in gradients else gradient
+
+    for node, gradient in seeds:
+        add(node, gradient)
+    for node in reversed(in_order(list(gradients), given=inputs)):
+        if node.operands and node not in inputs:
+            parts = _RULES[node.operation](gradients[node], node, *node.operands)
+            for operand, part in zip(node.operands, parts, strict=True):
+                add(operand, part)
+    return gradients

@@ -1,0 +1,253 @@
+"""The backward time loop: one direction of one layer, for a slice of the batch, as a chain for the scheduler.
+
+    for each chunk of steps, against the forward pass's order
+        transpose its operands; recompute its gates, if the tape has none        a phase
+        for each step, and each stage from last to first                         a phase each
+            for each block of units
+                multiply the last phase's deltas by the block's weights          into a state's gradient
+                run the derived equations, which give the next deltas
+        finish the last product; add to the weights' gradients; compute dx       a phase
+    store the initial state's gradient                                           a phase
+
+Only the states' gradients are sequential. Those of the weights and the input are large products over a whole
+chunk, done while its deltas are still in cache.
+"""
+
+from functools import partial
+
+from fusedrnn.cells.derivative import derive
+from fusedrnn.cells.tracing import Cell
+from fusedrnn.jit.builder import Code, Module
+from fusedrnn.jit.expressions import Expr
+from fusedrnn.jit.library import Unit
+from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
+from fusedrnn.jit.values import BOOL, Value
+from fusedrnn.kernels.dropout import Dropout, drop
+from fusedrnn.kernels.gradients import clear_depth_padding, sum_rows, transpose
+from fusedrnn.kernels.pointwise import Pointwise
+from fusedrnn.kernels.product import Size, Sweep, multiply, product_unit
+from fusedrnn.kernels.scheduler import TASK
+from fusedrnn.kernels.shared_units import training_unit
+from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
+from fusedrnn.kernels.timeloop import Chunk, Schedule, TimeLoop, TokenBuffer
+from fusedrnn.kernels.transfer import ZERO, Array, gather, scatter
+from fusedrnn.kernels.weights import Weights
+
+
+class BackwardOperation(Record):
+    """One of the cell's products."""
+
+    deltas = Nested(TokenBuffer)
+    reverse_weights = Nested(Weights)  # from the deltas to the operand's gradient
+    prefetch = Flag()
+    sums = Nested(Weights)  # the gradients of the weights and bias, packed as they are
+    wants_weight = Flag()
+    wants_bias = Flag()
+    transposed_operand = Nested(Buffer)  # a column for each of the chunk's tokens
+    weights = Nested(Weights)  # these two only to recompute
+    gates = Nested(Buffer)
+
+
+class StateGradient(Record):
+    final = Nested(Array)  # given; of width 0 for zeros
+    initial = Nested(Array)  # the result
+
+
+class Backward(Record):
+    """The task's arguments."""
+
+    schedule = Nested(Schedule)
+    dy = Nested(Array)  # of width 0 for zeros
+    dx = Nested(Array)  # of width 0 if it is not wanted
+    dx_mode = Int()
+    clear_padding = Flag()
+    dx_column_parts = Int()  # a divisor of the items
+    dropout = Nested(Dropout)
+    recompute = Flag()
+    packed_x = Nested(TokenBuffer)
+    packed_dx = Nested(TokenBuffer)
+    operations = Many(BackwardOperation)  # as in `Cell.products`
+    states = Many(StateGradient)
+    gradients = Many(Buffer)  # of the states, and then of `Cell.carried`
+    tape = Many(TokenBuffer)  # as in `Derivative.saved`
+
+
+def backward_unit(cell: Cell, format: Format) -> Unit:
+    """Its task has the same name."""
+    name, needs = f"backward_{cell.name}_{format.suffix}", (product_unit(format), training_unit(format))
+    return Unit(name, format.target, partial(_define, name=name, cell=cell, format=format), needs)
+
+
+def _define(module: Module, name: str, cell: Cell, format: Format) -> None:
+    with module.function(TASK._replace(name=name)) as code:
+        _BackwardLoop(code, cell, format).emit()
+
+
+class _BackwardLoop(TimeLoop):
+    opening_phases = 1
+
+    def __init__(self, code: Code, cell: Cell, format: Format) -> None:
+        self.args = Backward(code, *code.arguments[:2])
+        super().__init__(code, cell, format, self.args.schedule)
+        self.derivative = derive(cell)
+        self.operations = [self.args.operations[index] for index in range(len(cell.products))]
+        self.own = [self.own_strips(operation.sums.units) for operation in self.operations[1:]]
+
+    def _gradient(self, node: Expr) -> Strips:
+        return self.args.gradients[[*self.cell.states, *self.cell.carried].index(node)].strips
+
+    def _tape(self, token: Value, chunk: Chunk) -> dict[Expr, Strips]:
+        saved = enumerate(self.derivative.saved)
+        tape = {node: self.at_token(self.args.tape[index], token, chunk) for index, node in saved}
+        return tape | {self.cell.input_product.operand: self.at_token(self.args.packed_x, token, chunk)}
+
+    def start(self) -> None:
+        for index, node in enumerate(self.cell.states):
+            rows, strips = self.first_rows(self.rows.count), self.own[self.cell.stage_of_state(index)]
+            gather(
+                self.code,
+                self.format,
+                self.region(self.args.states[index].final, 0, rows, strips),
+                self._gradient(node),
+            )
+
+    def finish(self) -> None:
+        for index, node in enumerate(self.cell.states):
+            rows, strips = self.first_rows(self.rows.count), self.own[self.cell.stage_of_state(index)]
+            region = self.region(self.args.states[index].initial, 0, rows, strips)
+            scatter(self.code, self.format, self._gradient(node), region)
+
+    def run_chunk_phase(self, number: int, chunk: Chunk, phase: Value) -> None:
+        code = self.code
+        if number == 0:
+            self._transpose_operands(chunk)
+            with code.when(self.args.recompute):
+                self._recompute(chunk, phase)
+            return
+        with code.when(self.schedule.step_phases > 0):
+            self._propagate(0, chunk.first_step + chunk.times.length - 1, chunk, self.own[-1], phase)
+        with code.when(self.args.dx.width > 0):
+            self._input_gradient(chunk)
+        with code.when((chunk.tokens.length > 0) | chunk.number.equals(0)):  # the first chunk starts the sums
+            for index in range(len(self.operations)):
+                self._parameter_gradients(index, chunk)
+
+    # The recurrence
+
+    def run_stage(self, number: int, step: Value, chunk: Chunk, phase: Value) -> None:
+        stages = len(self.cell.stages)
+        number = stages - 1 - number
+        stage, time = self.derivative.stages[number], self.time_of(step)
+        tokens = self.rows.tokens_at(time)
+        tape = self._tape(tokens.begin, chunk)
+        input_deltas, deltas = (self.at_token(self.operations[i].deltas, tokens.begin, chunk) for i in (0, 1 + number))
+
+        for block in self.blocks(self.own[number], phase):
+            if number + 1 < stages:
+                self._propagate(number + 1, step, chunk, block, phase)
+            else:
+                with self.code.when(step > chunk.first_step):
+                    self._propagate(0, step - 1, chunk, block, phase)
+
+            equations = Pointwise(self.code, self.format, f"stage{number}")
+            if 0 in self.cell.stages[number].new_states:
+                dy = self.workspace.from_strip(-block.begin)
+                gather(
+                    self.code, self.format, self.region(self.args.dy, time, self.first_rows(tokens.length), block), dy
+                )
+                equations.provide([self.derivative.output_gradient], dy)
+            for node, matrix in tape.items():
+                equations.provide([node], matrix)
+            for node, owner in stage.reads.items():
+                equations.provide([node], self._gradient(owner))
+            for owner, node in stage.writes.items():
+                equations.compute([node], self._gradient(owner))
+            equations.compute(stage.deltas, deltas)
+            if any(stage.input_deltas) and not self.derivative.shares_deltas:
+                equations.compute(stage.input_deltas, input_deltas)
+            equations.run(tokens.length, block, self.operations[1 + number].sums.units)
+
+    def _propagate(self, stage: int, step: Value, chunk: Chunk, strips: Span, phase: Value) -> None:
+        """From a stage's deltas to some strips of its operand's gradient."""
+        operation, tokens = self.operations[1 + stage], self.rows.tokens_at(self.time_of(step))
+        result = self._gradient(self.cell.stages[stage].product.operand).from_strip(strips.begin)
+        deltas, weights = self.at_token(operation.deltas, tokens.begin, chunk), operation.reverse_weights
+        operands = (result, deltas, weights.matrix.strips.from_strip(strips.begin))
+        size, sweep = Size(tokens.length, strips.length, weights.depth), self.sweep(phase, operation.prefetch)
+        multiply(self.code, self.format, *operands, size, sweep, add=self.derivative.stages[stage].accumulates)
+
+    # A whole chunk at a time
+
+    def _recompute(self, chunk: Chunk, phase: Value) -> None:
+        """The tape has every product's operand, so nothing here waits for an earlier step."""
+        tape, derivative, rows = self._tape(chunk.tokens.begin, chunk), self.derivative, chunk.tokens.length
+        missing = {node: stage for node, stage in derivative.saved.items() if node not in derivative.checkpoints}
+        stages = sorted(set(missing.values()))
+        for index in [0, *(1 + stage for stage in stages)]:
+            operation, product = self.operations[index], self.cell.products[index]
+            strips = self.own[max(0, index - 1)].times(len(product.gates))
+            gates, sweep = (
+                operation.gates.strips.from_strip(strips.begin),
+                self.sweep(phase, self.operations[0].prefetch),
+            )
+            operation.weights.apply(self.format, gates, tape[product.operand], rows, strips, sweep)
+        for stage in stages:
+            equations = Pointwise(self.code, self.format, f"recompute{stage}")
+            for operation, product in zip(self.operations, self.cell.products, strict=True):
+                equations.provide(product.results, operation.gates.strips)
+            for node, matrix in tape.items():
+                if missing.get(node) == stage:
+                    equations.compute([node], matrix)
+                else:
+                    equations.provide([node], matrix)
+            equations.run(rows, self.own[stage], self.operations[1 + stage].sums.units)
+
+    def _transpose_operands(self, chunk: Chunk) -> None:
+        tape = self._tape(chunk.tokens.begin, chunk)
+        for operation, product in zip(self.operations, self.cell.products, strict=True):
+            with self.code.when(operation.wants_weight):
+                matrices = (tape[product.operand], operation.transposed_operand.strips)
+                transpose(self.code, self.format, *matrices, chunk.tokens.length, self.own_strips(operation.sums.depth))
+
+    def _parameter_gradients(self, index: int, chunk: Chunk) -> None:
+        code, format, operation, tokens = self.code, self.format, self.operations[index], chunk.tokens.length
+        strips, sums = self.own[max(0, index - 1)].times(len(self.cell.products[index].gates)), operation.sums
+        deltas, add = (
+            self.at_token(operation.deltas, chunk.tokens.begin, chunk).from_strip(strips.begin),
+            chunk.number > 0,
+        )
+        with code.when(operation.wants_weight):
+            # In mid-sequence the rows that follow are real, and the operand's zero padding cancels them.
+            with code.when(
+                ~operation.deltas.whole | chunk.tokens.end.equals(self.rows.tokens_before(self.schedule.steps))
+            ):
+                clear_depth_padding(code, format, deltas.from_row(tokens, format), strips.length)
+            operands = (sums.matrix.strips.from_strip(strips.begin), operation.transposed_operand.strips, deltas)
+            sweep = Sweep(code.constant(False, BOOL), self.operations[0].prefetch)
+            multiply(code, format, *operands, Size(sums.depth, strips.length, tokens.at_least(1)), sweep, add=add)
+        with code.when(operation.wants_bias):
+            sum_rows(code, format, deltas, sums.bias + strips.begin * format.vector.size, tokens, strips.length, add)
+
+    def _input_gradient(self, chunk: Chunk) -> None:
+        """Here the items are a grid over the chunk's steps and rows, and over the input's columns."""
+        code, args, format, operation = self.code, self.args, self.format, self.operations[0]
+        parts, count = args.dx_column_parts, self.rows.count
+        strips = self.all_strips(args.dx.width).part(self.item % parts, parts)
+        places = self.places_of(chunk).part(self.item // parts, self.schedule.items // parts)
+
+        def token_at(place: Value) -> Value:
+            tokens = self.rows.tokens_at(place // count)
+            return (tokens.begin + place % count).at_most(tokens.end)
+
+        tokens, weights = Span(*map(token_at, places)), operation.reverse_weights
+        dx, deltas = (self.at_token(buffer, tokens.begin, chunk) for buffer in (args.packed_dx, operation.deltas))
+        operands = (dx.from_strip(strips.begin), deltas, weights.matrix.strips.from_strip(strips.begin))
+        sweep = Sweep(code.constant(False, BOOL), operation.prefetch)
+        multiply(code, format, *operands, Size(tokens.length, strips.length, weights.depth), sweep)
+
+        for time, token, running, padding in self.runs_in(places):
+            packed, region = self.at_token(args.packed_dx, token, chunk), self.region(args.dx, time, running, strips)
+            drop(code, format, args.dropout, region, packed)
+            scatter(code, format, packed, region, args.dx_mode)
+            with code.when(args.clear_padding):
+                scatter(code, format, packed, self.region(args.dx, time, padding, strips), ZERO)

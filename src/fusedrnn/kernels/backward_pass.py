@@ -1,0 +1,198 @@
+"""Lays out a whole stack's backward pass as one job. From the top layer down: pack, run, and unpack."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from fusedrnn.cells.derivative import derive
+from fusedrnn.jit.records import Address, Words
+from fusedrnn.kernels.backward import Backward, BackwardOperation, StateGradient, backward_unit
+from fusedrnn.kernels.gradients import Addition, addition_task
+from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
+from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
+from fusedrnn.kernels.network import Matrix
+from fusedrnn.kernels.packing import ABSENT, PACK, PACK_REVERSE, UNPACK
+from fusedrnn.kernels.planner import backward_plan, column_parts, even_items, threads_worth_waking
+from fusedrnn.kernels.shared_units import training_unit
+from fusedrnn.kernels.strips import Buffer
+from fusedrnn.kernels.timeloop import TokenBuffer
+from fusedrnn.kernels.transfer import ADD, WRITE, View
+from fusedrnn.runtime import debug
+from fusedrnn.runtime.memory import Arena
+
+Part = Literal["all", "data", "weights"]  # "data" keeps every delta, and "weights" starts from them
+
+
+class BackwardCall(NamedTuple):
+    """All that the job depends on, beside the layout. A mode is WRITE, ADD or ABSENT."""
+
+    part: Part
+    dy_strides: tuple[int, ...] | None
+    has_dstate: bool
+    dx_strides: tuple[int, ...]
+    dx_mode: int
+    wants_state: bool
+    parameter_modes: tuple[int, ...]
+    threads: int
+
+
+class BackwardPass:
+    """`job` takes: the tape, the table, the seed, dx, dy, the initial states' gradients, the final states'
+    gradients, memory for `deltas`, the parameters, and their gradients. Any array can stand in for one that is
+    not used."""
+
+    def __init__(self, layout: Layout, call: BackwardCall) -> None:
+        network = layout.network
+        self._layout, self._call, self._network, self._format = layout, call, network, layout.format
+        self._scratch, self.deltas = Scratch(), Arena()
+        self._recurs = call.part != "weights"
+        self._recomputes = self._recurs and layout.training is not None and layout.training.recompute
+        self._parameters = network.parameter_slots(layout.first_free_slot + 1)
+        slots = enumerate(zip(network.parameters, call.parameter_modes, strict=True), layout.first_free_slot + 1)
+        count = len(network.parameters)
+        self._gradients = {key: (slot + count, mode) for slot, (key, mode) in slots if mode != ABSENT}
+        self._plans = [
+            backward_plan(layout.format, layout.machine, work, plan)
+            for work, plan in zip(layout.works, layout.plans, strict=True)
+        ]
+        packing_threads = threads_worth_waking(network.packing_cycles(0), call.threads)
+        self._threads = min(call.threads, max(packing_threads, *(plan.threads for plan in self._plans)))
+
+        # Layers below the lowest that anything is wanted from are left out.
+        from_the_bottom = call.dx_mode != ABSENT or call.wants_state or call.part != "all"
+        lowest = 0 if from_the_bottom else min(layer for _, layer, _ in self._gradients)
+        sequences = self._sequences()
+        sequences[: lowest + (lowest > 0)] = [layout.nothing] * (lowest + (lowest > 0))
+        floor, waves = self._scratch.top, []
+        for layer in reversed(range(lowest, network.layers)):
+            debug.log(f"{network.cell.name} layer {layer}, backward: {self._plans[layer]}")
+            self._scratch.rewind(floor)
+            waves += self._layer_waves(layer, dy=sequences[layer + 1], dx=sequences[layer])
+        row_bytes = self._format.strips(max(map(network.input_width, range(2)))) * self._format.vector.size
+        workspace_bytes = max(row_bytes, layout.workspace_bytes(self._plans, gates=1))
+        self.job = Job([wave for wave in waves if wave], self._threads, self._scratch, workspace_bytes)
+
+    def _sequences(self) -> list[View]:
+        """The gradients of each layer's input, and of the top one's output."""
+        layout, call, network = self._layout, self._call, self._network
+        if not self._recurs:
+            return [layout.nothing] * (network.layers + 1)
+        dx = View(Address(X_SLOT), call.dx_strides, network.input_size) if call.dx_mode != ABSENT else layout.nothing
+        dy = View(Address(Y_SLOT), call.dy_strides, network.input_width(1)) if call.dy_strides else layout.nothing
+        return [dx, *layout.between_layers(self._scratch), dy]
+
+    def _layer_waves(self, layer: int, dy: View, dx: View) -> list[list[Chain]]:
+        network, together = self._network, self._plans[layer].split.together
+        first_mode = self._call.dx_mode if layer == 0 else WRITE
+        # Directions that run side by side cannot both add to dx, so the second has an array of its own.
+        apart = self._layout.sequence(self._scratch, dx.width) if together and dx.width else None
+        outputs = [(dx, first_mode), (apart, WRITE) if apart else (dx, ADD)]
+
+        waves: list[list[Chain]] = []
+        floor = self._scratch.top
+        for direction in range(network.directions):
+            if not (direction and together):
+                self._scratch.rewind(floor)
+                waves += [[], [], []]
+            half = dy.columns(direction * network.output_size, network.output_size) if dy.width else dy
+            for wave, chains in zip(
+                waves[-3:], self._direction(layer, direction, half, *outputs[direction]), strict=True
+            ):
+                wave += chains
+        if apart:
+            waves[-1].append(self._addition(apart, dx))
+        return waves
+
+    def _direction(self, layer: int, direction: int, dy: View, dx: View, dx_mode: int) -> list[list[Chain]]:
+        """The chains that pack, those that run, and those that unpack."""
+        network, format, lanes = self._network, self._format, self._layout.lanes(layer, direction)
+        packing: list[Chain] = []
+        unpacking: list[Chain] = []
+        operations: list[list[Words]] = [[] for _ in lanes]
+        deltas = [self._delta_buffers(lane) for lane in lanes]
+
+        for product, shape in enumerate(network.weight_shapes(layer)):
+            matrix, reverse_shape = Matrix(layer, direction, product), shape.reverse(format)
+            wants_weight, wants_bias = (key in self._gradients for key in network.keys(matrix))
+            reverse_weights, weights, sums = reverse_shape.unplaced(), shape.unplaced(), [shape.unplaced()] * len(lanes)
+            if self._recurs and (product or dx.width):
+                reverse_weights = reverse_shape.place(format, self._scratch, SCRATCH_SLOT)
+                packing.append(
+                    network.packing_chain(PACK_REVERSE, matrix, self._parameters, [reverse_weights], self._threads)
+                )
+            if self._recomputes:
+                weights = shape.place(format, self._scratch, SCRATCH_SLOT)
+                packing.append(network.packing_chain(PACK, matrix, self._parameters, [weights], self._threads))
+            if wants_weight or wants_bias:
+                sums = [shape.place(format, self._scratch, SCRATCH_SLOT) for _ in lanes]
+                unpacking.append(network.packing_chain(UNPACK, matrix, self._gradients, sums, self._threads))
+
+            for lane in lanes:
+                tokens = self._layout.rows(lane) * self._plans[layer].chunk_steps
+                operation = BackwardOperation.pack(
+                    deltas=deltas[lane.slice][product],
+                    reverse_weights=reverse_weights,
+                    prefetch=self._plans[layer].prefetch[product],
+                    sums=sums[lane.slice],
+                    wants_weight=wants_weight,
+                    wants_bias=wants_bias,
+                    transposed_operand=self._buffer(wants_weight, format.padded(shape.depth), format.strips(tokens)),
+                    weights=weights,
+                    gates=self._buffer(self._recomputes, tokens, shape.strips(format)),
+                )
+                operations[lane.slice].append(operation)
+        return [packing, [self._chain(lane, operations[lane.slice], dy, dx, dx_mode) for lane in lanes], unpacking]
+
+    def _buffer(self, needed: bool, rows: int, strips: int) -> Words:
+        return self._layout.buffer(self._scratch, rows, strips) if needed else Buffer.blank()
+
+    def _delta_buffers(self, lane: Lane) -> list[Words]:
+        """For each product. The "data" and "weights" parts reserve theirs in the same order, and so agree."""
+        layout, shared = self._layout, derive(self._network.cell).shares_deltas
+        buffers = [
+            layout.chunk_buffer(self._scratch, lane, self._plans[lane.layer], shape.strips(self._format))
+            if self._call.part == "all"
+            else layout.whole_buffer(self.deltas, layout.first_free_slot, lane, shape.strips(self._format))
+            for shape in self._network.weight_shapes(lane.layer)[shared:]
+        ]
+        return buffers[:shared] + buffers
+
+    def _chain(self, lane: Lane, operations: Sequence[Words], dy: View, dx: View, dx_mode: int) -> Chain:
+        layout, call, network, format, scratch = self._layout, self._call, self._network, self._format, self._scratch
+        cell, plan, rows = network.cell, self._plans[lane.layer], layout.rows(lane)
+        step_phases = len(cell.stages) * self._recurs
+        widths = [*map(network.state_width, range(len(cell.states))), *[network.hidden_size] * len(cell.carried)]
+        arguments = Backward.pack(
+            schedule=layout.schedule(lane, plan, lane.direction == 0, step_phases),
+            dy=dy.words(),
+            dx=dx.words(),
+            dx_mode=dx_mode,
+            clear_padding=layout.ragged and dx_mode == WRITE,
+            dx_column_parts=column_parts(format, layout.machine, layout.works[lane.layer], plan),
+            dropout=layout.dropout(lane.layer),
+            recompute=self._recomputes,
+            packed_x=layout.packed_x(scratch, lane, plan),
+            packed_dx=layout.chunk_buffer(scratch, lane, plan, format.strips(dx.width))
+            if dx.width
+            else TokenBuffer.blank(),
+            operations=operations,
+            states=[
+                StateGradient.pack(
+                    final=layout.state(lane, index, group=1, present=call.has_dstate),
+                    initial=layout.state(lane, index, group=0, present=call.wants_state),
+                )
+                for index in range(len(cell.states))
+            ],
+            gradients=[layout.buffer(scratch, rows, format.strips(width)) for width in widths],
+            tape=layout.saved(scratch, lane, plan),
+        )
+        return layout.chain(backward_unit(cell, format), plan, step_phases, arguments)
+
+    def _addition(self, source: View, destination: View) -> Chain:
+        steps, batch, format = self._layout.steps, self._layout.batch, self._format
+        cycles = steps * batch * source.width
+        items, shares = even_items(cycles, steps * batch, self._threads)
+        arguments = Addition.pack(
+            source=source.words(), destination=destination.words(), steps=steps, batch=batch, items=items
+        )
+        task = training_unit(format).address(addition_task(format).name)
+        return Chain(task, arguments, cycles, items=items, shares=shares)

@@ -1,0 +1,61 @@
+"""A checksum of arrays, at the speed at which they can be read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.jit.builder import Module
+from fusedrnn.jit.library import Unit
+from fusedrnn.jit.records import Address, Int, Pointer, Record
+from fusedrnn.jit.targets import host_target
+from fusedrnn.jit.values import INT32
+from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
+from fusedrnn.kernels.planner import threads_worth_waking
+from fusedrnn.kernels.scheduler import TASK
+from fusedrnn.kernels.strips import Span
+
+_TASK = TASK._replace(name="checksum")
+_VECTOR = INT32._replace(lanes=16)
+_BYTES_PER_CYCLE, _ITEM_BYTES = 8, 256 << 10
+
+
+class _Piece(Record):
+    source = Pointer()
+    size = Int()  # in bytes, a multiple of 4
+    items = Int()
+    sums = Pointer()  # a vector for each item
+
+
+class Checksum:
+    """Of C-contiguous arrays of these sizes. It does not depend on the threads."""
+
+    def __init__(self, sizes: Sequence[int], most_threads: int) -> None:
+        task = Unit(_TASK.name, host_target(), _define).address(_TASK.name)
+        threads = threads_worth_waking(sum(sizes) / _BYTES_PER_CYCLE, most_threads)
+        wave, self._size = [], 0
+        for slot, size in enumerate(sizes, FIRST_SLOT + 1):
+            items = 1 + size // _ITEM_BYTES
+            arguments = _Piece.pack(source=Address(slot), size=size, items=items, sums=Address(FIRST_SLOT, self._size))
+            wave.append(Chain(task, arguments, size / _BYTES_PER_CYCLE, items=items, shares=min(items, threads)))
+            self._size += items * _VECTOR.size
+        self._job = Job([wave], threads, Scratch())
+
+    def __call__(self, arrays: Sequence[NDArray[Any]]) -> bytes:
+        sums = np.empty(self._size, np.uint8)
+        self._job.run(sums, *arrays)
+        return sums.tobytes()
+
+
+def _define(module: Module) -> None:
+    """Each lane rotates and adds. Both can be undone, so a change to any one word always shows."""
+    with module.function(_TASK) as code:
+        address, arrays, _, _, item, _ = code.arguments
+        piece, total = _Piece(code, address, arrays), code.variable(0, _VECTOR)
+        source, whole = piece.source, piece.size // _VECTOR.size
+        for index in code.range(*Span(code.constant(0), whole).part(item, piece.items)):
+            total.value = (total.value << 5 | total.value >> 27) + code.load(_VECTOR, source + index * _VECTOR.size)
+        tail = code.first_lanes(piece.size % _VECTOR.size // INT32.size, _VECTOR.lanes)
+        last = code.load(_VECTOR, source + whole * _VECTOR.size, tail)
+        code.store((total.value << 5 | total.value >> 27) + last, piece.sums + item * _VECTOR.size)

@@ -1,0 +1,69 @@
+"""Dropout whose mask is a hash of the seed and of an element's position, so it needs no state and no memory.
+
+Each row gets a 64-bit key from SplitMix64's finaliser, applied to the seed, layer, step and row in turn. Each
+column then goes through MurmurHash3's 32-bit finaliser, with half of the key mixed in at each of its rounds.
+"""
+
+import struct
+
+from fusedrnn.jit.builder import Code, Module, Signature
+from fusedrnn.jit.records import WORD, Address, Int, Pointer, Record, Words
+from fusedrnn.jit.values import FLOATS, INT, INT32, PTR, Value
+from fusedrnn.kernels.strips import Format, Strips
+from fusedrnn.kernels.transfer import Region
+
+_LEVEL_BITS = 24
+_GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
+
+
+class Dropout(Record):
+    threshold = Int()  # an element is dropped if its level is below this; 0 turns dropout off
+    scale_bits = Int()  # in the layer's type
+    layer = Int()
+    seed = Pointer()
+
+
+def dropout_words(format: Format, probability: float, layer: int, seed: Address) -> Words:
+    scale = 1 / (1 - probability) if probability < 1 else 0
+    real, integer = ("f", "i") if format.scalar == FLOATS["float32"] else ("d", "q")
+    (bits,) = struct.unpack(integer, struct.pack(real, scale))
+    return Dropout.pack(threshold=round(probability * 2**_LEVEL_BITS), scale_bits=bits, layer=layer, seed=seed)
+
+
+def drop(code: Code, format: Format, dropout: Dropout, region: Region, matrix: Strips) -> None:
+    """In place, on a matrix that holds `region` as `gather` leaves it."""
+    with code.when(dropout.threshold > 0):
+        key = _mix(_mix(code.load(INT, dropout.seed), dropout.layer), code.constant(region.step))
+        where = (region.order, *region.rows, *region.strips)
+        code.call(_signature(format), *matrix, *where, key, dropout.threshold, dropout.scale_bits)
+
+
+def _signature(format: Format) -> Signature:
+    return Signature(f"drop_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, INT, INT, INT, INT))
+
+
+def _mix(key: Value, index: Value) -> Value:
+    key = key + (index + 1) * _GOLDEN_64
+    key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
+    key = (key ^ key >> 27) * 0x94D049BB133111EB
+    return key ^ key >> 31
+
+
+def define_dropout(module: Module, format: Format) -> None:
+    lanes = format.lanes
+    with module.function(_signature(format)) as code:
+        base, stride, order, begin, end, first_strip, last_strip, step_key, threshold, scale_bits = code.arguments
+        scale = scale_bits.resize(format.scalar.as_integer).bitcast(format.scalar).broadcast(lanes)
+        for row in code.range(begin, end):
+            index = code.variable(row)
+            with code.when(order.differs(0)):
+                index.value = code.load(INT, order + row * WORD)
+            key = _mix(step_key, index.value)
+            low, high = (half.resize(INT32).broadcast(lanes) for half in (key, key >> 32))
+            for strip in code.range(first_strip, last_strip):
+                bits = (code.lane_numbers(lanes) + (strip * lanes).resize(INT32).broadcast(lanes)) * _GOLDEN_32 + low
+                bits = (bits ^ bits >> 16) * 0x85EBCA6B + high
+                bits = (bits ^ bits >> 13) * 0xC2B2AE35
+                dropped = bits >> (32 - _LEVEL_BITS) < threshold.resize(INT32).broadcast(lanes)
+                address = Strips(base, stride).from_strip(strip).from_row(row - begin, format).base
+                code.store(dropped.select(0, code.load(format.vector, address) * scale), address)

@@ -1,0 +1,86 @@
+"""Lays out a whole stack's forward pass as one job: its buffers, and a chain for each direction and slice."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusedrnn.jit.records import Address, Words
+from fusedrnn.kernels.forward import Forward, Operation, State, forward_unit
+from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
+from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
+from fusedrnn.kernels.network import Snapshot
+from fusedrnn.kernels.planner import threads_worth_waking
+from fusedrnn.kernels.transfer import ADD, WRITE, View
+from fusedrnn.runtime import debug
+
+
+class ForwardCall(NamedTuple):
+    """All that the job depends on, beside the layout."""
+
+    x_strides: tuple[int, ...]
+    y_strides: tuple[int, ...]
+    has_state: bool
+    add: bool
+
+
+def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) -> Job:
+    """It takes: the snapshot or tape, the table, the seed, x, y, the final states, the initial states, and without
+    a snapshot the parameters. Any array can stand in for one that is not used."""
+    network, scratch = layout.network, Scratch()
+    threads = max(plan.threads for plan in layout.plans)
+    if not snapshot:
+        threads = max(threads, threads_worth_waking(network.packing_cycles(0), layout.machine.threads))
+    x = View(Address(X_SLOT), call.x_strides, network.input_size)
+    y = View(Address(Y_SLOT), call.y_strides, network.input_width(1))
+    sequences = [x, *layout.between_layers(scratch), y]
+    parameters, layer_floor = network.parameter_slots(layout.first_free_slot), scratch.top
+
+    waves: list[list[Chain]] = []
+    for layer, plan in enumerate(layout.plans):
+        debug.log(f"{network.cell.name} layer {layer}, T={layout.steps} N={layout.batch}, forward: {plan}")
+        scratch.rewind(layer_floor)
+        if snapshot:
+            placed = snapshot.layers[layer]
+        else:
+            placed = network.place_weights(layer, scratch, SCRATCH_SLOT)
+            waves.append(network.packing_wave(layer, parameters, placed, threads))
+        direction_floor = scratch.top
+        for direction, weights in enumerate(placed):
+            if not (direction and plan.split.together):
+                scratch.rewind(direction_floor)
+                waves.append([])
+            waves[-1] += (
+                _chain(layout, call, scratch, lane, weights, sequences) for lane in layout.lanes(layer, direction)
+            )
+    return Job(waves, threads, scratch, layout.workspace_bytes(layout.plans, len(network.cell.input_product.gates)))
+
+
+def _chain(
+    layout: Layout, call: ForwardCall, scratch: Scratch, lane: Lane, weights: Sequence[Words], sequences: Sequence[View]
+) -> Chain:
+    network, format, cell, plan = layout.network, layout.format, layout.network.cell, layout.plans[lane.layer]
+    rows, on_top = layout.rows(lane), lane.layer == network.layers - 1
+
+    def state(index: int) -> Words:
+        strips = format.strips(network.state_width(index))
+        return State.pack(
+            initial=layout.state(lane, index, group=1, present=call.has_state),
+            final=layout.state(lane, index, group=0),
+            even=layout.buffer(scratch, rows, 2 * strips),
+            odd_offset=strips * format.stride(rows),
+        )
+
+    arguments = Forward.pack(
+        schedule=layout.schedule(lane, plan, lane.direction == 1, len(cell.stages)),
+        x=sequences[lane.layer].words(),
+        y=sequences[lane.layer + 1].columns(lane.direction * network.output_size, network.output_size).words(),
+        y_mode=ADD if on_top and call.add else WRITE,
+        clear_padding=on_top and layout.ragged and not call.add,
+        dropout=layout.dropout(lane.layer),
+        packed_x=layout.packed_x(scratch, lane, plan),
+        input_gates=layout.chunk_buffer(scratch, lane, plan, layout.works[lane.layer].weights[0].strips(format)),
+        operations=[Operation.pack(weights=w, prefetch=p) for w, p in zip(weights, plan.prefetch, strict=True)],
+        states=[state(index) for index in range(len(cell.states))],
+        carried=[layout.buffer(scratch, rows, format.strips(network.hidden_size)) for _ in cell.carried],
+        tape=layout.saved(scratch, lane, plan),
+    )
+    return layout.chain(forward_unit(cell, format, layout.training is not None), plan, len(cell.stages), arguments)

@@ -1,0 +1,101 @@
+"""Small kernels around the backward pass's products."""
+
+from fusedrnn.jit.builder import Code, Module, Signature
+from fusedrnn.jit.records import Int, Nested, Record
+from fusedrnn.jit.values import BOOL, INT, PTR, Value
+from fusedrnn.kernels.scheduler import TASK
+from fusedrnn.kernels.strips import Format, Span, Strips, transposed
+from fusedrnn.kernels.tiles import depth_unit
+from fusedrnn.kernels.transfer import ADD, Array, Region, gather, scatter
+
+_PARTIAL_SUMS = 4
+
+
+class Addition(Record):
+    """The arguments of the task that adds one direction's input gradient to the other's."""
+
+    source = Nested(Array)
+    destination = Nested(Array)
+    steps = Int()
+    batch = Int()
+    items = Int()
+
+
+def addition_task(format: Format) -> Signature:
+    """It needs a workspace of one row."""
+    return TASK._replace(name=f"add_arrays_{format.suffix}")
+
+
+def transpose(code: Code, format: Format, source: Strips, result: Strips, rows: Value, strips: Span) -> None:
+    """Writes at least one strip. Reads up to a vector's worth of rows past `rows`, and writes zeros for them."""
+    code.call(_transpose(format), *source, *result, rows, *strips)
+
+
+def sum_rows(code: Code, format: Format, matrix: Strips, result: Value, rows: Value, strips: Value, add: Value) -> None:
+    code.call(_sum_rows(format), *matrix, result, rows, strips, add)
+
+
+def clear_depth_padding(code: Code, format: Format, past_the_end: Strips, strips: Value) -> None:
+    """A product reads its right operand's rows in whole units."""
+    for strip in code.range(0, strips):
+        for row in range(depth_unit(format)):
+            code.store(code.constant(0, format.vector), past_the_end.from_strip(strip).from_row(row, format).base)
+
+
+def _transpose(format: Format) -> Signature:
+    return Signature(f"transpose_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, INT))
+
+
+def _sum_rows(format: Format) -> Signature:
+    return Signature(f"sum_rows_{format.suffix}", (PTR, INT, PTR, INT, INT, BOOL))
+
+
+def define_gradient_kernels(module: Module, format: Format) -> None:
+    for define in (_define_transpose, _define_sum_rows, _define_addition):
+        define(module, format)
+
+
+def _define_transpose(module: Module, format: Format) -> None:
+    lanes, vector, row_bytes = format.lanes, format.vector, format.vector.size
+    with module.function(_transpose(format)) as code:
+        source, source_stride, result, result_stride, rows, begin, end = code.arguments
+        for strip in code.range(begin, end):
+            for first in code.walk(0, rows, lanes):
+                corner, real = source + strip * source_stride + first * row_bytes, code.first_lanes(rows - first, lanes)
+                square = transposed([code.load(vector, corner + row * row_bytes) for row in range(lanes)])
+                corner = result + first // lanes * result_stride + strip * (lanes * row_bytes)
+                for row, value in enumerate(square):
+                    code.store(real.select(value, 0), corner + row * row_bytes)
+
+
+def _define_sum_rows(module: Module, format: Format) -> None:
+    vector, row_bytes = format.vector, format.vector.size
+    with module.function(_sum_rows(format)) as code:
+        base, stride, result, rows, strips, add = code.arguments
+        for strip in code.range(0, strips):
+            column, whole = base + strip * stride, rows & -_PARTIAL_SUMS
+            sums = [code.variable(0, vector) for _ in range(_PARTIAL_SUMS)]
+            for row in code.range(0, whole, _PARTIAL_SUMS):
+                for offset, total in enumerate(sums):
+                    total.value += code.load(vector, column + (row + offset) * row_bytes)
+            for row in code.range(whole, rows):
+                sums[0].value += code.load(vector, column + row * row_bytes)
+            address = result + strip * row_bytes
+            chunk_sum = sum((total.value for total in sums[1:]), sums[0].value)
+            code.store(add.select(code.load(vector, address), 0) + chunk_sum, address)
+
+
+def _define_addition(module: Module, format: Format) -> None:
+    lanes, row_bytes = format.lanes, format.vector.size
+    with module.function(addition_task(format)) as code:
+        address, arrays, _, _, item, workspace = code.arguments
+        addition, zero = Addition(code, address, arrays), code.constant(0)
+        buffer, strips = (
+            Strips(workspace, code.constant(row_bytes)),
+            Span(zero, addition.source.width.divided_up(lanes)),
+        )
+        for place in code.range(*Span(zero, addition.steps * addition.batch).part(item, addition.items)):
+            step, row = place // addition.batch, place % addition.batch
+            region = Region(addition.source, step, code.constant(0, PTR), Span(row, row + 1), strips)
+            gather(code, format, region, buffer)
+            scatter(code, format, buffer, region._replace(array=addition.destination), ADD)

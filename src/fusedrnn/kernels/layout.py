@@ -1,0 +1,170 @@
+"""What the forward and backward passes agree on: how each layer is split, where the tape is, and the slots."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.cells.derivative import derive
+from fusedrnn.jit.library import Unit
+from fusedrnn.jit.records import WORD, Address, Words
+from fusedrnn.kernels.batch import Slicing
+from fusedrnn.kernels.dropout import dropout_words
+from fusedrnn.kernels.job import Chain, Scratch
+from fusedrnn.kernels.network import SNAPSHOT_SLOT, Network
+from fusedrnn.kernels.planner import Machine, Plan, Work, plan_layers
+from fusedrnn.kernels.strips import Buffer
+from fusedrnn.kernels.timeloop import Schedule, TokenBuffer, phase_count
+from fusedrnn.kernels.transfer import View
+from fusedrnn.runtime.memory import Arena
+
+# Both passes' arrays begin alike. Only a frozen layer has a snapshot, and only a live one has a tape.
+TAPE_SLOT = SNAPSHOT_SLOT
+TABLE_SLOT, SEED_SLOT, X_SLOT, Y_SLOT, STATE_SLOT = range(TAPE_SLOT + 1, TAPE_SLOT + 6)
+
+
+class Training(NamedTuple):
+    dropout: float
+    recompute: bool
+
+
+class Lane(NamedTuple):
+    """What one chain computes."""
+
+    layer: int
+    direction: int
+    slice: int
+
+
+class Layout:
+    def __init__(
+        self, network: Network, steps: int, batch: int, ragged: bool, machine: Machine, training: Training | None
+    ):
+        self.network, self.steps, self.batch, self.ragged = network, steps, batch, ragged
+        self.format, self.machine, self.training = network.format, machine, training
+        self.works = [
+            Work(steps, batch, network.directions, network.weight_shapes(layer), training is not None)
+            for layer in range(network.layers)
+        ]
+        self.plans = plan_layers(self.format, machine, self.works)
+        self._slicings = {
+            count: Slicing(batch, count, Address(TABLE_SLOT, index * 2 * batch * WORD) if ragged else None)
+            for index, count in enumerate({plan.split.slices for plan in self.plans})
+        }
+        self.tape = Arena()
+        self._recorded: dict[tuple[Lane, int], Words] = {}
+
+    def table(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For TABLE_SLOT."""
+        tables = [slicing.table(lengths) for slicing in self._slicings.values()]
+        return tables[0] if len(tables) == 1 else np.concatenate(tables)
+
+    def lanes(self, layer: int, direction: int) -> list[Lane]:
+        return [Lane(layer, direction, index) for index in range(self.plans[layer].split.slices)]
+
+    def rows(self, lane: Lane) -> int:
+        return self._slicing(lane).counts[lane.slice]
+
+    def _slicing(self, lane: Lane) -> Slicing:
+        return self._slicings[self.plans[lane.layer].split.slices]
+
+    def schedule(self, lane: Lane, plan: Plan, reverse: bool, step_phases: int) -> Words:
+        return Schedule.pack(
+            steps=self.steps,
+            chunk_steps=plan.chunk_steps,
+            step_phases=step_phases,
+            reverse=reverse,
+            rows=self._slicing(lane).rows(lane.slice),
+            items=plan.items,
+            block=plan.block,
+            workspace_stride=self.format.stride(self.rows(lane)),
+        )
+
+    def chain(self, unit: Unit, plan: Plan, step_phases: int, arguments: Words) -> Chain:
+        phases, period = phase_count(self.steps, plan.chunk_steps, step_phases), len(self.network.cell.stages)
+        return Chain(
+            unit.address(unit.name), arguments, plan.chain_cycles, phases, plan.items, plan.split.shares, period
+        )
+
+    def workspace_bytes(self, plans: Sequence[Plan], gates: int) -> int:
+        """Room for the largest block."""
+        return max(
+            (2 * plan.block - 1) * gates * self.format.stride(self.rows(Lane(layer, 0, 0)))
+            for layer, plan in enumerate(plans)
+        )
+
+    def dropout(self, layer: int) -> Words:
+        """On that layer's input."""
+        probability = self.training.dropout if self.training and layer else 0
+        return dropout_words(self.format, probability, layer, Address(SEED_SLOT))
+
+    # Buffers
+
+    def buffer(self, scratch: Scratch, rows: int, strips: int) -> Words:
+        stride = self.format.stride(rows)
+        return Buffer.pack(base=scratch.address(strips * stride), stride=stride)
+
+    def chunk_buffer(self, scratch: Scratch, lane: Lane, plan: Plan, strips: int) -> Words:
+        stride = self._token_stride(lane, plan.chunk_steps)
+        return TokenBuffer.pack(base=scratch.address(strips * stride), stride=stride, whole=False)
+
+    def whole_buffer(self, arena: Arena, slot: int, lane: Lane, strips: int) -> Words:
+        stride = self._token_stride(lane, self.steps)
+        return TokenBuffer.pack(base=Address(slot, arena.reserve(strips * stride)), stride=stride, whole=True)
+
+    def _token_stride(self, lane: Lane, steps: int) -> int:
+        """With room for the rows past the last token that the backward pass's kernels touch."""
+        return self.format.stride(steps * self.rows(lane) + self.format.lanes * (self.training is not None))
+
+    def packed_x(self, scratch: Scratch, lane: Lane, plan: Plan) -> Words:
+        strips = self.format.strips(self.network.input_width(lane.layer))
+        return self._on_tape(lane, -1, strips) if self.training else self.chunk_buffer(scratch, lane, plan, strips)
+
+    def saved(self, scratch: Scratch, lane: Lane, plan: Plan) -> list[Words]:
+        """As in `Derivative.saved`. What will be recomputed only ever lives in a chunk's buffer."""
+        if not self.training:
+            return []
+        derivative, buffers = derive(self.network.cell), []
+        for index, (node, stage) in enumerate(derivative.saved.items()):
+            strips = self.format.strips(self.works[lane.layer].weights[1 + stage].units)
+            kept = node in derivative.checkpoints or not self.training.recompute
+            buffers.append(
+                self._on_tape(lane, index, strips) if kept else self.chunk_buffer(scratch, lane, plan, strips)
+            )
+        return buffers
+
+    def _on_tape(self, lane: Lane, index: int, strips: int) -> Words:
+        """The forward pass reserves it, and the backward pass finds it."""
+        if (lane, index) not in self._recorded:
+            self._recorded[lane, index] = self.whole_buffer(self.tape, TAPE_SLOT, lane, strips)
+        return self._recorded[lane, index]
+
+    def sequence(self, scratch: Scratch, width: int) -> View:
+        """A (T, N, width) array in scratch memory."""
+        row_bytes = self.format.strips(width) * self.format.vector.size
+        strides = (self.batch * row_bytes, row_bytes, self.format.scalar.size)
+        return View(scratch.address(self.steps * strides[0]), strides, width)
+
+    def between_layers(self, scratch: Scratch) -> list[View]:
+        """For each layer's input but the first's. They take turns in two buffers."""
+        network = self.network
+        buffers = [self.sequence(scratch, network.input_width(1)) for _ in range(min(2, network.layers - 1))]
+        return [buffers[layer % 2] for layer in range(network.layers - 1)]
+
+    def state(self, lane: Lane, index: int, group: int, present: bool = True) -> Words:
+        """The lane's part of a C-contiguous state array. From STATE_SLOT on there are two groups of them."""
+        network, scalar_bytes, width = self.network, self.format.scalar.size, self.network.state_width(index)
+        address = Address(STATE_SLOT + group * len(network.cell.states) + index)
+        strides = (self.batch * width * scalar_bytes, width * scalar_bytes, scalar_bytes)
+        view = View(address, strides, width).at_step(lane.layer * network.directions + lane.direction)
+        return (view if present else self.nothing).words()
+
+    @property
+    def nothing(self) -> View:
+        """Reads as zeros, and takes no writes."""
+        return View(Address(0), (0, 0, self.format.scalar.size), 0)
+
+    @property
+    def first_free_slot(self) -> int:
+        return STATE_SLOT + 2 * len(self.network.cell.states)

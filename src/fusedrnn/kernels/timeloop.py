@@ -1,0 +1,156 @@
+"""What the forward and backward loops share: how a chain's phases map onto chunks, steps and stages.
+
+    for each chunk of steps
+        the opening phases
+        for each step, and each stage of the cell: a phase
+        the closing phases
+    the final phase
+
+A task is given a range of phases and one item, and this turns them into the loops above.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from fusedrnn.cells.tracing import Cell
+from fusedrnn.jit.builder import Code
+from fusedrnn.jit.records import Flag, Int, Nested, Pointer, Record
+from fusedrnn.jit.values import Value
+from fusedrnn.kernels.batch import Rows
+from fusedrnn.kernels.product import Sweep
+from fusedrnn.kernels.scheduler import goes_backwards
+from fusedrnn.kernels.strips import Format, Span, Strips
+from fusedrnn.kernels.transfer import Array, Region
+
+_CHUNK_PHASES = 2  # opening and closing together
+
+
+class Schedule(Record):
+    steps = Int()
+    chunk_steps = Int()
+    step_phases = Int()  # the cell's stages, or 0 to leave the steps out
+    reverse = Flag()  # time runs from the end
+    rows = Nested(Rows)
+    items = Int()
+    block = Int()  # strips of units that are done together; an item's last block also takes what is left over
+    workspace_stride = Int()
+
+
+class TokenBuffer(Record):
+    """A matrix in strips with a row for each token: of the whole sequence, or only of the current chunk."""
+
+    base = Pointer()
+    stride = Int()
+    whole = Flag()
+
+
+class Chunk(NamedTuple):
+    number: Value
+    first_step: Value
+    times: Span
+    tokens: Span
+
+
+def phase_count(steps: int, chunk_steps: int, step_phases: int) -> int:
+    return -(-steps // chunk_steps) * _CHUNK_PHASES + steps * step_phases + 1
+
+
+class TimeLoop(ABC):
+    opening_phases: ClassVar[int]
+
+    def __init__(self, code: Code, cell: Cell, format: Format, schedule: Schedule) -> None:
+        _, _, self._begin, self._end, self.item, workspace = code.arguments
+        self.code, self.cell, self.format, self.schedule, self.rows = code, cell, format, schedule, schedule.rows
+        self.workspace = Strips(workspace, schedule.workspace_stride)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Part of the first phase."""
+
+    @abstractmethod
+    def run_chunk_phase(self, number: int, chunk: Chunk, phase: Value) -> None: ...
+
+    @abstractmethod
+    def run_stage(self, number: int, step: Value, chunk: Chunk, phase: Value) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    def emit(self) -> None:
+        code, schedule, stages = self.code, self.schedule, len(self.cell.stages)
+        steps, chunk_steps, step_phases = schedule.steps, schedule.chunk_steps, schedule.step_phases
+        chunk_phases = chunk_steps * step_phases + _CHUNK_PHASES
+        final_phase = steps.divided_up(chunk_steps) * _CHUNK_PHASES + steps * step_phases
+
+        def runs(phase: Value | int) -> Value:
+            return (self._begin <= phase) & (self._end > phase)
+
+        with code.when(runs(0)):
+            self.start()
+        for number in code.range(self._begin // chunk_phases, self._end.at_most(final_phase).divided_up(chunk_phases)):
+            first_phase, first_step = number * chunk_phases, number * chunk_steps
+            count = (steps - first_step).at_most(chunk_steps)
+            first_time = schedule.reverse.select(steps - first_step - count, first_step)
+            times = Span(first_time, first_time + count)
+            chunk = Chunk(number, first_step, times, Span(*map(self.rows.tokens_before, times)))
+            steps_from = first_phase + self.opening_phases
+            steps_until = steps_from + count * step_phases
+
+            for index in range(self.opening_phases):
+                with code.when(runs(first_phase + index)):
+                    self.run_chunk_phase(index, chunk, first_phase + index)
+            for phase in code.range(self._begin.at_least(steps_from), self._end.at_most(steps_until)):
+                for stage in range(stages):
+                    with code.when(((phase - steps_from) % stages).equals(stage)):
+                        self.run_stage(stage, first_step + (phase - steps_from) // stages, chunk, phase)
+            for index in range(self.opening_phases, _CHUNK_PHASES):
+                phase = steps_until + (index - self.opening_phases)
+                with code.when(runs(phase)):
+                    self.run_chunk_phase(index, chunk, phase)
+        with code.when(runs(final_phase)):
+            self.finish()
+
+    def time_of(self, step: Value) -> Value:
+        return self.schedule.reverse.select(self.schedule.steps - 1 - step, step)
+
+    def all_strips(self, width: Value) -> Span:
+        return Span(self.code.constant(0), width.divided_up(self.format.lanes))
+
+    def own_strips(self, width: Value) -> Span:
+        return self.all_strips(width).part(self.item, self.schedule.items)
+
+    def at_token(self, buffer: TokenBuffer, token: Value, chunk: Chunk) -> Strips:
+        row = token - buffer.whole.select(0, chunk.tokens.begin)
+        return Strips(buffer.base, buffer.stride).from_row(row, self.format)
+
+    def region(self, array: Array, time: Value | int, rows: Span, strips: Span) -> Region:
+        """`rows` count from the slice's first."""
+        return Region(array, time, self.rows.order, self.rows.between(*rows), strips)
+
+    def first_rows(self, count: Value) -> Span:
+        return Span(self.code.constant(0), count)
+
+    def sweep(self, phase: Value, prefetch: Value) -> Sweep:
+        return Sweep(goes_backwards(phase, len(self.cell.stages)), prefetch)
+
+    def blocks(self, own: Span, phase: Value) -> Iterator[Span]:
+        block = self.schedule.block
+        count = (own.length // block).at_least(own.length.at_most(1))
+        for visited in self.code.range(0, count):
+            index = goes_backwards(phase, len(self.cell.stages)).select(count - 1 - visited, visited)
+            begin = own.begin + index * block
+            yield Span(begin, index.equals(count - 1).select(own.end, begin + block))
+
+    def places_of(self, chunk: Chunk) -> Span:
+        """The chunk's places in the padded (T, rows) grid, numbered by step and then by row."""
+        return Span(*(time * self.rows.count for time in chunk.times))
+
+    def runs_in(self, places: Span) -> Iterator[tuple[Value, Value, Span, Span]]:
+        """Loops over the steps that `places` touch: the time, the first token, the running rows and the padding."""
+        count = self.rows.count
+        for time in self.code.range(places.begin // count, places.end.divided_up(count)):
+            begin, end = ((edge - time * count).at_least(0).at_most(count) for edge in places)
+            tokens = self.rows.tokens_at(time)
+            running = tokens.length
+            yield time, tokens.begin + begin, Span(begin, end.at_most(running)), Span(begin.at_least(running), end)

@@ -1,0 +1,147 @@
+"""What a backward pass returns, and how `into` and `grad_req` become a back end's requests."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusedrnn.backends.protocol import Array, Destination, Requests
+from fusedrnn.layers import checks
+from fusedrnn.layers.shapes import Shapes
+
+GradReq: TypeAlias = str | Mapping[str, str | Sequence[str] | Mapping[str, str]]
+
+_WORDS = ("write", "add", "null")
+
+
+@dataclass(eq=False, slots=True)
+class Gradients:
+    """Each is shaped like what it is the gradient of. One that was not asked for is None, or not in `params`."""
+
+    x: Any = None
+    state: Any = None
+    params: dict[str, Array] = field(default_factory=dict)
+
+
+class Delivery:
+    """Checks every request and buffer, so that nothing can be refused once writing has begun."""
+
+    def __init__(self, shapes: Shapes, parameters: Mapping[str, Array], into: Any, grad_req: Any, parts: Sequence[str]):
+        if into is not None and not isinstance(into, Gradients):
+            raise TypeError(f"into must be a fusedrnn.Gradients or None, got {type(into).__name__}")
+        self._into, self._shapes = Gradients() if into is None else into, shapes
+        self._dtype = next(iter(parameters.values())).dtype
+        self._given: list[tuple[str, Array]] = []
+        x_word, state_words, parameter_words = _parse(grad_req, parts, len(shapes.states), parameters)
+        self._check_parameter_names(parameters)
+
+        self._x = self._destination("x", x_word, self._into.x, shapes.x)
+        labels, buffers = ["state"], [self._into.state]
+        if len(shapes.states) == 2:
+            labels, buffers = (
+                ["state[0]", "state[1]"],
+                checks.pair("into.state", (None, None) if self._into.state is None else self._into.state),
+            )
+        self._states = list(map(self._destination, labels, state_words, buffers, shapes.states))
+        self._parameters = {
+            name: destination
+            for name, word in parameter_words.items()
+            if (
+                destination := self._destination(
+                    f"params[{name!r}]", word, self._into.params.get(name), parameters[name].shape
+                )
+            )
+        }
+
+        # Where a back end cannot write to the caller's buffer, it writes to a stand-in.
+        self._state_stand_ins = [np.empty(shape, self._dtype) for shape in shapes.states] if any(self._states) else []
+        self.requests = Requests(
+            self._x and Destination(shapes.time_major(self._x.array), self._x.add),
+            shapes.batched(self._state_stand_ins),
+            {
+                name: wanted
+                if wanted.array.flags.c_contiguous
+                else Destination(np.empty(wanted.array.shape, self._dtype), False)
+                for name, wanted in self._parameters.items()
+            },
+        )
+
+    def check_apart_from(self, inputs: Iterable[tuple[str, Array]]) -> None:
+        others = list(inputs) if self._given else []
+        for label, array in self._given:
+            checks.apart(label, array, others)
+            others.append((label, array))
+
+    def finish(self) -> Gradients:
+        into = self._into
+        for wanted, stand_in in zip(self._states, self._state_stand_ins, strict=False):
+            if wanted:
+                _transfer(stand_in, wanted)
+        for name, wanted in self._parameters.items():
+            if (written := self.requests.parameters[name]) is not wanted:
+                _transfer(written.array, wanted)
+            if into.params.get(name) is None:
+                into.params[name] = wanted.array
+        if self._x and into.x is None:
+            into.x = self._x.array
+        if any(self._states):
+            before = [into.state] if len(self._states) == 1 else into.state or (None, None)
+            after = [
+                wanted.array if wanted and old is None else old
+                for wanted, old in zip(self._states, before, strict=True)
+            ]
+            into.state = after[0] if len(after) == 1 else tuple(after)
+        return into
+
+    def _check_parameter_names(self, parameters: Mapping[str, Array]) -> None:
+        if not isinstance(self._into.params, dict):
+            raise TypeError(f"into.params must be a dict of arrays, got {type(self._into.params).__name__}")
+        for name in self._into.params.keys() - parameters.keys():
+            raise ValueError(f"into.params must have only the layer's parameters, got {name!r}")
+
+    def _destination(self, label: str, word: str, buffer: Any, shape: tuple[int, ...]) -> Destination | None:
+        if word == "null":
+            return None
+        if buffer is None:
+            if word == "add":
+                raise ValueError(f"grad_req is 'add' for {label}, which needs an array to add to in into.{label}")
+            return Destination(np.empty(shape, self._dtype), False)
+        self._given.append((f"into.{label}", checks.destination(f"into.{label}", buffer, self._dtype, shape)))
+        return Destination(self._given[-1][1], word == "add")
+
+
+def _transfer(gradient: Array, wanted: Destination) -> None:
+    if wanted.add:
+        with np.errstate(all="ignore"):
+            np.add(wanted.array, gradient, out=wanted.array)
+    else:
+        wanted.array[...] = gradient
+
+
+def _parse(
+    grad_req: Any, parts: Sequence[str], states: int, names: Iterable[str]
+) -> tuple[str, list[str], dict[str, str]]:
+    """The words for x, each state and each parameter. Those outside `parts` are null, and the rest write by default."""
+    if isinstance(grad_req, str):
+        grad_req = dict.fromkeys(parts, checks.choice("grad_req", grad_req, _WORDS))
+    elif not isinstance(grad_req, Mapping):
+        raise TypeError(f"grad_req must be 'write', 'add', 'null' or a dict of them, got {type(grad_req).__name__}")
+    names = list(names) if "params" in parts else []
+    for key in grad_req:
+        if key not in parts and key not in names:
+            expected = ", ".join(map(repr, parts)) + " or a parameter's name" * bool(names)
+            raise ValueError(f"the keys of grad_req must be {expected}, got {key!r}")
+
+    def word(key: str, value: Any) -> str:
+        return checks.choice(f"grad_req[{key!r}]", value, _WORDS)
+
+    x, state, params = (grad_req.get(part, "write" if part in parts else "null") for part in ("x", "state", "params"))
+    state_words = state if states == 2 and isinstance(state, tuple | list) and len(state) == 2 else [state] * states
+    by_name = params if isinstance(params, Mapping) else {}
+    for key in by_name.keys() - set(names):
+        raise ValueError(f"the keys of grad_req['params'] must be the layer's parameters, got {key!r}")
+    default = "write" if isinstance(params, Mapping) else word("params", params)
+    chosen = {**by_name, **grad_req}
+    parameter_words = {name: word(name, chosen[name]) if name in chosen else default for name in names}
+    return word("x", x), [word("state", value) for value in state_words], parameter_words

@@ -1,0 +1,164 @@
+"""The training pass: forward with a tape, and backward, whole or in its two parts."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusedrnn.backends.protocol import Array, Recording, Requests
+from fusedrnn.layers import checks
+from fusedrnn.layers.base import Recurrent, State, copy_states
+from fusedrnn.layers.gradients import Delivery, Gradients, GradReq
+from fusedrnn.layers.parameters import Parameters
+from fusedrnn.layers.shapes import Shapes
+
+
+class Tape:
+    """What `forward` keeps for `backward`. It has its own copy of all that it needs, and can be used many times."""
+
+    __slots__ = ("__weakref__", "_fingerprint", "_layer", "_recorded", "_shapes")
+
+    def __init__(self, layer: object, shapes: Shapes, fingerprint: bytes, recorded: Any) -> None:
+        self._layer, self._shapes, self._fingerprint, self._recorded = layer, shapes, fingerprint, recorded
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tape cannot be copied or pickled")
+
+
+class Deltas:
+    """The gradients of every gate, which `backward_data` hands on to `backward_weights`."""
+
+    __slots__ = ("_recorded", "_tape")
+
+    def __init__(self, tape: Tape, recorded: Any) -> None:
+        self._tape, self._recorded = tape, recorded
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("deltas cannot be copied or pickled")
+
+
+class Trainable(Recurrent[State]):
+    __slots__ = ("_dropout", "_params", "_random")
+    _dropout: float
+    _params: Parameters
+    _random: "np.random.Generator"
+
+    def forward(
+        self,
+        x: Array,
+        state: State | None = None,
+        lengths: ArrayLike | None = None,
+        *,
+        recompute: bool = False,
+        seed: int | None = None,
+    ) -> tuple[Array, State, Tape]:
+        """Run a training pass, with dropout, and return the output, the final state and a tape for `backward`.
+
+        recompute: keep only inputs and states on the tape, and compute the gates again in `backward`.
+        seed: of this pass's dropout masks. By default it is the next one drawn from the layer's own seed.
+        """
+        x, shapes, initial, checked_lengths = self._inputs(x, state, lengths)
+        recompute = checks.flag("recompute", recompute)
+        if seed is None:
+            seed = int(self._random.bit_generator.random_raw()) if self._dropout else 0
+        how = Recording(self._dropout, checks.integer("seed", seed, 0, 2**64 - 1), recompute)
+        y, final = np.empty(shapes.y, self._dtype), [np.empty(shape, self._dtype) for shape in shapes.states]
+
+        fingerprint, recorded = self._engine.fingerprint(), None
+        if y.size:
+            inputs = (shapes.time_major(x), shapes.batched(initial), checked_lengths)
+            recorded = self._engine.forward(*inputs, shapes.time_major(y), shapes.batched(final), how)
+        else:
+            copy_states(initial, final)
+        return y, self._as_state(final), Tape(self, shapes, fingerprint, recorded)
+
+    def backward(
+        self,
+        tape: Tape,
+        dy: Array | None = None,
+        dstate: Any = None,
+        *,
+        into: Gradients | None = None,
+        grad_req: GradReq = "write",
+    ) -> Gradients:
+        """Return the gradients of the input, the initial state and the parameters, which must not have changed.
+
+        dy, dstate: the gradients of the output and the final state. None, also within an LSTM's pair, is zeros.
+        into: gradients whose arrays are to be used, and which are returned. Arrays that it lacks are made.
+        grad_req: "write", "add" or "null", or a dict of them for "x", "state", "params" and parameters' names.
+        """
+        dy, dfinal, delivery = self._prepare(tape, dy, dstate, into, grad_req, ("x", "state", "params"))
+        requests = delivery.requests
+        if tape._recorded is None:
+            _deliver_for_no_steps(dfinal, requests)
+        elif any(requests):
+            self._engine.backward(tape._recorded, dy, dfinal, requests)
+        return delivery.finish()
+
+    def backward_data(
+        self,
+        tape: Tape,
+        dy: Array | None = None,
+        dstate: Any = None,
+        *,
+        into: Gradients | None = None,
+        grad_req: GradReq = "write",
+    ) -> tuple[Gradients, Deltas]:
+        """The first part of `backward`: the gradients of the input and state, and what `backward_weights` needs."""
+        dy, dfinal, delivery = self._prepare(tape, dy, dstate, into, grad_req, ("x", "state"))
+        recorded = None
+        if tape._recorded is None:
+            _deliver_for_no_steps(dfinal, delivery.requests)
+        else:
+            recorded = self._engine.backward_data(tape._recorded, dy, dfinal, delivery.requests)
+        return delivery.finish(), Deltas(tape, recorded)
+
+    def backward_weights(
+        self, deltas: Deltas, *, into: Gradients | None = None, grad_req: GradReq = "write"
+    ) -> Gradients:
+        """The second part of `backward`: the gradients of the parameters. It does not read their values."""
+        if not isinstance(deltas, Deltas):
+            raise TypeError(f"deltas must be what backward_data returned, got {type(deltas).__name__}")
+        tape = self._own("deltas", deltas._tape)
+        delivery = Delivery(tape._shapes, self._params._arrays, into, grad_req, ("params",))
+        delivery.check_apart_from(self._params._arrays.items())
+        if tape._recorded is None:
+            _deliver_for_no_steps((), delivery.requests)
+        elif delivery.requests.parameters:
+            self._engine.backward_weights(tape._recorded, deltas._recorded, delivery.requests)
+        return delivery.finish()
+
+    def _own(self, name: str, tape: Any) -> Tape:
+        if not isinstance(tape, Tape):
+            raise TypeError(f"{name} must be what forward returned, got {type(tape).__name__}")
+        if tape._layer is not self:
+            raise ValueError(f"{name} must come from this layer, but came from another {tape._layer!r}")
+        return tape
+
+    def _prepare(
+        self, tape: Any, dy: Any, dstate: Any, into: Any, grad_req: Any, parts: Sequence[str]
+    ) -> tuple[Array | None, Sequence[Array], Delivery]:
+        shapes = self._own("tape", tape)._shapes
+        dy = None if dy is None else checks.array("dy", dy, self._dtype, shapes.y)
+        if self._paired and dstate is not None:
+            halves = zip(checks.pair("dstate", dstate), shapes.states, strict=True)
+            dstate = [np.zeros(shape, self._dtype) if half is None else half for half, shape in halves]
+        dfinal = self._states("dstate", dstate, shapes)
+        delivery = Delivery(shapes, self._params._arrays, into, grad_req, parts)
+        # Not from dstate, which is copied: one pass's state gradient can be fed to the next in the same `into`.
+        delivery.check_apart_from([*self._params._arrays.items(), *([] if dy is None else [("dy", dy)])])
+        if self._engine.fingerprint() != tape._fingerprint:
+            raise ValueError("tape must be used before the parameters change, but they have: run forward again")
+        return (
+            None if dy is None else shapes.time_major(dy),
+            shapes.batched([state.copy() for state in dfinal]),
+            delivery,
+        )
+
+
+def _deliver_for_no_steps(dfinal: Sequence[Array], requests: Requests) -> None:
+    copy_states(dfinal, requests.state)
+    for destination in requests.parameters.values():
+        if not destination.add:
+            destination.array[...] = 0
