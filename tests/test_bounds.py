@@ -44,8 +44,7 @@ def guard(request, monkeypatch):
     monkeypatch.setattr(batch.Slicing, "table", lambda *arguments: copy(table(*arguments)))
     for module in (base, gradients, parameters, training):
         monkeypatch.setattr(module, "np", SimpleNamespace(**vars(np) | {"empty": empty}))
-    monkeypatch.setattr(memory, "take_scratch", empty)
-    monkeypatch.setattr(memory, "_spares", {})
+    monkeypatch.setattr(memory, "_spare_leases", {})
     monkeypatch.setattr(memory, "allocate", empty)
     monkeypatch.setattr(job, "take_scratch", empty)
     monkeypatch.setattr(job, "return_scratch", lambda _: None)

@@ -54,7 +54,7 @@ class Record:
         self.code, self.address, self.arrays = code, address, arrays
 
     @classmethod
-    def blank(cls) -> list[int]:
+    def blank(cls) -> Words:
         """For a record that will not be used."""
         return [0] * cls.words
 

@@ -54,10 +54,13 @@ def _exponential(x: Value, factor: int) -> tuple[Value, Value, Value]:
 
 
 def sigmoid(x: Value) -> Value:
-    bias = _FLOATS[x.type.element].exponent_bias
-    # At the lower clamp the scale becomes infinite, and the result 0.
-    scale, r, slope = _exponential(x.at_least(-(bias + 1) * _LN2).at_most(64), factor=-1)
-    return 1 / scale.times_plus(r.times_plus(slope, 1), 1)
+    """Through the nearer limit's distance, so that a result near 1 is rounded only once."""
+    # At the clamp the scale's exponent field is 0, and so is the distance.
+    magnitude = x.code.intrinsic(f"fabs.{x.type.suffix}", x.type, x)
+    scale, r, slope = _exponential(magnitude.at_most(_FLOATS[x.type.element].exponent_bias * _LN2), factor=-1)
+    small = scale * r.times_plus(slope, 1)
+    distance = small / (small + 1)
+    return (x > 0).select(1 - distance, distance)
 
 
 def tanh(x: Value) -> Value:

@@ -1,7 +1,8 @@
 """The backward time loop: one direction of one layer, for a slice of the batch, as a chain for the scheduler.
 
     for each chunk of steps, against the forward pass's order
-        transpose its operands; recompute its gates, if the tape has none        a phase
+        transpose its operands                                                   a phase
+        recompute its gates, if the tape has none                                a phase
         for each step, and each stage from last to first                         a phase each
             for each block of units
                 multiply the last phase's deltas by the block's weights          into a state's gradient
@@ -21,7 +22,7 @@ from fusedrnn.jit.builder import Code, Module
 from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
-from fusedrnn.jit.values import BOOL, Value
+from fusedrnn.jit.values import Value
 from fusedrnn.kernels.dropout import Dropout, drop
 from fusedrnn.kernels.gradients import clear_depth_padding, sum_rows, transpose
 from fusedrnn.kernels.pointwise import Pointwise
@@ -29,9 +30,12 @@ from fusedrnn.kernels.product import Size, Sweep, multiply, product_unit
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
-from fusedrnn.kernels.timeloop import Chunk, Schedule, TimeLoop, TokenBuffer
+from fusedrnn.kernels.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer
 from fusedrnn.kernels.transfer import ZERO, Array, gather, scatter
 from fusedrnn.kernels.weights import Weights
+
+BACKWARD_PHASES = ChunkPhases(opening=2, closing=1)
+RECOMPUTED_STRIPS = 4  # of gates at a time; the workspace holds their transpose for a whole chunk
 
 
 class BackwardOperation(Record):
@@ -44,8 +48,7 @@ class BackwardOperation(Record):
     wants_weight = Flag()
     wants_bias = Flag()
     transposed_operand = Nested(Buffer)  # a column for each of the chunk's tokens
-    weights = Nested(Weights)  # these two only to recompute
-    gates = Nested(Buffer)
+    gates = Nested(Buffer)  # if they are recomputed
 
 
 class StateGradient(Record):
@@ -84,7 +87,7 @@ def _define(module: Module, name: str, cell: Cell, format: Format) -> None:
 
 
 class _BackwardLoop(TimeLoop):
-    opening_phases = 1
+    phases = BACKWARD_PHASES
 
     def __init__(self, code: Code, cell: Cell, format: Format) -> None:
         self.args = Backward(code, *code.arguments[:2])
@@ -121,8 +124,10 @@ class _BackwardLoop(TimeLoop):
         code = self.code
         if number == 0:
             self._transpose_operands(chunk)
+            return
+        if number == 1:
             with code.when(self.args.recompute):
-                self._recompute(chunk, phase)
+                self._recompute(chunk)
             return
         with code.when(self.schedule.step_phases > 0):
             self._propagate(0, chunk.first_step + chunk.times.length - 1, chunk, self.own[-1], phase)
@@ -178,19 +183,13 @@ class _BackwardLoop(TimeLoop):
 
     # A whole chunk at a time
 
-    def _recompute(self, chunk: Chunk, phase: Value) -> None:
+    def _recompute(self, chunk: Chunk) -> None:
         """The tape has every product's operand, so nothing here waits for an earlier step."""
         tape, derivative, rows = self._tape(chunk.tokens.begin, chunk), self.derivative, chunk.tokens.length
         missing = {node: stage for node, stage in derivative.saved.items() if node not in derivative.checkpoints}
         stages = sorted(set(missing.values()))
         for index in [0, *(1 + stage for stage in stages)]:
-            operation, product = self.operations[index], self.cell.products[index]
-            strips = self.own[max(0, index - 1)].times(len(product.gates))
-            gates, sweep = (
-                operation.gates.strips.from_strip(strips.begin),
-                self.sweep(phase, self.operations[0].prefetch),
-            )
-            operation.weights.apply(self.format, gates, tape[product.operand], rows, strips, sweep)
+            self._recompute_gates(index, rows)
         for stage in stages:
             equations = Pointwise(self.code, self.format, f"recompute{stage}")
             for operation, product in zip(self.operations, self.cell.products, strict=True):
@@ -202,10 +201,28 @@ class _BackwardLoop(TimeLoop):
                     equations.provide([node], matrix)
             equations.run(rows, self.own[stage], self.operations[1 + stage].sums.units)
 
+    def _recompute_gates(self, index: int, tokens: Value) -> None:
+        """As the transpose of weight @ operand.T, whose factors are at hand. That spares a packed copy of weights."""
+        code, format, operation = self.code, self.format, self.operations[index]
+        own, weights = (
+            self.own[max(0, index - 1)].times(len(self.cell.products[index].gates)),
+            operation.reverse_weights,
+        )
+        workspace = Strips(self.workspace.base, code.constant(format.stride(RECOMPUTED_STRIPS * format.lanes)))
+        for strip in code.range(*own, RECOMPUTED_STRIPS):
+            rows, columns = (own.end - strip).at_most(RECOMPUTED_STRIPS) * format.lanes, self.all_strips(tokens)
+            operands = (
+                weights.matrix.strips.from_row(strip * format.lanes, format),
+                operation.transposed_operand.strips,
+            )
+            multiply(code, format, workspace, *operands, Size(rows, columns.end, weights.units), Sweep(False, False))
+            bias = weights.bias + strip * format.vector.size
+            transpose(code, format, workspace, operation.gates.strips.from_strip(strip), rows, columns, bias)
+
     def _transpose_operands(self, chunk: Chunk) -> None:
         tape = self._tape(chunk.tokens.begin, chunk)
         for operation, product in zip(self.operations, self.cell.products, strict=True):
-            with self.code.when(operation.wants_weight):
+            with self.code.when(operation.wants_weight | self.args.recompute):
                 matrices = (tape[product.operand], operation.transposed_operand.strips)
                 transpose(self.code, self.format, *matrices, chunk.tokens.length, self.own_strips(operation.sums.depth))
 
@@ -223,7 +240,7 @@ class _BackwardLoop(TimeLoop):
             ):
                 clear_depth_padding(code, format, deltas.from_row(tokens, format), strips.length)
             operands = (sums.matrix.strips.from_strip(strips.begin), operation.transposed_operand.strips, deltas)
-            sweep = Sweep(code.constant(False, BOOL), self.operations[0].prefetch)
+            sweep = Sweep(False, self.operations[0].prefetch)
             multiply(code, format, *operands, Size(sums.depth, strips.length, tokens.at_least(1)), sweep, add=add)
         with code.when(operation.wants_bias):
             sum_rows(code, format, deltas, sums.bias + strips.begin * format.vector.size, tokens, strips.length, add)
@@ -242,7 +259,7 @@ class _BackwardLoop(TimeLoop):
         tokens, weights = Span(*map(token_at, places)), operation.reverse_weights
         dx, deltas = (self.at_token(buffer, tokens.begin, chunk) for buffer in (args.packed_dx, operation.deltas))
         operands = (dx.from_strip(strips.begin), deltas, weights.matrix.strips.from_strip(strips.begin))
-        sweep = Sweep(code.constant(False, BOOL), operation.prefetch)
+        sweep = Sweep(False, operation.prefetch)
         multiply(code, format, *operands, Size(tokens.length, strips.length, weights.depth), sweep)
 
         for time, token, running, padding in self.runs_in(places):

@@ -5,17 +5,25 @@ from typing import Literal, NamedTuple
 
 from fusedrnn.cells.derivative import derive
 from fusedrnn.jit.records import Address, Words
-from fusedrnn.kernels.backward import Backward, BackwardOperation, StateGradient, backward_unit
+from fusedrnn.kernels.backward import (
+    BACKWARD_PHASES,
+    RECOMPUTED_STRIPS,
+    Backward,
+    BackwardOperation,
+    StateGradient,
+    backward_unit,
+)
 from fusedrnn.kernels.gradients import Addition, addition_task
 from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Matrix
-from fusedrnn.kernels.packing import ABSENT, PACK, PACK_REVERSE, UNPACK
+from fusedrnn.kernels.packing import ABSENT, PACK_REVERSE, UNPACK
 from fusedrnn.kernels.planner import backward_plan, column_parts, even_items, threads_worth_waking
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer
 from fusedrnn.kernels.timeloop import TokenBuffer
 from fusedrnn.kernels.transfer import ADD, WRITE, View
+from fusedrnn.kernels.weights import Weights
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.memory import Arena
 
@@ -45,13 +53,14 @@ class BackwardPass:
         self._layout, self._call, self._network, self._format = layout, call, network, layout.format
         self._scratch, self.deltas = Scratch(), Arena()
         self._recurs = call.part != "weights"
-        self._recomputes = self._recurs and layout.training is not None and layout.training.recompute
+        recompute = layout.training is not None and layout.training.recompute
+        self._recomputes = self._recurs and recompute
         self._parameters = network.parameter_slots(layout.first_free_slot + 1)
         slots = enumerate(zip(network.parameters, call.parameter_modes, strict=True), layout.first_free_slot + 1)
         count = len(network.parameters)
         self._gradients = {key: (slot + count, mode) for slot, (key, mode) in slots if mode != ABSENT}
         self._plans = [
-            backward_plan(layout.format, layout.machine, work, plan)
+            backward_plan(layout.format, layout.machine, work, plan, recompute)
             for work, plan in zip(layout.works, layout.plans, strict=True)
         ]
         packing_threads = threads_worth_waking(network.packing_cycles(0), call.threads)
@@ -67,9 +76,17 @@ class BackwardPass:
             debug.log(f"{network.cell.name} layer {layer}, backward: {self._plans[layer]}")
             self._scratch.rewind(floor)
             waves += self._layer_waves(layer, dy=sequences[layer + 1], dx=sequences[layer])
-        row_bytes = self._format.strips(max(map(network.input_width, range(2)))) * self._format.vector.size
-        workspace_bytes = max(row_bytes, layout.workspace_bytes(self._plans, gates=1))
-        self.job = Job([wave for wave in waves if wave], self._threads, self._scratch, workspace_bytes)
+        self.job = Job([wave for wave in waves if wave], self._threads, self._scratch, self._workspace_bytes())
+
+    def _workspace_bytes(self) -> int:
+        """Enough for a block of dy, for a row of dx, and for recomputed gates."""
+        layout, format = self._layout, self._format
+        tokens = max(plan.chunk_steps * layout.rows(Lane(layer, 0, 0)) for layer, plan in enumerate(self._plans))
+        return max(
+            layout.workspace_bytes(self._plans, gates=1),
+            format.strips(max(map(self._network.input_width, range(2)))) * format.vector.size,
+            format.strips(tokens) * format.stride(RECOMPUTED_STRIPS * format.lanes) * self._recomputes,
+        )
 
     def _sequences(self) -> list[View]:
         """The gradients of each layer's input, and of the top one's output."""
@@ -111,17 +128,17 @@ class BackwardPass:
         deltas = [self._delta_buffers(lane) for lane in lanes]
 
         for product, shape in enumerate(network.weight_shapes(layer)):
-            matrix, reverse_shape = Matrix(layer, direction, product), shape.reverse(format)
+            matrix, reverse_weights, sums = (
+                Matrix(layer, direction, product),
+                Weights.blank(),
+                [shape.unplaced()] * len(lanes),
+            )
             wants_weight, wants_bias = (key in self._gradients for key in network.keys(matrix))
-            reverse_weights, weights, sums = reverse_shape.unplaced(), shape.unplaced(), [shape.unplaced()] * len(lanes)
-            if self._recurs and (product or dx.width):
-                reverse_weights = reverse_shape.place(format, self._scratch, SCRATCH_SLOT)
+            if self._recurs and (product or dx.width or self._recomputes):
+                reverse_weights = shape.place(format, self._scratch, SCRATCH_SLOT, reverse=True)
                 packing.append(
                     network.packing_chain(PACK_REVERSE, matrix, self._parameters, [reverse_weights], self._threads)
                 )
-            if self._recomputes:
-                weights = shape.place(format, self._scratch, SCRATCH_SLOT)
-                packing.append(network.packing_chain(PACK, matrix, self._parameters, [weights], self._threads))
             if wants_weight or wants_bias:
                 sums = [shape.place(format, self._scratch, SCRATCH_SLOT) for _ in lanes]
                 unpacking.append(network.packing_chain(UNPACK, matrix, self._gradients, sums, self._threads))
@@ -135,9 +152,10 @@ class BackwardPass:
                     sums=sums[lane.slice],
                     wants_weight=wants_weight,
                     wants_bias=wants_bias,
-                    transposed_operand=self._buffer(wants_weight, format.padded(shape.depth), format.strips(tokens)),
-                    weights=weights,
-                    gates=self._buffer(self._recomputes, tokens, shape.strips(format)),
+                    transposed_operand=self._buffer(
+                        wants_weight or self._recomputes, format.padded(shape.depth), format.strips(tokens)
+                    ),
+                    gates=self._buffer(self._recomputes, format.padded(tokens), shape.strips(format)),
                 )
                 operations[lane.slice].append(operation)
         return [packing, [self._chain(lane, operations[lane.slice], dy, dx, dx_mode) for lane in lanes], unpacking]
@@ -185,7 +203,7 @@ class BackwardPass:
             gradients=[layout.buffer(scratch, rows, format.strips(width)) for width in widths],
             tape=layout.saved(scratch, lane, plan),
         )
-        return layout.chain(backward_unit(cell, format), plan, step_phases, arguments)
+        return layout.chain(backward_unit(cell, format), plan, BACKWARD_PHASES, step_phases, arguments)
 
     def _addition(self, source: View, destination: View) -> Chain:
         steps, batch, format = self._layout.steps, self._layout.batch, self._format

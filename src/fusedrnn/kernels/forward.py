@@ -29,9 +29,11 @@ from fusedrnn.kernels.product import product_unit
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
-from fusedrnn.kernels.timeloop import Chunk, Schedule, TimeLoop, TokenBuffer
+from fusedrnn.kernels.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer
 from fusedrnn.kernels.transfer import ZERO, Array, gather, scatter
 from fusedrnn.kernels.weights import Weights
+
+FORWARD_PHASES = ChunkPhases(opening=2, closing=0)
 
 
 class Operation(Record):
@@ -81,7 +83,7 @@ def _define(module: Module, name: str, cell: Cell, format: Format, training: boo
 
 
 class _ForwardLoop(TimeLoop):
-    opening_phases = 2
+    phases = FORWARD_PHASES
 
     def __init__(self, code: Code, cell: Cell, format: Format, training: bool) -> None:
         self.args = Forward(code, *code.arguments[:2])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusedrnn.jit.records import Address, Words
-from fusedrnn.kernels.forward import Forward, Operation, State, forward_unit
+from fusedrnn.kernels.forward import FORWARD_PHASES, Forward, Operation, State, forward_unit
 from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Snapshot
@@ -83,4 +83,6 @@ def _chain(
         carried=[layout.buffer(scratch, rows, format.strips(network.hidden_size)) for _ in cell.carried],
         tape=layout.saved(scratch, lane, plan),
     )
-    return layout.chain(forward_unit(cell, format, layout.training is not None), plan, len(cell.stages), arguments)
+    return layout.chain(
+        forward_unit(cell, format, layout.training is not None), plan, FORWARD_PHASES, len(cell.stages), arguments
+    )

@@ -2,7 +2,7 @@
 
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.records import Int, Nested, Record
-from fusedrnn.jit.values import BOOL, INT, PTR, Value
+from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.strips import Format, Span, Strips, transposed
 from fusedrnn.kernels.tiles import depth_unit
@@ -26,9 +26,14 @@ def addition_task(format: Format) -> Signature:
     return TASK._replace(name=f"add_arrays_{format.suffix}")
 
 
-def transpose(code: Code, format: Format, source: Strips, result: Strips, rows: Value, strips: Span) -> None:
-    """Writes at least one strip. Reads up to a vector's worth of rows past `rows`, and writes zeros for them."""
-    code.call(_transpose(format), *source, *result, rows, *strips)
+def transpose(
+    code: Code, format: Format, source: Strips, result: Strips, rows: Value, strips: Span, bias: Operand = 0
+) -> None:
+    """Writes at least one strip, and adds `bias`, unless it is null, to each of the result's rows.
+
+    It reads up to a vector's worth of rows past `rows`, and writes zeros for them.
+    """
+    code.call(_transpose(format), *source, *result, rows, *strips, bias)
 
 
 def sum_rows(code: Code, format: Format, matrix: Strips, result: Value, rows: Value, strips: Value, add: Value) -> None:
@@ -43,7 +48,7 @@ def clear_depth_padding(code: Code, format: Format, past_the_end: Strips, strips
 
 
 def _transpose(format: Format) -> Signature:
-    return Signature(f"transpose_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, INT))
+    return Signature(f"transpose_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, INT, PTR))
 
 
 def _sum_rows(format: Format) -> Signature:
@@ -58,14 +63,17 @@ def define_gradient_kernels(module: Module, format: Format) -> None:
 def _define_transpose(module: Module, format: Format) -> None:
     lanes, vector, row_bytes = format.lanes, format.vector, format.vector.size
     with module.function(_transpose(format)) as code:
-        source, source_stride, result, result_stride, rows, begin, end = code.arguments
+        source, source_stride, result, result_stride, rows, begin, end, bias = code.arguments
         for strip in code.range(begin, end):
             for first in code.walk(0, rows, lanes):
                 corner, real = source + strip * source_stride + first * row_bytes, code.first_lanes(rows - first, lanes)
                 square = transposed([code.load(vector, corner + row * row_bytes) for row in range(lanes)])
                 corner = result + first // lanes * result_stride + strip * (lanes * row_bytes)
+                addend = code.variable(0, vector)
+                with code.when(bias.differs(0)):
+                    addend.value = code.load(vector, bias + first * format.scalar.size)
                 for row, value in enumerate(square):
-                    code.store(real.select(value, 0), corner + row * row_bytes)
+                    code.store(real.select(value + addend.value, 0), corner + row * row_bytes)
 
 
 def _define_sum_rows(module: Module, format: Format) -> None:

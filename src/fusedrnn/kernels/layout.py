@@ -15,7 +15,7 @@ from fusedrnn.kernels.job import Chain, Scratch
 from fusedrnn.kernels.network import SNAPSHOT_SLOT, Network
 from fusedrnn.kernels.planner import Machine, Plan, Work, plan_layers
 from fusedrnn.kernels.strips import Buffer
-from fusedrnn.kernels.timeloop import Schedule, TokenBuffer, phase_count
+from fusedrnn.kernels.timeloop import ChunkPhases, Schedule, TokenBuffer
 from fusedrnn.kernels.transfer import View
 from fusedrnn.runtime.memory import Arena
 
@@ -81,11 +81,10 @@ class Layout:
             workspace_stride=self.format.stride(self.rows(lane)),
         )
 
-    def chain(self, unit: Unit, plan: Plan, step_phases: int, arguments: Words) -> Chain:
-        phases, period = phase_count(self.steps, plan.chunk_steps, step_phases), len(self.network.cell.stages)
-        return Chain(
-            unit.address(unit.name), arguments, plan.chain_cycles, phases, plan.items, plan.split.shares, period
-        )
+    def chain(self, unit: Unit, plan: Plan, chunk_phases: ChunkPhases, step_phases: int, arguments: Words) -> Chain:
+        phases = chunk_phases.in_a_chain(self.steps, plan.chunk_steps, step_phases)
+        task, period = unit.address(unit.name), len(self.network.cell.stages)
+        return Chain(task, arguments, plan.chain_cycles, phases, plan.items, plan.split.shares, period)
 
     def workspace_bytes(self, plans: Sequence[Plan], gates: int) -> int:
         """Room for the largest block."""

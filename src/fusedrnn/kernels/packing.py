@@ -11,7 +11,7 @@ from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.records import Int, Many, Pointer, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.scheduler import TASK
-from fusedrnn.kernels.strips import Format, Span, transposed
+from fusedrnn.kernels.strips import Format, Span, Strips, transposed
 from fusedrnn.kernels.transfer import ADD, WRITE
 from fusedrnn.kernels.weights import Weights
 
@@ -110,18 +110,23 @@ def _store_square(code: Code, rows: list[Value], corner: Value) -> None:
 
 def define_packing(module: Module, format: Format) -> None:
     with _for_each_band(module, format, PACK) as band:
-        code, packed = band.code, band.packing.packed[0]
-        code.store(code.load(format.vector, *band.bias), packed.bias + band.strip * format.vector.size)
-        strip = packed.matrix.strips.from_strip(band.strip)
+        strip = _pack_bias(band).from_strip(band.strip)
         for column in band.columns():
-            _store_square(code, transposed(band.load(column)), strip.from_row(column, format).base)
+            _store_square(band.code, transposed(band.load(column)), strip.from_row(column, format).base)
 
 
 def define_reverse_packing(module: Module, format: Format) -> None:
     with _for_each_band(module, format, PACK_REVERSE) as band:
-        rows = band.packing.packed[0].matrix.strips.from_row(band.strip * format.lanes, format)
+        rows = _pack_bias(band).from_row(band.strip * format.lanes, format)
         for column in band.columns():
             _store_square(band.code, band.load(column), rows.from_strip(column // format.lanes).base)
+
+
+def _pack_bias(band: _Band) -> Strips:
+    """Returns the matrix that is still to be packed."""
+    packed, vector = band.packing.packed[0], band.format.vector
+    band.code.store(band.code.load(vector, *band.bias), packed.bias + band.strip * vector.size)
+    return packed.matrix.strips
 
 
 def define_unpacking(module: Module, format: Format) -> None:

@@ -86,13 +86,13 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
     return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
 
 
-def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan) -> Plan:
+def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan, save_memory: bool) -> Plan:
     """The forward pass's split, which the tape is laid out for. Its products have one gate and are much deeper."""
     split, rows = forward.split, math.ceil(work.batch / forward.split.slices)
     smallest = _smallest_block(format, rows, gates=1)
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
     fits = _fits(format, machine, work.weights * 2, split)  # with their gradients
-    tokens = 2 * _SMALL_CHUNK if fits else _LARGE_CHUNKS[1]
+    tokens = 2 * _SMALL_CHUNK if fits else _LARGE_CHUNKS[0 if save_memory else 1]
     return forward._replace(
         items=split.shares * max(1, min(own_blocks, forward.items // split.shares)),
         chunk_steps=_even(work.steps, max(1, round(tokens / rows))),

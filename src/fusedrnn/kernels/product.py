@@ -32,8 +32,8 @@ class Size(NamedTuple):
 class Sweep(NamedTuple):
     """How to go through the panels of B. It changes no result."""
 
-    backwards: Value
-    prefetch: Value  # worth its instructions only where B is not in the L2 cache
+    backwards: Operand
+    prefetch: Operand  # worth its instructions only where B is not in the L2 cache
 
 
 def multiply(

@@ -23,8 +23,6 @@ from fusedrnn.kernels.scheduler import goes_backwards
 from fusedrnn.kernels.strips import Format, Span, Strips
 from fusedrnn.kernels.transfer import Array, Region
 
-_CHUNK_PHASES = 2  # opening and closing together
-
 
 class Schedule(Record):
     steps = Int()
@@ -52,12 +50,18 @@ class Chunk(NamedTuple):
     tokens: Span
 
 
-def phase_count(steps: int, chunk_steps: int, step_phases: int) -> int:
-    return -(-steps // chunk_steps) * _CHUNK_PHASES + steps * step_phases + 1
+class ChunkPhases(NamedTuple):
+    """How many a chunk has before and after its steps."""
+
+    opening: int
+    closing: int
+
+    def in_a_chain(self, steps: int, chunk_steps: int, step_phases: int) -> int:
+        return -(-steps // chunk_steps) * sum(self) + steps * step_phases + 1
 
 
 class TimeLoop(ABC):
-    opening_phases: ClassVar[int]
+    phases: ClassVar[ChunkPhases]
 
     def __init__(self, code: Code, cell: Cell, format: Format, schedule: Schedule) -> None:
         _, _, self._begin, self._end, self.item, workspace = code.arguments
@@ -80,8 +84,8 @@ class TimeLoop(ABC):
     def emit(self) -> None:
         code, schedule, stages = self.code, self.schedule, len(self.cell.stages)
         steps, chunk_steps, step_phases = schedule.steps, schedule.chunk_steps, schedule.step_phases
-        chunk_phases = chunk_steps * step_phases + _CHUNK_PHASES
-        final_phase = steps.divided_up(chunk_steps) * _CHUNK_PHASES + steps * step_phases
+        chunk_phases = chunk_steps * step_phases + sum(self.phases)
+        final_phase = steps.divided_up(chunk_steps) * sum(self.phases) + steps * step_phases
 
         def runs(phase: Value | int) -> Value:
             return (self._begin <= phase) & (self._end > phase)
@@ -94,18 +98,18 @@ class TimeLoop(ABC):
             first_time = schedule.reverse.select(steps - first_step - count, first_step)
             times = Span(first_time, first_time + count)
             chunk = Chunk(number, first_step, times, Span(*map(self.rows.tokens_before, times)))
-            steps_from = first_phase + self.opening_phases
+            steps_from = first_phase + self.phases.opening
             steps_until = steps_from + count * step_phases
 
-            for index in range(self.opening_phases):
+            for index in range(self.phases.opening):
                 with code.when(runs(first_phase + index)):
                     self.run_chunk_phase(index, chunk, first_phase + index)
             for phase in code.range(self._begin.at_least(steps_from), self._end.at_most(steps_until)):
                 for stage in range(stages):
                     with code.when(((phase - steps_from) % stages).equals(stage)):
                         self.run_stage(stage, first_step + (phase - steps_from) // stages, chunk, phase)
-            for index in range(self.opening_phases, _CHUNK_PHASES):
-                phase = steps_until + (index - self.opening_phases)
+            for index in range(self.phases.opening, sum(self.phases)):
+                phase = steps_until + (index - self.phases.opening)
                 with code.when(runs(phase)):
                     self.run_chunk_phase(index, chunk, phase)
         with code.when(runs(final_phase)):

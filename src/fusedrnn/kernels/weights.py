@@ -4,7 +4,8 @@ A parameter of shape (gates * units, depth) is packed as its transpose in strips
 strip `u * G + g` holds gate g of the u-th strip of units. A run of strips thus has all that the equations need
 for those units. The bias is one row in the same order, with its vectors side by side.
 
-The backward pass multiplies by the parameter itself. That *reverse* form has its rows in the interleaved order.
+The backward pass multiplies by the parameter itself. That *reverse* form has its rows in the interleaved order,
+and the same bias.
 """
 
 from typing import NamedTuple
@@ -42,12 +43,13 @@ class WeightShape(NamedTuple):
     def packed_bytes(self, format: Format) -> int:
         return self.strips(format) * self._stride(format)
 
-    def place(self, format: Format, arena: Arena, slot: int) -> Words:
+    def place(self, format: Format, arena: Arena, slot: int, reverse: bool = False) -> Words:
         """Reserves room for the packed matrix and bias, and returns their `Weights`."""
-        matrix = Address(slot, arena.reserve(self.packed_bytes(format)))
+        shape = self.reverse(format) if reverse else self
+        matrix = Address(slot, arena.reserve(shape.packed_bytes(format)))
         bias = Address(slot, arena.reserve(self.strips(format) * format.vector.size))
-        buffer = Buffer.pack(base=matrix, stride=self._stride(format))
-        return Weights.pack(matrix=buffer, bias=bias, units=self.units, depth=self.depth)
+        buffer = Buffer.pack(base=matrix, stride=shape._stride(format))
+        return Weights.pack(matrix=buffer, bias=bias, units=shape.units, depth=shape.depth)
 
     def unplaced(self) -> Words:
         """For a kernel that reads only the sizes."""

@@ -1,7 +1,5 @@
 """Aligned memory, and scratch space that outlives a call so that the next one pays no page faults."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -14,10 +12,12 @@ Bytes: TypeAlias = NDArray[np.uint8]
 ALIGNMENT = 128  # two cache lines, which some CPUs fetch as a pair
 # On small pages a buffer falls unevenly on the L2 cache's sets, and starts to miss at about half its size.
 _HUGE_FROM = 512 << 10
-_MOST_KEPT, _MOST_KEPT_OF_A_SIZE = 256 << 20, 8
+_MOST_KEPT = 256 << 20  # of one scratch buffer, and of all returned leases together
+_MOST_SPARES = 8
 
-# By size, in powers of two. A list's pop and append are atomic, so there is no lock for a fork to strand.
-_spares: dict[int, list[Bytes]] = {1 << power: [] for power in range(12, _MOST_KEPT.bit_length())}
+# A list's pop and append are atomic, so there is no lock for a fork or a signal to strand.
+_spare_scratch: list[Bytes] = []
+_spare_leases: dict[int, list[Bytes]] = {1 << power: [] for power in range(12, _MOST_KEPT.bit_length())}
 
 
 def allocate(size: int) -> Bytes:
@@ -34,40 +34,40 @@ def allocate(size: int) -> Bytes:
 
 
 def take_scratch(size: int) -> Bytes:
-    """At least `size` bytes. What it is rounded up by is never touched, and so costs only addresses."""
-    if size > _MOST_KEPT:
-        return allocate(size)
-    size = max(1 << (size - 1).bit_length(), 1 << 12)
+    """At least `size` bytes, for one call. A buffer that is too small is replaced, so one caller keeps only one."""
     try:
-        return _spares[size].pop()
+        spare = _spare_scratch.pop()
     except IndexError:
         return allocate(size)
+    return spare if len(spare) >= size else allocate(size)
 
 
 def return_scratch(scratch: Bytes) -> None:
-    spares = _spares.get(len(scratch))
-    if spares is None or len(spares) >= _MOST_KEPT_OF_A_SIZE:
-        return
-    if (
-        len(scratch) >= _HUGE_FROM
-        and len(scratch) + sum(size * len(kept) for size, kept in _spares.items()) > _MOST_KEPT
-    ):
-        for kept in _spares.values():
-            kept.clear()
-    spares.append(scratch)
+    if len(scratch) <= _MOST_KEPT and len(_spare_scratch) < _MOST_SPARES:
+        _spare_scratch.append(scratch)
 
 
 class Lease:
-    """Scratch memory that is held for as long as this object lives."""
+    """Memory that is held for as long as this object lives, and is then kept for the next of about its size."""
 
     __slots__ = ("memory",)
 
     def __init__(self, size: int) -> None:
-        self.memory = take_scratch(size)
+        rounded = max(1 << (size - 1).bit_length(), 1 << 12)  # the excess is never touched, and costs only addresses
+        try:
+            self.memory = _spare_leases[rounded].pop()
+        except LookupError:
+            self.memory = allocate(rounded if rounded in _spare_leases else size)
 
-    def __del__(self, give_back: Callable[[Bytes], None] = return_scratch) -> None:
-        with suppress(AttributeError, TypeError):  # it was never allocated, or the interpreter is shutting down
-            give_back(self.memory)
+    def __del__(self) -> None:
+        if not hasattr(self, "memory") or _spare_leases is None:  # never allocated, or the interpreter is ending
+            return
+        spares = _spare_leases.get(len(self.memory))
+        if spares is not None and len(spares) < _MOST_SPARES:
+            if len(self.memory) + sum(size * len(kept) for size, kept in _spare_leases.items()) > _MOST_KEPT:
+                for kept in _spare_leases.values():
+                    kept.clear()
+            spares.append(self.memory)
 
 
 class Arena:

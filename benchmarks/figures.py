@@ -1,0 +1,187 @@
+"""Measures the figures in docs/performance.md that `fusedrnn bench` does not. Linux only; needs PyTorch.
+
+python benchmarks/figures.py start-up overhead unfused parts ragged denormals memory scaling
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import fusedrnn
+
+DEEPSPEECH, WORD_MODEL = (300, 20, 800), (35, 32, 200)  # T, N, I = H
+CELLS = ["GRU", "LSTM"]
+
+
+def sequence(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, dtype="float32")
+
+
+def race(calls: dict, rounds: int = 5, pause: float = 0) -> None:
+    """Interleaves the calls, and prints each one's time and its ratio to the first. `pause` lets pools go idle."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _, (name, call) in itertools.product(range(rounds + 1), calls.items()):
+        time.sleep(pause)
+        times[name].append(timeit.timeit(call, number=1))
+    first = next(iter(times.values()))[1:]
+    for name, (_, *samples) in times.items():
+        ratio = statistics.median(a / b for a, b in zip(samples, first, strict=True))
+        print(f"    {name:32}{statistics.median(samples) * 1e3:10.2f} ms{ratio:8.2f}")
+
+
+def training_step(layer, x, dy, dstate=None, **options):
+    def step():
+        y, _, tape = layer.forward(x, **options)
+        return y, layer.backward(tape, dy, dstate)
+
+    return step
+
+
+def start_up() -> None:
+    program = """import time; start = time.perf_counter()
+import numpy, fusedrnn
+fusedrnn.LSTM(128, 128)(numpy.zeros((100, 4, 128), "float32")); print(time.perf_counter() - start)"""
+    with tempfile.TemporaryDirectory() as folder:
+        # With bytecode cached, as it is for any installed package.
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+
+        def run(cache: str) -> float:
+            settings = environment | {"FUSEDRNN_CACHE_DIR": f"{folder}/{cache}"}
+            return float(subprocess.check_output([sys.executable, "-c", program], env=settings))
+
+        run("warm")
+        cold, warm = zip(*((run(f"cold{index}"), run("warm")) for index in range(9)), strict=True)
+    for name, times in {"empty cache": cold, "warm cache": warm}.items():
+        print(f"  import to first result, {name}: {statistics.median(times):.2f} s, at most {max(times):.2f}")
+
+
+def overhead() -> None:
+    frozen, x = fusedrnn.GRU(16, 16).freeze(), sequence((300, 1, 16))
+    step = x[:1]
+    print(f"  a call of one step: {statistics.median(timeit.repeat(lambda: frozen(step), number=1000)) * 1e3:.0f} us")
+    first, again = ([timeit.timeit(lambda t=t: frozen(x[:t]), number=1) for t in range(100, 300)] for _ in range(2))
+    print(f"  planning a new length: {statistics.median(np.subtract(first, again)) * 1e6:.0f} us")
+
+
+def unfused() -> None:
+    import torch
+
+    x, dy = sequence(DEEPSPEECH), sequence(DEEPSPEECH, 1)
+    native, reference = (fusedrnn.GRU(800, 800, backend=backend, seed=0) for backend in ("native", "reference"))
+    cell, frozen = torch.nn.GRUCell(800, 800), native.freeze()
+
+    def cell_loop(inputs):
+        return torch.stack(list(itertools.accumulate(inputs, lambda h, x_t: cell(x_t, h), initial=None))[1:])
+
+    def torch_infer():
+        with torch.inference_mode():
+            cell_loop(torch.from_numpy(x))
+
+    def torch_train():
+        leaf = torch.from_numpy(x).requires_grad_()
+        torch.autograd.grad(cell_loop(leaf), [leaf, *cell.parameters()], torch.from_numpy(dy))
+
+    print("  GRU inference")
+    race({"native": lambda: frozen(x), "reference": lambda: reference(x), "GRUCell loop": torch_infer}, pause=0.3)
+    print("  GRU training")
+    steps = {layer.backend: training_step(layer, x, dy) for layer in (native, reference)}
+    race(steps | {"GRUCell loop": torch_train}, pause=0.3)
+
+
+def parts() -> None:
+    x, dy, layer = sequence(DEEPSPEECH), sequence(DEEPSPEECH, 1), fusedrnn.GRU(800, 800)
+    tape, lean_tape = (layer.forward(x, recompute=recompute)[2] for recompute in (False, True))
+    deltas = layer.backward_data(tape, dy)[1]
+    race(
+        {
+            "forward": lambda: layer.forward(x),
+            "backward": lambda: layer.backward(tape, dy),
+            "backward_data": lambda: layer.backward_data(tape, dy),
+            "backward_weights": lambda: layer.backward_weights(deltas),
+            "backward, recomputing": lambda: layer.backward(lean_tape, dy),
+        }
+    )
+
+
+def ragged() -> None:
+    for cell, shape in itertools.product(CELLS, [DEEPSPEECH, WORD_MODEL]):
+        layer, x, dy = getattr(fusedrnn, cell)(shape[2], shape[2]), sequence(shape), sequence(shape, 1)
+        lengths = np.random.default_rng(0).permutation(np.linspace(1, shape[0], shape[1]).round().astype(int))
+        print(f"  {cell} training at {shape}, with {lengths.mean() / shape[0]:.0%} of the tokens")
+        steps = {"full": training_step(layer, x, dy), "ragged": training_step(layer, x, dy, lengths=lengths)}
+        race(steps, rounds=9 if shape == DEEPSPEECH else 99)
+
+
+def denormals() -> None:
+    layer, x = fusedrnn.GRU(200, 200), sequence((300, 32, 200))
+    ordinary, vanishing = sequence(x.shape, 1), np.zeros_like(x)
+    vanishing[-1] = ordinary[-1]
+    gradients = {"ordinary": ordinary, "only at the last step": vanishing, "denormal": ordinary * np.float32(1e-40)}
+    race({name: training_step(layer, x, dy) for name, dy in gradients.items()}, rounds=21)
+
+
+def _megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def _peak_of_training(cell: str, shape: tuple[int, int, int], how: str) -> float:
+    """What three steps add to the process's resident memory, at most, after a small one has loaded the code."""
+    x, dy = sequence(shape), sequence(shape, 1)
+    if how == "PyTorch":
+        import torch
+
+        def prepare(x, dy):
+            module, leaf = getattr(torch.nn, cell)(x.shape[2], x.shape[2]), torch.from_numpy(x).requires_grad_()
+            return lambda: torch.autograd.grad(module(leaf)[0], [leaf, *module.parameters()], torch.from_numpy(dy))
+    else:
+
+        def prepare(x, dy):
+            return training_step(getattr(fusedrnn, cell)(x.shape[2], x.shape[2]), x, dy, recompute=how == "recompute")
+
+    prepare(*[sequence((2, 2, 8))] * 2)()
+    step = prepare(x, dy)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _megabytes("VmRSS")
+    for _ in range(3):
+        step()
+    return _megabytes("VmHWM") - before
+
+
+def peak_in_new_process(*arguments) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak_of_training, *arguments).result()
+
+
+def memory() -> None:
+    for cell, how in itertools.product(CELLS, ["PyTorch", "fusedrnn", "recompute"]):
+        print(f"  {cell:5}{how:10}{peak_in_new_process(cell, DEEPSPEECH, how):6.0f} MiB")
+
+
+def scaling() -> None:
+    layer, shapes = fusedrnn.GRU(800, 800), [(steps, *DEEPSPEECH[1:]) for steps in (300, 1000, 3000)]
+    race({f"T={shape[0]}": training_step(layer, sequence(shape), sequence(shape, 1)) for shape in shapes}, rounds=3)
+    for shape in shapes:
+        print(f"    T={shape[0]}: {peak_in_new_process('GRU', shape, 'fusedrnn'):.0f} MiB")
+
+
+FIGURES = {
+    f.__name__.replace("_", "-"): f for f in (start_up, overhead, unfused, parts, ragged, denormals, memory, scaling)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("figures", nargs="+", choices=FIGURES)
+    for name in parser.parse_args().figures:
+        print(name)
+        FIGURES[name]()
