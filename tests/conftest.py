@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 import fusedrnn
 from fusedrnn.backends import native
 from fusedrnn.jit.targets import TARGETS
+from fusedrnn.kernels import job
+from fusedrnn.runtime import memory
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -27,6 +29,24 @@ def _restore_threads():
     before = fusedrnn.get_num_threads()
     yield
     fusedrnn.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_memory(monkeypatch):
+    """Scratch and tapes start as NaN, so that reading what was never written always shows."""
+    take, lease = job.take_scratch, memory.Lease.__init__
+
+    def take_poisoned(size):
+        scratch = take(size)
+        scratch[:size] = 0xFF
+        return scratch
+
+    def lease_poisoned(self, size):
+        lease(self, size)
+        self.memory[:size] = 0xFF
+
+    monkeypatch.setattr(job, "take_scratch", take_poisoned)
+    monkeypatch.setattr(memory.Lease, "__init__", lease_poisoned)
 
 
 @pytest.fixture(params=TARGETS)

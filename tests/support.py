@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fusedrnn
-from fusedrnn.kernels import job, planner
+from fusedrnn.kernels import backward_pass, job, planner
 
 ROOT = Path(__file__).parent.parent
 CELLS = ["gru", "gru_reset_before", "lstm", "lstm_projected", "rnn_tanh", "rnn_relu"]
@@ -63,6 +63,13 @@ class Case(NamedTuple):
         if self.ragged:
             x[np.arange(self.steps)[:, None] >= lengths] = np.nan
         return x, self.random_state(rng) if self.stateful else None, lengths
+
+    def arriving(self):
+        """Gradients of the output and the final state. Padding is NaN."""
+        rng, width = np.random.default_rng(self.seed + 2), self.arguments().get("proj_size", self.hidden)
+        dy = rng.standard_normal((self.steps, self.batch, self.directions * width)).astype(self.dtype)
+        dy[np.isnan(self.inputs()[0][..., 0])] = np.nan
+        return dy, self.random_state(rng)
 
     def random_state(self, rng):
         widths = [self.arguments().get("proj_size", self.hidden), self.hidden][: 1 + self.cell.startswith("lstm")]
@@ -138,6 +145,28 @@ def assert_matches_reference(case):
     assert_same_bits(layer.freeze()(x, state, lengths), result)
 
 
+def arrays_of(grads):
+    return flat(grads.x, grads.state, [array for _, array in sorted(grads.params.items(), key=_in_pytorchs_order)])
+
+
+def _in_pytorchs_order(item):
+    kind, layer = item[0].split("_l")
+    return layer, ["weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"].index(kind)
+
+
+def assert_gradients_match_reference(case, recompute=False, dropout=0):
+    options = {"dropout": dropout if case.layers > 1 else 0}
+    layer, (x, state, lengths), arriving = case.layer(**options), case.inputs(), case.arriving()
+    oracle = case.oracle(layer, **options)
+    *results, tape = layer.forward(x, state, lengths, recompute=recompute, seed=case.seed)
+    *expected, their_tape = oracle.forward(doubled(x), doubled(state), lengths, recompute=recompute, seed=case.seed)
+    assert_close(results, expected, case.dtype)
+    expected = arrays_of(oracle.backward(their_tape, *map(doubled, arriving)))
+    assert_close(arrays_of(layer.backward(tape, *arriving)), expected, case.dtype)
+    grads, deltas = layer.backward_data(tape, *arriving)
+    assert_close(arrays_of(layer.backward_weights(deltas, into=grads)), expected, case.dtype)
+
+
 def call_torch(module, x, state=None, lengths=None):
     """On tensors. PyTorch refuses a length of 0."""
     if lengths is None:
@@ -155,6 +184,18 @@ def run_torch(module, x, state=None, lengths=None):
     return y.numpy(), each(torch.Tensor.numpy, final)
 
 
+def torch_gradients(module, x, state, lengths, dy, dstate=None):
+    """Of x, of the state if there is one, and of the parameters."""
+
+    def tensor(array):
+        return torch.tensor(array, dtype=next(module.parameters()).dtype, requires_grad=True)
+
+    x, state = tensor(x), each(tensor, state)
+    y, final = call_torch(module, x, state, lengths)
+    results, seeds = flat(None if dy is None else y, None if dstate is None else final), map(tensor, flat(dy, dstate))
+    return [g.numpy() for g in torch.autograd.grad(results, flat(x, state, [*module.parameters()]), [*seeds])]
+
+
 @contextmanager
 def forced_plan(together, slices, shares, items_per_share=1, leg_cycles=job.LEG_CYCLES, **fields):
     """Splits that the planner would keep for large problems or many cores, on any problem."""
@@ -163,9 +204,13 @@ def forced_plan(together, slices, shares, items_per_share=1, leg_cycles=job.LEG_
         split = planner.Split(together and work.directions > 1, min(slices, work.batch), shares)
         return original(format, machine, work, split)._replace(items=shares * items_per_share, **fields)
 
+    def plan_backward(*arguments):
+        return planner.backward_plan(*arguments)._replace(items=shares * items_per_share, **fields)
+
     uncached = planner._best_plans.__wrapped__
     with (
         mock.patch.multiple(planner, _refine=refine, _best_plans=uncached),
+        mock.patch.object(backward_pass, "backward_plan", plan_backward),
         mock.patch.object(job, "LEG_CYCLES", leg_cycles),
     ):
         yield

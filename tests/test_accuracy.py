@@ -10,12 +10,20 @@ import fusedrnn
 TRAINED = ROOT.parent / "shared" / "data" / "cases"
 
 
-def assert_promise(case, layer, x, lengths=None):
+def share_of_the_bound(case, layer, x, lengths=None):
     exact, theirs = (run_torch(case.torch_module(layer, t), x, None, lengths) for t in (torch.float64, torch.float32))
     assert layer.backend == "native"
-    for ours, want, peer in zip(flat(layer.freeze()(x, None, lengths)), flat(exact), flat(theirs), strict=True):
-        assert np.abs(ours - want).max() <= max(3 * np.abs(peer - want).max(), 1e-6 * np.abs(want).max())
-    return exact[0]
+    results = zip(flat(layer.freeze()(x, None, lengths)), flat(exact), flat(theirs), strict=True)
+    return np.max(
+        [
+            abs(ours - want).max() / max(3 * abs(peer - want).max(), 1e-6 * abs(want).max())
+            for ours, want, peer in results
+        ]
+    )
+
+
+def assert_promise(*arguments):
+    assert share_of_the_bound(*arguments) <= 1
 
 
 @pytest.mark.parametrize("name", ["silero_vad_lstm", "gtcrn_bigru", "g2p_encoder_gru"])
@@ -27,7 +35,8 @@ def test_trained_layers(target, name):
     case = Case(str(data["cell"]), width=width, hidden=hidden, directions=1 + ("weight_ih_l0_reverse" in data))
     layer = case.layer()
     layer.load_state_dict({name: data[name] for name in layer.params})
-    exact = assert_promise(case, layer, data["x"], data.get("lengths"))
+    assert_promise(case, layer, data["x"], data.get("lengths"))
+    exact = run_torch(case.torch_module(layer), data["x"], None, data.get("lengths"))[0]
     np.testing.assert_allclose(exact, data["y"], atol=1e-7)
 
 
@@ -41,9 +50,23 @@ def test_long_sums(cell, batch, width, hidden):
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @pytest.mark.parametrize("bias", [8, 20])
 def test_long_memory_does_not_leak(cell, bias):
-    case = Case(cell, steps=2000, batch=2, width=16, hidden=32)
+    """Such a layer amplifies a few roundings, so either library can be unlucky on one seed. A leak shows on all."""
+    shares = []
+    for seed in range(9):
+        case = Case(cell, steps=2000, batch=2, width=16, hidden=32, seed=seed)
+        layer = case.layer()
+        layer.params["bias_hh_l0"][32:64] = bias
+        shares.append(share_of_the_bound(case, layer, case.inputs()[0]))
+    assert np.median(shares) <= 2 / 3
+
+
+@pytest.mark.parametrize("cell", TORCH_CELLS)
+@pytest.mark.parametrize("seed", range(3))
+def test_large_biases(cell, seed):
+    case = Case(cell, 20, 4, 256, 256, seed=seed)
     layer = case.layer()
-    layer.params["bias_hh_l0"][32:64] = bias
+    for name in ("bias_ih_l0", "bias_hh_l0"):
+        layer.params[name] *= 50
     assert_promise(case, layer, case.inputs()[0])
 
 

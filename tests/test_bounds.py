@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import CELLS, Case, assert_same_bits, each, linux_only, run_python
+from support import CELLS, Case, arrays_of, assert_close, assert_same_bits, each, linux_only, run_python
 
 from fusedrnn.kernels import batch, job
 from fusedrnn.kernels.strips import Format
@@ -64,6 +64,22 @@ def test_nothing_is_touched_out_of_bounds(target, guard, cell):
             assert_same_bits(layer(guard(x.T).T, each(guard, state), lengths), expected)
             for out in (guard(np.zeros_like(expected[0])), guard(np.zeros_like(expected[0]).T).T):
                 assert_same_bits(layer(guard(x), state, lengths, out=out, out_req="add")[0], expected[0] + 0)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_nothing_is_touched_out_of_bounds_in_training(target, guard, cell):
+    lanes = Format(target, "float32").lanes
+    for size, recompute in [(2, True), (lanes - 1, False), (lanes, True), (2 * lanes + 1, False)]:
+        for ragged in (False, True):
+            case = Case(cell, 3, size + 1, size, size, layers=2, directions=2, ragged=ragged)
+            layer, (x, state, lengths) = case.layer(dropout=0.2), case.inputs()
+            arriving = [each(guard, value) for value in case.arriving()]
+            tape = layer.forward(guard(x), each(guard, state), lengths, recompute=recompute)[2]
+            expected = [2 * array for array in arrays_of(layer.backward(tape, *arriving))]
+            assert all(np.isfinite(array).all() for array in expected)
+            grads, deltas = layer.backward_data(tape, *arriving)
+            layer.backward_weights(deltas, into=grads)
+            assert_close(arrays_of(layer.backward(tape, *arriving, into=grads, grad_req="add")), expected)
 
 
 def test_the_guard_does_catch_an_overrun():

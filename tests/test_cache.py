@@ -1,9 +1,10 @@
 """What gets compiled, and what is kept on disk."""
 
-import pytest
-from support import Case, run_python
+import shutil
 
-import fusedrnn
+import pytest
+from support import ROOT, Case, run_python
+
 from fusedrnn.jit import cache, compiler, library
 from fusedrnn.jit.builder import Signature
 from fusedrnn.jit.targets import host_target
@@ -40,10 +41,15 @@ def test_a_second_process_compiles_nothing_and_imports_no_framework(tmp_path):
 
 
 def test_new_sizes_compile_nothing(monkeypatch):
-    fusedrnn.GRU(3, 4)(*Case(width=3, stateful=False).inputs())
+    def run(case):
+        layer = case.layer()
+        assert len(layer.freeze()(*case.inputs())[0]) == case.steps
+        layer.backward(layer.forward(*case.inputs(), recompute=case.ragged)[2], *case.arriving())
+
+    run(Case())
     monkeypatch.setattr(library.Unit, "_object_code", lambda unit: pytest.fail(f"{unit.name} was needed"))
     for case in [Case(steps=1, batch=1), Case(steps=90, batch=70, hidden=300, layers=2, directions=2, ragged=True)]:
-        assert len(case.layer().freeze()(*case.inputs())[0]) == case.steps
+        run(case)
 
 
 DAMAGE = {
@@ -79,6 +85,13 @@ def test_the_key_holds_the_source_llvm_the_cpu_and_the_specialisation(compilatio
     monkeypatch.setattr(library, "_GENERATOR", "edited")
     UNIT._object_code()
     assert len(compilations) == len(cache.entry_sizes()) == 5
+
+
+def test_sources_replaced_after_import_do_not_poison_the_cache(tmp_path):
+    shutil.copytree(ROOT / "src" / "fusedrnn", tmp_path / "fusedrnn")
+    settings = {"PYTHONPATH": str(tmp_path), "FUSEDRNN_CACHE_DIR": str(tmp_path / "cache"), "FUSEDRNN_DEBUG": "1"}
+    run_python(f"open({str(tmp_path / 'fusedrnn/cells/gru.py')!r}, 'a').write('# upgraded'); {CALL}", **settings)
+    assert "compiled infer_gru" in run_python(CALL, **settings).stderr
 
 
 def test_an_unwritable_folder_only_costs_time(compilations, capsys):

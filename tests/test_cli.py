@@ -12,7 +12,7 @@ from fusedrnn.cli import bench
 from fusedrnn.cli.main import app
 from fusedrnn.jit.targets import host_target
 
-SMALL = [Problem("small", cell, 4, 3, 20) for cell in ("GRU", "LSTM")]
+SMALL = [Problem("small", cell, 4, 3, 20, training) for training in (False, True) for cell in ("GRU", "LSTM")]
 
 
 def fusedrnn_command(*arguments, **environment):
@@ -38,7 +38,7 @@ def test_the_tour_times_every_peer(monkeypatch):
     result = CliRunner().invoke(app, ["bench"])
     assert result.exit_code == 0
     rows = [line.split() for line in result.stdout.splitlines() if "4,3,20" in line]
-    assert [sum(cell.endswith("x") for cell in row) for row in rows] == [1 + len(PEERS)] * 2
+    assert [sum(cell.endswith("x") for cell in row) for row in rows] == [1 + len(PEERS)] * 2 + [2] * 2
 
 
 def _slightly_wrong(problem, threads):

@@ -173,6 +173,22 @@ def test_a_copy_is_live_and_independent(duplicate):
     assert_same_bits(layer(x), before)
 
 
+class _Scaled(fusedrnn.GRU):
+    scale = 1
+
+
+def test_a_subclass_keeps_its_attributes():
+    layer = _Scaled(3, 4)
+    layer.scale = 2
+    assert pickle.loads(pickle.dumps(layer)).scale == copy.deepcopy(layer).scale == 2
+
+
+def test_pickles_have_a_version():
+    layer = fusedrnn.GRU(3, 4)
+    with pytest.raises(ValueError, match="version 2, and needs a newer fusedrnn"):
+        layer.__setstate__(layer.__getstate__() | {"version": 2})
+
+
 def test_state_dicts_go_to_and_from_pytorch():
     case = Case("lstm", layers=2)
     layer, other = case.layer(), case.layer(seed=5)

@@ -3,14 +3,16 @@
 import re
 
 import pytest
-from support import CELLS, Case, assert_matches_reference
+from support import CELLS, Case, assert_gradients_match_reference, assert_matches_reference
 
 from fusedrnn.cells import EQUATIONS
 from fusedrnn.cells.tracing import trace
 from fusedrnn.jit import compiler
 from fusedrnn.jit.targets import TARGETS
+from fusedrnn.kernels.backward import backward_unit
 from fusedrnn.kernels.forward import forward_unit
 from fusedrnn.kernels.product import depth_block, product_unit
+from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.team import team_unit
 from fusedrnn.kernels.tiles import tallest_tiles
@@ -37,6 +39,16 @@ def test_widths_around_a_vector(target, cell):
             assert_matches_reference(Case(cell, 3, 5, width, hidden, directions=2, ragged=width > hidden))
 
 
+@pytest.mark.parametrize(("cell", "dtype"), [*((cell, "float32") for cell in CELLS), ("gru", "float64")])
+def test_gradients_around_a_vector(target, cell, dtype):
+    """The tokens are a product's depth here, and are transposed in squares."""
+    sizes = [size for size in around(Format(target, dtype).lanes) if size > 1]
+    for index, hidden in enumerate(sizes):
+        for tokens in sizes:
+            case = Case(cell, 1 + index % 2, tokens, sizes[-1 - index], hidden, layers=2, directions=2, dtype=dtype)
+            assert_gradients_match_reference(case, recompute=tokens > hidden, dropout=0.2)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_depths_around_a_block(target, dtype):
     block = depth_block(Format(target, dtype))
@@ -61,8 +73,9 @@ def test_no_tile_spills_a_vector(name):
 def test_kernels_call_nothing_outside_themselves(name):
     """A call of fmaf or memcpy would be slow, or fail to link."""
     target = TARGETS[name]
-    cell = forward_unit(trace(EQUATIONS["lstm"]), Format(target, "float32"))
-    units = [team_unit(target), cell, *cell.needs]
+    cell, format = trace(EQUATIONS["lstm"]), Format(target, "float32")
+    units = [team_unit(target), forward_unit(cell, format), backward_unit(cell, format)]
+    units += [product_unit(format), movement_unit(format), training_unit(format)]
     ours = {symbol for unit in units for symbol in re.findall(r"define \S+ @(\w+)", unit.ir())}
     for unit in units:
         called = re.findall(

@@ -38,18 +38,40 @@ def test_only_large_problems_start_threads_and_only_if_allowed():
 
 
 @two_cpus
-def test_a_worker_does_work_and_then_sleeps():
+def test_idle_workers_sleep():
     source = """
         def others(): return time.process_time() - time.thread_time()
-        layer(x); time.sleep(0.1); start = others()
-        for _ in range(50): layer(x)
-        time.sleep(0.05); busy = others()
+        before = threads(); layer(x); time.sleep(0.1); start = others()
+        assert threads() > before
         for _ in range(15): layer(x[:1, :1]); time.sleep(0.03)
-        print(busy - start, others() - busy)
+        print(others() - start)
     """
-    working, idle = map(float, run_python(SET_UP + source, OPENBLAS_NUM_THREADS="1").stdout.split())
-    assert working > 0.001
-    assert idle < 0.1 * 15 * 0.03
+    assert float(run_python(SET_UP + source, OPENBLAS_NUM_THREADS="1").stdout) < 0.1 * 15 * 0.03
+
+
+@two_cpus
+def test_the_borrowed_team_does_not_hang_pytorch_in_a_forked_child():
+    source = """
+        import torch
+        layer(x)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(int(torch.ones(1000, 1000).exp().sum() < 0))
+        assert os.waitpid(child, 0)[1] == 0
+        layer(x)
+    """
+    run_python(SET_UP + source)
+
+
+@two_cpus
+def test_a_team_larger_than_the_cpus_is_not_borrowed():
+    source = """
+        import torch
+        torch.set_num_threads(os.cpu_count() + 8)
+        before = threads(); layer(x)
+        assert threads() - before < fusedrnn.get_num_threads()
+    """
+    run_python(SET_UP + source)
 
 
 @two_cpus
@@ -137,21 +159,30 @@ def test_one_thread_finishes_when_no_helper_turns_up(monkeypatch):
         assert_same_bits(case.layer()(*case.inputs()), expected)
 
 
-def test_a_helper_that_keeps_stalling_is_dismissed(monkeypatch):
-    crew, caller, log = team.Team(), threading.get_ident(), []
-    crew.grow(1)
-    monkeypatch.setattr(job, "team_for", lambda _: crew)
+def _run_slow_items(phases, helper_seconds):
+    """Runs two items in each phase, and returns how many of them a helper did."""
+    caller, log = threading.get_ident(), []
 
     @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
     def task(_arguments, _arrays, phase, _end, item, _workspace):
         helping = threading.get_ident() != caller
-        time.sleep(0.1 if helping else 0.002)
+        time.sleep(helper_seconds if helping else 0.002)
         log.append((phase, item, helping))
 
-    chain = job.Chain(ctypes.cast(task, ctypes.c_void_p).value, [0], cycles=0, phases=50, items=2, shares=2)
+    chain = job.Chain(ctypes.cast(task, ctypes.c_void_p).value, [0], cycles=0, phases=phases, items=2, shares=2)
     job.Job([[chain]], 2, job.Scratch()).run()
-    assert sorted(entry[:2] for entry in log) == [(phase, item) for phase in range(50) for item in range(2)]
-    assert 1 <= sum(helping for *_, helping in log) <= 3
+    assert sorted(entry[:2] for entry in log) == [(phase, item) for phase in range(phases) for item in range(2)]
+    return sum(helping for *_, helping in log)
+
+
+@two_cpus
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_helpers_take_items_until_they_keep_stalling(monkeypatch, borrowed):
+    crew = team.Team(system.pytorch_openmp() if borrowed else None)
+    assert (crew.openmp is not None) == borrowed
+    crew.grow(0 if borrowed else 1)
+    monkeypatch.setattr(job, "team_for", lambda _: crew)
+    assert 1 <= _run_slow_items(phases=50, helper_seconds=0.1) <= 3
 
 
 def test_denormals_are_flushed_inside_and_only_inside():

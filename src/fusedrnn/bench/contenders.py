@@ -18,6 +18,7 @@ class Contender(NamedTuple):
     name: str
     prepare: Callable[[Problem, int], Call]  # given a number of threads
     needs: tuple[str, ...] = ()  # only peers have needs, and only they are tried on one thread too
+    trains: bool = True
 
     @property
     def installed(self) -> bool:
@@ -28,8 +29,14 @@ def _fusedrnn(backend: str, problem: Problem, threads: int) -> Call:
     fusedrnn.set_num_threads(threads)
     layer = getattr(fusedrnn, problem.cell)(problem.width, problem.width, backend=backend)
     layer.load_state_dict(problem.parameters())
-    frozen, x = layer.freeze(), problem.sequence()
-    return lambda: frozen(x)[:1]
+    frozen, x, dy = layer.freeze(), problem.sequence(), problem.sequence(seed=2)
+
+    def train() -> list[object]:
+        y, _, tape = layer.forward(x)
+        grads = layer.backward(tape, dy)
+        return [y, grads.x, *grads.params.values()]
+
+    return train if problem.training else lambda: frozen(x)[:1]
 
 
 def _pytorch(problem: Problem, threads: int) -> Call:
@@ -37,14 +44,18 @@ def _pytorch(problem: Problem, threads: int) -> Call:
 
     module = getattr(torch.nn, problem.cell)(problem.width, problem.width)
     module.load_state_dict({name: torch.from_numpy(array) for name, array in problem.parameters().items()})
-    x = torch.from_numpy(problem.sequence())
+    x, dy = (torch.from_numpy(problem.sequence(seed)) for seed in (1, 2))
     torch.set_num_threads(threads)
 
     def infer() -> list[object]:
         with torch.inference_mode():
             return [module(x)[0]]
 
-    return infer
+    def train() -> list[object]:
+        y, _ = module(x.requires_grad_())
+        return [y.detach(), *torch.autograd.grad(y, [x, *module.parameters()], dy)]
+
+    return train if problem.training else infer
 
 
 def _onnx_model(problem: Problem) -> bytes:
@@ -104,6 +115,6 @@ NATIVE = Contender("fusedrnn", partial(_fusedrnn, "native"))
 REFERENCE = Contender("unfused", partial(_fusedrnn, "reference"))
 PEERS = (
     Contender("PyTorch", _pytorch, ("torch",)),
-    Contender("ONNX Runtime", _onnxruntime, ("onnxruntime", "onnx")),
-    Contender("OpenVINO", _openvino, ("openvino", "onnx")),
+    Contender("ONNX Runtime", _onnxruntime, ("onnxruntime", "onnx"), trains=False),
+    Contender("OpenVINO", _openvino, ("openvino", "onnx"), trains=False),
 )

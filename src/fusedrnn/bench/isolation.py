@@ -24,7 +24,7 @@ class ContenderError(Exception):
 class Isolated:
     def __init__(self, contender: Contender, threads: int) -> None:
         context = multiprocessing.get_context("spawn")
-        self.name = contender.name
+        self.name, self.trains = contender.name, contender.trains
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, contender, threads), daemon=True)
         self._process.start()
@@ -65,7 +65,7 @@ def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
         try:
             if problem:
                 call = contender.prepare(problem, _best_threads(contender, problem, threads))
-                answer = [np.array(result).ravel() for result in call()]
+                answer = [np.asarray(result).ravel() for result in call()]
             else:
                 answer = _time_block(call)
         except Exception as error:  # whatever a peer raises is that peer's row, and the others go on

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-# What is timed. It returns the output sequence.
+# What is timed. It returns the output, and in training also the gradients of the input and the parameters.
 Call: TypeAlias = Callable[[], Sequence[Any]]
 
 GATES = {"GRU": 3, "LSTM": 4}
@@ -21,11 +21,21 @@ class Problem(NamedTuple):
     steps: int
     batch: int
     width: int  # of both the input and the state
+    training: bool = False  # forward, and backward to the input and every parameter
 
     @property
     def gflop(self) -> float:
-        """The input and recurrent products, at two operations for each multiply-add."""
-        return 2e-9 * self.steps * self.batch * GATES[self.cell] * self.width * 2 * self.width
+        """The input and recurrent products, at two operations for each multiply-add. Training is three times that."""
+        return (
+            2e-9
+            * self.steps
+            * self.batch
+            * GATES[self.cell]
+            * self.width
+            * 2
+            * self.width
+            * (3 if self.training else 1)
+        )
 
     def parameters(self) -> dict[str, Array]:
         rows, generator = GATES[self.cell] * self.width, np.random.default_rng(0)

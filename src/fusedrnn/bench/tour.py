@@ -13,17 +13,12 @@ from fusedrnn.bench.isolation import ContenderError, Isolated
 from fusedrnn.bench.problem import GATES, Array, Problem
 
 TOLERANCE = 2e-5  # of the largest value; float32 sums of a few thousand terms differ by about a tenth of this
-_MOST_ROUNDS, _SECONDS_FOR_ROUNDS = 5, 1.0
+_MOST_ROUNDS, _SECONDS_FOR_ROUNDS = 5, 0.6
 
+_SHAPES = {"tiny": (100, 1, 64), "utterance": (100, 1, 256), "word model": (35, 32, 200), "DeepSpeech2": (300, 20, 800)}
 PROBLEMS = [
-    Problem(label, cell, *shape)
-    for cell in GATES
-    for label, shape in {
-        "tiny": (100, 1, 64),
-        "utterance": (100, 1, 256),
-        "word model": (35, 32, 200),
-        "DeepSpeech2": (300, 20, 800),
-    }.items()
+    *(Problem(label, cell, *shape) for cell in GATES for label, shape in _SHAPES.items()),
+    *(Problem(label, cell, *_SHAPES[label], training=True) for cell in GATES for label in ("tiny", "word model")),
 ]
 
 
@@ -42,7 +37,7 @@ def run(problems: Sequence[Problem], contenders: Sequence[Contender], threads: i
     with ExitStack() as stack:
         reference, *others = (stack.enter_context(closing(Isolated(c, threads))) for c in [REFERENCE, *contenders])
         for problem in problems:
-            yield _race(problem, reference, others)
+            yield _race(problem, reference, [other for other in others if other.trains or not problem.training])
 
 
 def _race(problem: Problem, reference: Isolated, others: Sequence[Isolated]) -> Result:

@@ -16,6 +16,10 @@ from fusedrnn.bench.isolation import ContenderError
 from fusedrnn.cli.info import cpu_name
 from fusedrnn.kernels.peak import peak_gflops
 
+_LEGEND = """Each x is that library's time over ours; every result was checked first.
+Inference uses a frozen layer. Training is forward and all gradients.
+GFLOP/s counts the input and recurrent products, three times in training."""
+
 
 def bench() -> None:
     """Time GRU and LSTM on a few shapes, beside unfused NumPy and the peers that are installed."""
@@ -33,9 +37,9 @@ def bench() -> None:
         errors.print(f"fusedrnn: the benchmark stopped: {error}")
         raise typer.Exit(1) from None
 
-    console.print(f"{cpu_name()}, float32, threads: {threads}, measured FMA peak: {peak:.0f} GFLOP/s")
+    console.print(f"{cpu_name()}\nfloat32, threads: {threads}, measured FMA peak: {peak:.0f} GFLOP/s")
     console.print(_table(results, [REFERENCE.name, *(peer.name for peer in peers)], peak))
-    console.print("Each x is that library's time over ours. Every result was checked against the unfused one.")
+    console.print(_LEGEND)
     if missing := [peer.name for peer in PEERS if peer not in peers]:
         console.print(f"Not installed: {', '.join(missing)}. The extra `peers` adds them.")
     for result in results:
@@ -51,8 +55,12 @@ def _table(results: Sequence[tour.Result], rivals: Sequence[str], peak: float) -
     table.add_column("")
     for heading in ["T,N,H", "ms", "GFLOP/s", "of\npeak", *(name.replace(" ", "\n") for name in rivals)]:
         table.add_column(heading, justify="right")
+    mode = None
     for result in results:
         problem, figures = result.problem, ["failed"]
+        if problem.training != mode:
+            mode = problem.training
+            table.add_row("", "training" if mode else "inference", style="bold")
         if NATIVE.name in result.seconds:
             seconds = statistics.median(result.seconds[NATIVE.name])
             rate = problem.gflop / seconds

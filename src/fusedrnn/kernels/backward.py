@@ -234,11 +234,9 @@ class _BackwardLoop(TimeLoop):
             chunk.number > 0,
         )
         with code.when(operation.wants_weight):
-            # In mid-sequence the rows that follow are real, and the operand's zero padding cancels them.
-            with code.when(
-                ~operation.deltas.whole | chunk.tokens.end.equals(self.rows.tokens_before(self.schedule.steps))
-            ):
-                clear_depth_padding(code, format, deltas.from_row(tokens, format), strips.length)
+            # The product reads a few rows too many, which meet zeros and so only need to be finite.
+            end = operation.deltas.whole.select(self.rows.tokens_before(self.schedule.steps), chunk.tokens.end)
+            clear_depth_padding(code, format, deltas.from_row(end - chunk.tokens.begin, format), strips.length)
             operands = (sums.matrix.strips.from_strip(strips.begin), operation.transposed_operand.strips, deltas)
             sweep = Sweep(False, self.operations[0].prefetch)
             multiply(code, format, *operands, Size(sums.depth, strips.length, tokens.at_least(1)), sweep, add=add)
