@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import fusedrnn
 from fusedrnn.backends import native
-from fusedrnn.jit.targets import TARGETS
+from fusedrnn.jit.targets import TARGETS, host_target
 from fusedrnn.kernels import job
 from fusedrnn.runtime import memory
 
@@ -49,10 +49,15 @@ def _poisoned_memory(monkeypatch):
     monkeypatch.setattr(memory.Lease, "__init__", lease_poisoned)
 
 
+_CAN_RUN = {"avx512": ["avx2", "plain"], "avx2": ["plain"]}
+
+
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
-    """New layers use each target's tiling in turn, on this CPU."""
-    chosen = TARGETS[request.param].on_host()
+    """New layers use each target's tiling in turn: in its own instructions if this CPU has them, or else in ours."""
+    chosen, host = TARGETS[request.param], host_target()
+    own = chosen.name in _CAN_RUN.get(host.name, [])
+    chosen = chosen._replace(triple=host.triple) if own else chosen.on_host()
     monkeypatch.setattr(native, "host_target", lambda: chosen)
     return chosen
 

@@ -69,13 +69,17 @@ def test_what_is_not_wanted_is_not_made(backend):
 
 
 def test_null_skips_the_work(monkeypatch):
-    layer, tape, arriving, _ = prepared(Case(layers=3))
+    layer, tape, arriving, _ = prepared(Case(layers=3, directions=2))
     seen = []
     for record in (backward_pass.Backward, backward_pass.BackwardOperation):
         monkeypatch.setattr(record, "pack", lambda pack=record.pack, **fields: seen.append(fields) or pack(**fields))
     layer.backward(tape, *arriving, grad_req={"x": "null", "state": "null", "params": "null", "weight_hh_l1": "write"})
-    assert [fields["dx"][-1] for fields in seen if "dx" in fields] == [7, 0]  # two layers, and one input gradient
-    assert [fields["wants_weight"] for fields in seen if "sums" in fields] == [False, False, False, True]
+    assert [fields["dx"][-1] for fields in seen if "dx" in fields] == [
+        14,
+        14,
+        0,
+    ]  # the top layer, and one direction below
+    assert [fields["wants_weight"] for fields in seen if "sums" in fields] == [False] * 5 + [True]
 
 
 def test_a_state_gradient_can_be_fed_back_in_place(backend):
@@ -108,8 +112,15 @@ REFUSALS = [
     (_last_buffer(lambda buffer, _: buffer[1:]), ValueError, r"bias_hh_l0'\] must have shape \(21,\), got \(20,\)"),
     (_last_buffer(lambda buffer, _: buffer.astype("d")), TypeError, "bias_hh_l0.*got float64"),
     (_last_buffer(lambda buffer, _: np.broadcast_to(buffer, 21)), ValueError, "bias_hh_l0.*writeable"),
-    (_last_buffer(lambda _, call: call["into"].params["bias_ih_l0"]), ValueError, "overlaps into.params.'bias_ih_l0"),
+    (
+        _last_buffer(lambda _, call: call["into"].params["bias_ih_l0"]),
+        ValueError,
+        "bias_ih_l0.*overlaps into.params.'bias_hh_l0",
+    ),
     (_last_buffer(lambda _, call: call["dy"].ravel()[:21]), ValueError, "overlaps dy"),
+    (_last_buffer(lambda _, call: call["dstate"].ravel()), ValueError, "overlaps dstate"),
+    ({"grad_req": {"params": {"bias_hh_l0": "bogus"}, "bias_hh_l0": "null"}}, ValueError, "got 'bogus'"),
+    (lambda call: call["self"].__init__(2, 2), ValueError, "tape must come from this layer"),
     (_last_buffer(lambda _, call: call["self"].params["bias_ih_l0"]), ValueError, "overlaps bias_ih_l0"),
 ]
 
@@ -135,6 +146,25 @@ def test_a_change_to_any_parameter_is_noticed(backend, hidden):
                 layer.backward(tape, *arriving)
             array.ravel()[where] *= -1
     assert_same_bits(arrays_of(layer.backward(tape, *arriving)), arrays_of(plain))
+
+
+def test_changes_that_cancel_in_a_plain_sum_are_noticed():
+    layer, tape, arriving, _ = prepared(Case(hidden=512))
+    weights = layer.params["weight_hh_l0"]
+    for row in range(0, 1500, 10):
+        weights[row : row + 2, 7] *= -1
+        with pytest.raises(ValueError, match="before the parameters change"):
+            layer.backward(tape, *arriving)
+        weights[row : row + 2, 7] *= -1
+
+
+def test_buffers_may_be_views_of_one_array(backend):
+    layer, tape, arriving, plain = prepared(Case(), backend=backend)
+    table = np.zeros((21, 6 + 7 + 2), "f")
+    into = Gradients(
+        params=dict(zip(layer.params, [table[:, :6], table[:, 6:13], table[:, 13], table[:, 14]], strict=True))
+    )
+    assert_same_bits(arrays_of(layer.backward(tape, *arriving, into=into)), arrays_of(plain))
 
 
 def test_each_part_takes_only_its_own_requests():

@@ -1,5 +1,7 @@
 """Gradients, against float64 PyTorch, the reference back end and finite differences."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -23,6 +25,7 @@ from support import (
 
 import fusedrnn
 from fusedrnn.kernels.job import Job
+from fusedrnn.runtime import memory
 
 
 @pytest.fixture
@@ -97,10 +100,20 @@ def test_against_finite_differences(backend, cell):
         assert (ends[0] - ends[1]) / (2 * step) == pytest.approx((gradient * direction).sum(), rel=1e-6, abs=1e-8)
 
 
-@pytest.mark.parametrize("cell", TORCH_CELLS)
-def test_float32_gradients_are_as_accurate_as_pytorchs(cell):
-    case = Case(cell, steps=200, batch=16, width=90, hidden=120, stateful=False)
+@pytest.mark.parametrize(
+    ("case", "mean_loss"),
+    [
+        *((Case(cell, 200, 16, 90, 120), False) for cell in TORCH_CELLS),
+        (Case("gru", 100, 8192, 16, 16), False),
+        (Case("gru", 100, 8192, 16, 16), True),
+        (Case("rnn_tanh", 3000, 256, 16, 16), True),
+        (Case("lstm", 300, 256, 32, 32), True),
+    ],
+)
+def test_float32_gradients_are_as_accurate_as_pytorchs(case, mean_loss):
     layer, (x, _, _), (dy, _) = case.layer(), case.inputs(), case.arriving()
+    if mean_loss:
+        dy[...] = 1 / dy.size
     exact, theirs = (
         torch_gradients(case.torch_module(layer, t), x, None, None, dy) for t in (torch.float64, torch.float32)
     )
@@ -112,8 +125,8 @@ def test_float32_gradients_are_as_accurate_as_pytorchs(cell):
 @settings(max_examples=40)
 @given(cases())
 def test_every_route_gives_the_same_bits(case):
-    """Forward is inference with a tape, backward does not spoil the tape, and neither recomputing nor running
-    the two parts apart changes anything."""
+    """Forward is inference with a tape, and backward does not spoil the tape. Recomputed gates are the same gates,
+    though on larger problems they are summed in other chunks."""
     layer, arguments, arriving = case.layer(), case.inputs(), case.arriving()
     *results, tape = layer.forward(*arguments)
     assert_same_bits(results, layer(*arguments))
@@ -124,6 +137,35 @@ def test_every_route_gives_the_same_bits(case):
         assert grads.params == {}
         for _ in range(2):
             assert_same_bits(arrays_of(layer.backward_weights(deltas, into=grads)), expected)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_sums_long_enough_to_be_done_in_two_levels(cell):
+    with forced_plan(together=True, slices=2, shares=2, chunk_steps=1):
+        assert_gradients_match_reference(Case(cell, steps=150, directions=2, dtype="float64", ragged=True))
+
+
+def test_many_python_threads_share_one_tape():
+    case = Case("lstm", 20, 16, 64, 96, layers=2, ragged=True)
+    layer, arriving = case.layer(), case.arriving()
+    tape = layer.forward(*case.inputs(), recompute=True)[2]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: arrays_of(layer.backward(tape, *arriving)), range(20)))
+    assert_same_bits(results, [arrays_of(layer.backward(tape, *arriving))] * 20)
+
+
+def test_denormal_gradients_are_flushed():
+    case = Case()
+    layer, (dy, _) = case.layer(), case.arriving()
+    tiny = dy * np.float32(1e-39)
+    assert tiny.all()
+    assert not any(array.any() for array in arrays_of(layer.backward(layer.forward(*case.inputs())[2], tiny)))
+
+
+def test_released_tapes_are_kept_only_up_to_a_limit():
+    leases = [memory.Lease(size << 20) for size in (20, 40, 60, 100, 100, 30)]
+    del leases
+    assert 0 < sum(len(kept) for spares in memory._spare_leases.values() for kept in spares) <= 256 << 20
 
 
 def test_threads_repeat_their_bits():

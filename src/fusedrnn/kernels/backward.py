@@ -24,7 +24,7 @@ from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.dropout import Dropout, drop
-from fusedrnn.kernels.gradients import clear_depth_padding, sum_rows, transpose
+from fusedrnn.kernels.gradients import add_strips, clear_depth_padding, sum_rows, transpose
 from fusedrnn.kernels.pointwise import Pointwise
 from fusedrnn.kernels.product import Size, Sweep, multiply, product_unit
 from fusedrnn.kernels.scheduler import TASK
@@ -45,6 +45,7 @@ class BackwardOperation(Record):
     reverse_weights = Nested(Weights)  # from the deltas to the operand's gradient
     prefetch = Flag()
     sums = Nested(Weights)  # the gradients of the weights and bias, packed as they are
+    totals = Nested(Weights)  # to which the sums are moved from time to time, in a long sequence
     wants_weight = Flag()
     wants_bias = Flag()
     transposed_operand = Nested(Buffer)  # a column for each of the chunk's tokens
@@ -67,6 +68,7 @@ class Backward(Record):
     dx_column_parts = Int()  # a divisor of the items
     dropout = Nested(Dropout)
     recompute = Flag()
+    chunks_in_a_sum = Int()
     packed_x = Nested(TokenBuffer)
     packed_dx = Nested(TokenBuffer)
     operations = Many(BackwardOperation)  # as in `Cell.products`
@@ -133,9 +135,10 @@ class _BackwardLoop(TimeLoop):
             self._propagate(0, chunk.first_step + chunk.times.length - 1, chunk, self.own[-1], phase)
         with code.when(self.args.dx.width > 0):
             self._input_gradient(chunk)
-        with code.when((chunk.tokens.length > 0) | chunk.number.equals(0)):  # the first chunk starts the sums
+        add = (chunk.number % self.args.chunks_in_a_sum).differs(0)
+        with code.when((chunk.tokens.length > 0) | ~add):  # even an empty chunk can start a sum
             for index in range(len(self.operations)):
-                self._parameter_gradients(index, chunk)
+                self._parameter_gradients(index, chunk, add)
 
     # The recurrence
 
@@ -226,22 +229,33 @@ class _BackwardLoop(TimeLoop):
                 matrices = (tape[product.operand], operation.transposed_operand.strips)
                 transpose(self.code, self.format, *matrices, chunk.tokens.length, self.own_strips(operation.sums.depth))
 
-    def _parameter_gradients(self, index: int, chunk: Chunk) -> None:
+    def _parameter_gradients(self, index: int, chunk: Chunk, add: Value) -> None:
         code, format, operation, tokens = self.code, self.format, self.operations[index], chunk.tokens.length
-        strips, sums = self.own[max(0, index - 1)].times(len(self.cell.products[index].gates)), operation.sums
-        deltas, add = (
-            self.at_token(operation.deltas, chunk.tokens.begin, chunk).from_strip(strips.begin),
-            chunk.number > 0,
-        )
+        strips = self.own[max(0, index - 1)].times(len(self.cell.products[index].gates))
+        deltas = self.at_token(operation.deltas, chunk.tokens.begin, chunk).from_strip(strips.begin)
+        moves, adds_to_totals = ~add & (chunk.number > 0), chunk.number > self.args.chunks_in_a_sum
+
         with code.when(operation.wants_weight):
+            sums, totals = (w.matrix.strips.from_strip(strips.begin) for w in (operation.sums, operation.totals))
+            with code.when(moves):
+                add_strips(code, format, sums, totals, operation.sums.depth, strips.length, adds_to_totals)
             # The product reads a few rows too many, which meet zeros and so only need to be finite.
             end = operation.deltas.whole.select(self.rows.tokens_before(self.schedule.steps), chunk.tokens.end)
             clear_depth_padding(code, format, deltas.from_row(end - chunk.tokens.begin, format), strips.length)
-            operands = (sums.matrix.strips.from_strip(strips.begin), operation.transposed_operand.strips, deltas)
-            sweep = Sweep(False, self.operations[0].prefetch)
-            multiply(code, format, *operands, Size(sums.depth, strips.length, tokens.at_least(1)), sweep, add=add)
+            size, sweep = (
+                Size(operation.sums.depth, strips.length, tokens.at_least(1)),
+                Sweep(False, self.operations[0].prefetch),
+            )
+            multiply(code, format, sums, operation.transposed_operand.strips, deltas, size, sweep, add=add)
+
         with code.when(operation.wants_bias):
-            sum_rows(code, format, deltas, sums.bias + strips.begin * format.vector.size, tokens, strips.length, add)
+            row_bytes = code.constant(format.vector.size)
+            sums, totals = (
+                Strips(w.bias, row_bytes).from_strip(strips.begin) for w in (operation.sums, operation.totals)
+            )
+            with code.when(moves):
+                add_strips(code, format, sums, totals, 1, strips.length, adds_to_totals)
+            sum_rows(code, format, deltas, sums.base, tokens, strips.length, add)
 
     def _input_gradient(self, chunk: Chunk) -> None:
         """Here the items are a grid over the chunk's steps and rows, and over the input's columns."""

@@ -1,5 +1,6 @@
 """Lays out a whole stack's backward pass as one job. From the top layer down: pack, run, and unpack."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Matrix
 from fusedrnn.kernels.packing import ABSENT, PACK_REVERSE, UNPACK
 from fusedrnn.kernels.planner import backward_plan, column_parts, even_items, threads_worth_waking
+from fusedrnn.kernels.product import depth_block
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer
 from fusedrnn.kernels.timeloop import TokenBuffer
@@ -26,6 +28,8 @@ from fusedrnn.kernels.transfer import ADD, WRITE, View
 from fusedrnn.kernels.weights import Weights
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.memory import Arena
+
+_LONGEST_PLAIN_SUM = 128  # terms
 
 Part = Literal["all", "data", "weights"]  # "data" keeps every delta, and "weights" starts from them
 
@@ -66,13 +70,11 @@ class BackwardPass:
         packing_threads = threads_worth_waking(network.packing_cycles(0), call.threads)
         self._threads = min(call.threads, max(packing_threads, *(plan.threads for plan in self._plans)))
 
-        # Layers below the lowest that anything is wanted from are left out.
-        from_the_bottom = call.dx_mode != ABSENT or call.wants_state or call.part != "all"
-        lowest = 0 if from_the_bottom else min(layer for _, layer, _ in self._gradients)
         sequences = self._sequences()
-        sequences[: lowest + (lowest > 0)] = [layout.nothing] * (lowest + (lowest > 0))
+        self._kept_deltas = {lane: self._delta_buffers(lane) for lane in layout.all_lanes() if call.part != "all"}
+
         floor, waves = self._scratch.top, []
-        for layer in reversed(range(lowest, network.layers)):
+        for layer in reversed(range(network.layers)):
             debug.log(f"{network.cell.name} layer {layer}, backward: {self._plans[layer]}")
             self._scratch.rewind(floor)
             waves += self._layer_waves(layer, dy=sequences[layer + 1], dx=sequences[layer])
@@ -89,13 +91,23 @@ class BackwardPass:
         )
 
     def _sequences(self) -> list[View]:
-        """The gradients of each layer's input, and of the top one's output."""
+        """The gradients of each layer's input, and of the top one's output; nothing where one is not needed."""
         layout, call, network = self._layout, self._call, self._network
         if not self._recurs:
             return [layout.nothing] * (network.layers + 1)
         dx = View(Address(X_SLOT), call.dx_strides, network.input_size) if call.dx_mode != ABSENT else layout.nothing
         dy = View(Address(Y_SLOT), call.dy_strides, network.input_width(1)) if call.dy_strides else layout.nothing
-        return [dx, *layout.between_layers(self._scratch), dy]
+        sequences = [dx, *layout.between_layers(self._scratch), dy]
+        for layer in range(1, network.layers):
+            if not any(
+                self._needed(layer - 1, direction, sequences[layer - 1]) for direction in range(network.directions)
+            ):
+                sequences[layer] = layout.nothing
+        return sequences
+
+    def _needed(self, layer: int, direction: int, dx: View) -> bool:
+        for_parameters = any(key[1:] == (layer, direction) for key in self._gradients)
+        return for_parameters or dx.width > 0 or self._call.wants_state or self._call.part == "data"
 
     def _layer_waves(self, layer: int, dy: View, dx: View) -> list[list[Chain]]:
         network, together = self._network, self._plans[layer].split.together
@@ -110,6 +122,8 @@ class BackwardPass:
             if not (direction and together):
                 self._scratch.rewind(floor)
                 waves += [[], [], []]
+            if not self._needed(layer, direction, dx):
+                continue
             half = dy.columns(direction * network.output_size, network.output_size) if dy.width else dy
             for wave, chains in zip(
                 waves[-3:], self._direction(layer, direction, half, *outputs[direction]), strict=True
@@ -125,14 +139,12 @@ class BackwardPass:
         packing: list[Chain] = []
         unpacking: list[Chain] = []
         operations: list[list[Words]] = [[] for _ in lanes]
-        deltas = [self._delta_buffers(lane) for lane in lanes]
+        deltas = [self._kept_deltas.get(lane) or self._delta_buffers(lane) for lane in lanes]
+        folds = self._chunks_in_a_sum(layer) * self._plans[layer].chunk_steps < self._layout.steps
 
         for product, shape in enumerate(network.weight_shapes(layer)):
-            matrix, reverse_weights, sums = (
-                Matrix(layer, direction, product),
-                Weights.blank(),
-                [shape.unplaced()] * len(lanes),
-            )
+            matrix, reverse_weights = Matrix(layer, direction, product), Weights.blank()
+            sums = totals = [shape.unplaced()] * len(lanes)
             wants_weight, wants_bias = (key in self._gradients for key in network.keys(matrix))
             if self._recurs and (product or dx.width or self._recomputes):
                 reverse_weights = shape.place(format, self._scratch, SCRATCH_SLOT, reverse=True)
@@ -141,7 +153,9 @@ class BackwardPass:
                 )
             if wants_weight or wants_bias:
                 sums = [shape.place(format, self._scratch, SCRATCH_SLOT) for _ in lanes]
-                unpacking.append(network.packing_chain(UNPACK, matrix, self._gradients, sums, self._threads))
+                totals = [shape.place(format, self._scratch, SCRATCH_SLOT) for _ in lanes] if folds else sums
+                parts = [*totals, *sums] if folds else sums
+                unpacking.append(network.packing_chain(UNPACK, matrix, self._gradients, parts, self._threads))
 
             for lane in lanes:
                 tokens = self._layout.rows(lane) * self._plans[layer].chunk_steps
@@ -150,6 +164,7 @@ class BackwardPass:
                     reverse_weights=reverse_weights,
                     prefetch=self._plans[layer].prefetch[product],
                     sums=sums[lane.slice],
+                    totals=totals[lane.slice],
                     wants_weight=wants_weight,
                     wants_bias=wants_bias,
                     transposed_operand=self._buffer(
@@ -160,19 +175,29 @@ class BackwardPass:
                 operations[lane.slice].append(operation)
         return [packing, [self._chain(lane, operations[lane.slice], dy, dx, dx_mode) for lane in lanes], unpacking]
 
+    def _chunks_in_a_sum(self, layer: int) -> int:
+        """Rounding error grows with a running sum's length, so a long one is done as about root n sums of root n."""
+        steps, chunk_steps = self._layout.steps, self._plans[layer].chunk_steps
+        blocks_in_a_chunk = math.ceil(chunk_steps * self._layout.rows(Lane(layer, 0, 0)) / depth_block(self._format))
+        chunks = math.ceil(steps / chunk_steps)
+        if chunks * blocks_in_a_chunk <= _LONGEST_PLAIN_SUM:
+            return chunks
+        return math.ceil(math.sqrt(chunks / blocks_in_a_chunk))
+
     def _buffer(self, needed: bool, rows: int, strips: int) -> Words:
         return self._layout.buffer(self._scratch, rows, strips) if needed else Buffer.blank()
 
     def _delta_buffers(self, lane: Lane) -> list[Words]:
         """For each product. The "data" and "weights" parts reserve theirs in the same order, and so agree."""
         layout, shared = self._layout, derive(self._network.cell).shares_deltas
+        shapes = self._network.weight_shapes(lane.layer)
         buffers = [
             layout.chunk_buffer(self._scratch, lane, self._plans[lane.layer], shape.strips(self._format))
             if self._call.part == "all"
             else layout.whole_buffer(self.deltas, layout.first_free_slot, lane, shape.strips(self._format))
-            for shape in self._network.weight_shapes(lane.layer)[shared:]
+            for shape in (shapes[1:] if shared else shapes)
         ]
-        return buffers[:shared] + buffers
+        return [buffers[0], *buffers] if shared else buffers
 
     def _chain(self, lane: Lane, operations: Sequence[Words], dy: View, dx: View, dx_mode: int) -> Chain:
         layout, call, network, format, scratch = self._layout, self._call, self._network, self._format, self._scratch
@@ -188,6 +213,7 @@ class BackwardPass:
             dx_column_parts=column_parts(format, layout.machine, layout.works[lane.layer], plan),
             dropout=layout.dropout(lane.layer),
             recompute=self._recomputes,
+            chunks_in_a_sum=self._chunks_in_a_sum(lane.layer),
             packed_x=layout.packed_x(scratch, lane, plan),
             packed_dx=layout.chunk_buffer(scratch, lane, plan, format.strips(dx.width))
             if dx.width

@@ -10,14 +10,14 @@ from fusedrnn.jit.builder import Module
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Address, Int, Pointer, Record
 from fusedrnn.jit.targets import host_target
-from fusedrnn.jit.values import INT32
+from fusedrnn.jit.values import INT32, Value
 from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.planner import threads_worth_waking
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.strips import Span
 
 _TASK = TASK._replace(name="checksum")
-_VECTOR = INT32._replace(lanes=16)
+_VECTOR = INT32._replace(lanes=64)  # several registers, to hide the multiply's latency
 _BYTES_PER_CYCLE, _ITEM_BYTES = 8, 256 << 10
 
 
@@ -48,14 +48,19 @@ class Checksum:
         return sums.tobytes()
 
 
+def _absorb(total: Value, words: Value) -> Value:
+    """Each operation can be undone, so a change to any one word always shows; the multiply spreads it."""
+    total += words
+    return (total << 13 | total >> 19) * 0x9E3779B1
+
+
 def _define(module: Module) -> None:
-    """Each lane rotates and adds. Both can be undone, so a change to any one word always shows."""
     with module.function(_TASK) as code:
         address, arrays, _, _, item, _ = code.arguments
         piece, total = _Piece(code, address, arrays), code.variable(0, _VECTOR)
         source, whole = piece.source, piece.size // _VECTOR.size
         for index in code.range(*Span(code.constant(0), whole).part(item, piece.items)):
-            total.value = (total.value << 5 | total.value >> 27) + code.load(_VECTOR, source + index * _VECTOR.size)
+            total.value = _absorb(total.value, code.load(_VECTOR, source + index * _VECTOR.size))
         tail = code.first_lanes(piece.size % _VECTOR.size // INT32.size, _VECTOR.lanes)
         last = code.load(_VECTOR, source + whole * _VECTOR.size, tail)
-        code.store((total.value << 5 | total.value >> 27) + last, piece.sums + item * _VECTOR.size)
+        code.store(_absorb(total.value, last), piece.sums + item * _VECTOR.size)

@@ -8,7 +8,7 @@ from fusedrnn.kernels.strips import Format, Span, Strips, transposed
 from fusedrnn.kernels.tiles import depth_unit
 from fusedrnn.kernels.transfer import ADD, Array, Region, gather, scatter
 
-_PARTIAL_SUMS = 4
+_SHORT_SUM = 16  # rows that are summed on their own before they join the rest, for accuracy and to overlap
 
 
 class Addition(Record):
@@ -40,6 +40,13 @@ def sum_rows(code: Code, format: Format, matrix: Strips, result: Value, rows: Va
     code.call(_sum_rows(format), *matrix, result, rows, strips, add)
 
 
+def add_strips(
+    code: Code, format: Format, source: Strips, result: Strips, rows: Operand, strips: Value, add: Value
+) -> None:
+    """Without `add`, it copies."""
+    code.call(_add_strips(format), *source, *result, rows, strips, add)
+
+
 def clear_depth_padding(code: Code, format: Format, past_the_end: Strips, strips: Value) -> None:
     """A product reads its right operand's rows in whole units."""
     for strip in code.range(0, strips):
@@ -55,8 +62,12 @@ def _sum_rows(format: Format) -> Signature:
     return Signature(f"sum_rows_{format.suffix}", (PTR, INT, PTR, INT, INT, BOOL))
 
 
+def _add_strips(format: Format) -> Signature:
+    return Signature(f"add_strips_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, BOOL))
+
+
 def define_gradient_kernels(module: Module, format: Format) -> None:
-    for define in (_define_transpose, _define_sum_rows, _define_addition):
+    for define in (_define_transpose, _define_sum_rows, _define_add_strips, _define_addition):
         define(module, format)
 
 
@@ -81,16 +92,23 @@ def _define_sum_rows(module: Module, format: Format) -> None:
     with module.function(_sum_rows(format)) as code:
         base, stride, result, rows, strips, add = code.arguments
         for strip in code.range(0, strips):
-            column, whole = base + strip * stride, rows & -_PARTIAL_SUMS
-            sums = [code.variable(0, vector) for _ in range(_PARTIAL_SUMS)]
-            for row in code.range(0, whole, _PARTIAL_SUMS):
-                for offset, total in enumerate(sums):
-                    total.value += code.load(vector, column + (row + offset) * row_bytes)
-            for row in code.range(whole, rows):
-                sums[0].value += code.load(vector, column + row * row_bytes)
+            column, total = base + strip * stride, code.variable(0, vector)
+            for first in code.range(0, rows, _SHORT_SUM):
+                short = code.variable(0, vector)
+                for row in code.walk(first, (first + _SHORT_SUM).at_most(rows), 1):
+                    short.value += code.load(vector, column + row * row_bytes)
+                total.value += short.value
             address = result + strip * row_bytes
-            chunk_sum = sum((total.value for total in sums[1:]), sums[0].value)
-            code.store(add.select(code.load(vector, address), 0) + chunk_sum, address)
+            code.store(add.select(code.load(vector, address), 0) + total.value, address)
+
+
+def _define_add_strips(module: Module, format: Format) -> None:
+    with module.function(_add_strips(format)) as code:
+        source, source_stride, result, result_stride, rows, strips, add = code.arguments
+        for strip in code.range(0, strips):
+            for offset in code.walk(0, rows * format.vector.size, format.vector.size):
+                address, term = result + strip * result_stride + offset, source + strip * source_stride + offset
+                code.store(add.select(code.load(format.vector, address), 0) + code.load(format.vector, term), address)
 
 
 def _define_addition(module: Module, format: Format) -> None:

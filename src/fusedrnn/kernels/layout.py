@@ -1,5 +1,6 @@
 """What the forward and backward passes agree on: how each layer is split, where the tape is, and the slots."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusedrnn.cells.derivative import derive
+from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD, Address, Words
 from fusedrnn.kernels.batch import Slicing
@@ -53,7 +55,9 @@ class Layout:
             for index, count in enumerate({plan.split.slices for plan in self.plans})
         }
         self.tape = Arena()
-        self._recorded: dict[tuple[Lane, int], Words] = {}
+        self._recorded = (
+            {lane: self._reserve_tape(lane, training.recompute) for lane in self.all_lanes()} if training else {}
+        )
 
     def table(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         """For TABLE_SLOT."""
@@ -62,6 +66,10 @@ class Layout:
 
     def lanes(self, layer: int, direction: int) -> list[Lane]:
         return [Lane(layer, direction, index) for index in range(self.plans[layer].split.slices)]
+
+    def all_lanes(self) -> list[Lane]:
+        places = itertools.product(range(self.network.layers), range(self.network.directions))
+        return [lane for layer, direction in places for lane in self.lanes(layer, direction)]
 
     def rows(self, lane: Lane) -> int:
         return self._slicing(lane).counts[lane.slice]
@@ -117,27 +125,27 @@ class Layout:
         return self.format.stride(steps * self.rows(lane) + self.format.lanes * (self.training is not None))
 
     def packed_x(self, scratch: Scratch, lane: Lane, plan: Plan) -> Words:
-        strips = self.format.strips(self.network.input_width(lane.layer))
-        return self._on_tape(lane, -1, strips) if self.training else self.chunk_buffer(scratch, lane, plan, strips)
+        if self.training:
+            return self._recorded[lane][self.network.cell.input_product.operand]
+        return self.chunk_buffer(scratch, lane, plan, self.format.strips(self.network.input_width(lane.layer)))
 
     def saved(self, scratch: Scratch, lane: Lane, plan: Plan) -> list[Words]:
         """As in `Derivative.saved`. What will be recomputed only ever lives in a chunk's buffer."""
-        if not self.training:
-            return []
-        derivative, buffers = derive(self.network.cell), []
-        for index, (node, stage) in enumerate(derivative.saved.items()):
-            strips = self.format.strips(self.works[lane.layer].weights[1 + stage].units)
-            kept = node in derivative.checkpoints or not self.training.recompute
-            buffers.append(
-                self._on_tape(lane, index, strips) if kept else self.chunk_buffer(scratch, lane, plan, strips)
-            )
-        return buffers
+        return [
+            self._recorded[lane].get(node) or self.chunk_buffer(scratch, lane, plan, strips)
+            for node, strips in (self._saved_strips(lane) if self.training else {}).items()
+        ]
 
-    def _on_tape(self, lane: Lane, index: int, strips: int) -> Words:
-        """The forward pass reserves it, and the backward pass finds it."""
-        if (lane, index) not in self._recorded:
-            self._recorded[lane, index] = self.whole_buffer(self.tape, TAPE_SLOT, lane, strips)
-        return self._recorded[lane, index]
+    def _saved_strips(self, lane: Lane) -> dict[Expr, int]:
+        shapes, saved = self.works[lane.layer].weights, derive(self.network.cell).saved
+        return {node: self.format.strips(shapes[1 + stage].units) for node, stage in saved.items()}
+
+    def _reserve_tape(self, lane: Lane, recompute: bool) -> dict[Expr, Words]:
+        cell, kept = self.network.cell, self._saved_strips(lane)
+        if recompute:
+            kept = {node: strips for node, strips in kept.items() if node in derive(cell).checkpoints}
+        kept[cell.input_product.operand] = self.format.strips(self.network.input_width(lane.layer))
+        return {node: self.whole_buffer(self.tape, TAPE_SLOT, lane, strips) for node, strips in kept.items()}
 
     def sequence(self, scratch: Scratch, width: int) -> View:
         """A (T, N, width) array in scratch memory."""

@@ -31,7 +31,7 @@ class Packing(Record):
     depth = Int()
     items = Int()
     count = Int()
-    packed = Many(Weights)  # one; or to unpack, each slice's gradients, which are summed in order
+    packed = Many(Weights)  # one; or to unpack, partial sums of the gradients, which are added in order
 
 
 def packing_task(name: str, format: Format) -> Signature:

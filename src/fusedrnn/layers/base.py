@@ -76,7 +76,7 @@ class Recurrent(Generic[State]):
         add = out_req != "write" and checks.choice("out_req", out_req, ("write", "add")) == "add"
         if out is not None:
             y = checks.destination("out", out, self._dtype, shapes.y)
-            checks.apart("out", y, [("x", x), *self._named_states("state", state), *self._live_arrays()])
+            checks.apart([("out", y)], [("x", x), *self._named_states("state", state), *self._live_arrays()])
         elif add:
             raise ValueError("out_req='add' needs an array to add to, got out=None")
         else:

@@ -3,12 +3,15 @@
 import math
 import operator
 import sys
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from fusedrnn.backends.protocol import Array, Lengths
+
+Named: TypeAlias = tuple[str, Array]
 
 _OVERLAP_EFFORT = 100_000
 
@@ -99,16 +102,25 @@ def _overlaps_itself(value: Array) -> bool:
     return False
 
 
-def apart(name: str, value: Array, others: Iterable[tuple[str, Array]]) -> None:
-    for other_name, other in others:
-        if value.base is None and other.base is None and value is not other:  # each owns its memory
-            continue
-        try:
-            shared = np.shares_memory(value, other, _OVERLAP_EFFORT)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            shared = True
-        if shared:
-            raise ValueError(f"{name} must have memory of its own, but overlaps {other_name}")
+def apart(written: Sequence[Named], read: Iterable[Named]) -> None:
+    """What is written may overlap nothing else."""
+    named = [*written, *read]
+    if len({id(value) for _, value in named if value.base is None}) == len(named):  # each owns its memory
+        return
+    reaching: list[tuple[int, int]] = []  # the ends of the arrays that start earlier, and their indices
+    for (start, end), index in sorted((byte_bounds(value), index) for index, (_, value) in enumerate(named)):
+        reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
+        for first, second in (sorted((index, other)) for _, other in reaching):
+            if first < len(written) and _share_memory(named[first][1], named[second][1]):
+                raise ValueError(f"{named[first][0]} must have memory of its own, but overlaps {named[second][0]}")
+        reaching.append((end, index))
+
+
+def _share_memory(first: Array, second: Array) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, _OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def lengths(value: Any, steps: int, batch: int) -> Lengths:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fusedrnn.backends.protocol import Array, Destination, Requests
 from fusedrnn.layers import checks
+from fusedrnn.layers.checks import Named
 from fusedrnn.layers.shapes import Shapes
 
 GradReq: TypeAlias = str | Mapping[str, str | Sequence[str] | Mapping[str, str]]
@@ -32,7 +33,7 @@ class Delivery:
             raise TypeError(f"into must be a fusedrnn.Gradients or None, got {type(into).__name__}")
         self._into, self._shapes = Gradients() if into is None else into, shapes
         self._dtype = next(iter(parameters.values())).dtype
-        self._given: list[tuple[str, Array]] = []
+        self._given: list[Named] = []
         x_word, state_words, parameter_words = _parse(grad_req, parts, len(shapes.states), parameters)
         self._check_parameter_names(parameters)
 
@@ -67,11 +68,11 @@ class Delivery:
             },
         )
 
-    def check_apart_from(self, inputs: Iterable[tuple[str, Array]]) -> None:
-        others = list(inputs) if self._given else []
-        for label, array in self._given:
-            checks.apart(label, array, others)
-            others.append((label, array))
+    def check_apart_from(self, inputs: Iterable[Named], dstates: Iterable[Named] = ()) -> None:
+        """States' gradients are written last, so one pass's can be fed to the next through the same `into`."""
+        if self._given:
+            checks.apart(self._given, inputs)
+            checks.apart([given for given in self._given if not given[0].startswith("into.state")], dstates)
 
     def finish(self) -> Gradients:
         into = self._into
@@ -142,6 +143,6 @@ def _parse(
     for key in by_name.keys() - set(names):
         raise ValueError(f"the keys of grad_req['params'] must be the layer's parameters, got {key!r}")
     default = "write" if isinstance(params, Mapping) else word("params", params)
-    chosen = {**by_name, **grad_req}
-    parameter_words = {name: word(name, chosen[name]) if name in chosen else default for name in names}
+    chosen = {key: word(key, value) for key, value in [*by_name.items(), *grad_req.items()] if key not in parts}
+    parameter_words = {name: chosen.get(name, default) for name in names}
     return word("x", x), [word("state", value) for value in state_words], parameter_words

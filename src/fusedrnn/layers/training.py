@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import Array, Recording, Requests
+from fusedrnn.backends.protocol import Array, Engine, Recording, Requests
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State, copy_states
 from fusedrnn.layers.gradients import Delivery, Gradients, GradReq
@@ -17,10 +17,10 @@ from fusedrnn.layers.shapes import Shapes
 class Tape:
     """What `forward` keeps for `backward`. It has its own copy of all that it needs, and can be used many times."""
 
-    __slots__ = ("__weakref__", "_fingerprint", "_layer", "_recorded", "_shapes")
+    __slots__ = ("__weakref__", "_engine", "_fingerprint", "_recorded", "_shapes")
 
-    def __init__(self, layer: object, shapes: Shapes, fingerprint: bytes, recorded: Any) -> None:
-        self._layer, self._shapes, self._fingerprint, self._recorded = layer, shapes, fingerprint, recorded
+    def __init__(self, engine: Engine, shapes: Shapes, fingerprint: bytes, recorded: Any) -> None:
+        self._engine, self._shapes, self._fingerprint, self._recorded = engine, shapes, fingerprint, recorded
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a tape cannot be copied or pickled")
@@ -71,7 +71,7 @@ class Trainable(Recurrent[State]):
             recorded = self._engine.forward(*inputs, shapes.time_major(y), shapes.batched(final), how)
         else:
             copy_states(initial, final)
-        return y, self._as_state(final), Tape(self, shapes, fingerprint, recorded)
+        return y, self._as_state(final), Tape(self._engine, shapes, fingerprint, recorded)
 
     def backward(
         self,
@@ -132,8 +132,8 @@ class Trainable(Recurrent[State]):
     def _own(self, name: str, tape: Any) -> Tape:
         if not isinstance(tape, Tape):
             raise TypeError(f"{name} must be what forward returned, got {type(tape).__name__}")
-        if tape._layer is not self:
-            raise ValueError(f"{name} must come from this layer, but came from another {tape._layer!r}")
+        if tape._engine is not self._engine:
+            raise ValueError(f"{name} must come from this layer, but came from another one")
         return tape
 
     def _prepare(
@@ -144,15 +144,14 @@ class Trainable(Recurrent[State]):
         if self._paired and dstate is not None:
             halves = zip(checks.pair("dstate", dstate), shapes.states, strict=True)
             dstate = [np.zeros(shape, self._dtype) if half is None else half for half, shape in halves]
-        dfinal = self._states("dstate", dstate, shapes)
+        dfinal, dstates = self._states("dstate", dstate, shapes), self._named_states("dstate", dstate)
         delivery = Delivery(shapes, self._params._arrays, into, grad_req, parts)
-        # Not from dstate, which is copied: one pass's state gradient can be fed to the next in the same `into`.
-        delivery.check_apart_from([*self._params._arrays.items(), *([] if dy is None else [("dy", dy)])])
+        delivery.check_apart_from([*self._params._arrays.items(), *([] if dy is None else [("dy", dy)])], dstates)
         if self._engine.fingerprint() != tape._fingerprint:
             raise ValueError("tape must be used before the parameters change, but they have: run forward again")
         return (
             None if dy is None else shapes.time_major(dy),
-            shapes.batched([state.copy() for state in dfinal]),
+            shapes.batched(dfinal),
             delivery,
         )
 
