@@ -82,7 +82,10 @@ def unfused() -> None:
     cell, frozen = torch.nn.GRUCell(800, 800), native.freeze()
 
     def cell_loop(inputs):
-        return torch.stack(list(itertools.accumulate(inputs, lambda h, x_t: cell(x_t, h), initial=None))[1:])
+        states = [None]
+        for x_t in inputs:
+            states.append(cell(x_t, states[-1]))
+        return torch.stack(states[1:])
 
     def torch_infer():
         with torch.inference_mode():
