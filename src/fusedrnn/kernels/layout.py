@@ -46,7 +46,7 @@ class Layout:
         self.network, self.steps, self.batch, self.ragged = network, steps, batch, ragged
         self.format, self.machine, self.training = network.format, machine, training
         self.works = [
-            Work(steps, batch, network.directions, network.weight_shapes(layer), training is not None)
+            Work(steps, batch, network.directions, network.weight_shapes(layer), training is not None, ragged)
             for layer in range(network.layers)
         ]
         self.plans = plan_layers(self.format, machine, self.works)

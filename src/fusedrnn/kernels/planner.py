@@ -40,6 +40,7 @@ class Work(NamedTuple):
     directions: int
     weights: tuple[WeightShape, ...]  # the input's, and then each stage's
     training: bool = False
+    ragged: bool = False
 
 
 class Split(NamedTuple):
@@ -92,12 +93,15 @@ def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan, s
     smallest = _smallest_block(format, rows, gates=1)
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
     fits = _fits(format, machine, work.weights * 2, split)  # with their gradients
-    tokens = 2 * _SMALL_CHUNK if fits else _LARGE_CHUNKS[0 if save_memory else 1]
+    room_for_panels = 4 * smallest * work.weights[1].reverse(format).depth * format.vector.size <= machine.l2_bytes
+    tokens = (
+        2 * _SMALL_CHUNK if fits else _LARGE_CHUNKS[0 if save_memory else 1] * _stretch(format, machine, work, split)
+    )
     return forward._replace(
         items=split.shares * max(1, min(own_blocks, forward.items // split.shares)),
         chunk_steps=_even(work.steps, max(1, round(tokens / rows))),
         block=smallest * max(1, _WORKSPACE_BYTES // (3 * smallest * rows * format.vector.size)),
-        prefetch=(not fits, *forward.prefetch[1:]),
+        prefetch=(not fits, *(wanted and room_for_panels for wanted in forward.prefetch[1:])),
         chain_cycles=2 * forward.chain_cycles,
     )
 
@@ -146,12 +150,17 @@ def _fits(format: Format, machine: Machine, shapes: Sequence[WeightShape], split
     return _own_bytes(format, shapes, split) <= _L2_USABLE * machine.l2_bytes
 
 
+def _stretch(format: Format, machine: Machine, work: Work, split: Split) -> int:
+    """A ragged batch's chunks are partly empty, which matters where each one fetches all weights from afar."""
+    return 2 if work.ragged and _own_bytes(format, work.weights, split) > 2 * machine.l2_bytes else 1
+
+
 def _chunk_steps(format: Format, machine: Machine, work: Work, split: Split) -> int:
     """Short if all weights stay in cache. If not, long enough to repay fetching them, while its input still fits."""
     tokens = _SMALL_CHUNK
     if not _fits(format, machine, work.weights, split):
         fitting = machine.l2_bytes * 2 // (5 * work.weights[0].depth * format.scalar.size)
-        tokens = min(max(fitting, _LARGE_CHUNKS[0]), _LARGE_CHUNKS[1])
+        tokens = min(max(fitting, _LARGE_CHUNKS[0]), _LARGE_CHUNKS[1]) * _stretch(format, machine, work, split)
     return _even(work.steps, max(1, round(tokens / math.ceil(work.batch / split.slices))))
 
 
@@ -205,7 +214,7 @@ def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
     items = split.shares * (max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE)) if threads > 1 else 1)
 
     prefetch = [not _fits(format, machine, work.weights, split)]
-    prefetch += [rows > 4 and not _fits(format, machine, work.weights[1:], split)] * (len(work.weights) - 1)
+    prefetch += [not _fits(format, machine, work.weights[1:], split)] * (len(work.weights) - 1)
     cycles = _chain_cycles(format, machine, work, split) * split.shares
     return Plan(split, threads, items, chunk_steps, block, tuple(prefetch), cycles)
 

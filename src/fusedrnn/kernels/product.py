@@ -19,6 +19,7 @@ from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
 from fusedrnn.kernels.tiles import TILE, Tile, define_tile, depth_unit, tallest_tiles
 
+_BOUND_BY_MEMORY = 4  # with no more rows than this, there is no arithmetic for a prefetch to hide behind
 _PERIOD = 12  # beyond two of these, the best panel for a number of rows or strips is taken to repeat
 _TABLE_SIDE = 2 * _PERIOD + 1
 
@@ -128,7 +129,7 @@ def _define(module: Module, format: Format) -> None:
             ]
 
             ahead, pace = code.variable(b_panel + backwards.select(-width, width) * b_stride), code.variable(0)
-            with code.when(prefetch):
+            with code.when(prefetch & (rows > _BOUND_BY_MEMORY)):
                 pace.value = (width * row_bytes).divided_up(count.value).at_most(CACHE_LINE)
 
             for k in code.walk(0, depth, block):
