@@ -21,6 +21,7 @@ _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
 _EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
 _WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
 _ITEM_CYCLES = 15_000  # a smaller item is not worth a claim
+_STEP_ITEM_CYCLES = 60_000  # these also cut tiles short
 _MOST_ITEMS_PER_SHARE = 32
 _SMALL_CHUNK, _LARGE_CHUNKS = 48, (192, 384)  # in tokens
 _LARGEST_BLOCK = 8
@@ -210,7 +211,7 @@ def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
 
     # With several items in a share, a thread that is ahead can relieve one that is behind.
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
-    worthwhile = int(_step_cycles(format, machine, work, split) / _ITEM_CYCLES)
+    worthwhile = int(_step_cycles(format, machine, work, split) / _STEP_ITEM_CYCLES)
     items = split.shares * (max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE)) if threads > 1 else 1)
 
     prefetch = [not _fits(format, machine, work.weights, split)]

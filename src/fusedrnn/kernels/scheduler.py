@@ -10,7 +10,7 @@ result does not depend on who computes it.
 """
 
 from fusedrnn.jit.builder import Code, Module, Signature
-from fusedrnn.jit.processor import denormals_flushed
+from fusedrnn.jit.processor import denormals_flushed, pause
 from fusedrnn.jit.records import Int, Many, Pointer, RawPointer, Record
 from fusedrnn.jit.values import INT, PTR, Value
 from fusedrnn.runtime.memory import ALIGNMENT
@@ -24,6 +24,7 @@ WAIT = Signature("wait", (PTR, INT, INT, PTR))
 DISMISSED = Signature("dismissed", (INT, PTR), INT)
 
 _TAKE_PART = Signature("take_part", (PTR, PTR, INT, PTR, PTR))
+_LINGERING_SPINS = 24
 
 
 class Chain(Record):
@@ -70,6 +71,15 @@ def reset_counters(code: Code, leg: Leg) -> None:
         code.store(code.constant(0), counters + offset)
 
 
+def _linger(code: Code, done: Value, goal: Value) -> None:
+    """The others are probably about to finish, and a look at their claims would take that cache line from them."""
+    spins = code.variable(0)
+    with code.loop() as leave_if:
+        leave_if((code.acquire(done) >= goal) | (spins.value >= _LINGERING_SPINS))
+        pause(code)
+        spins.value += 1
+
+
 def define_scheduler(module: Module) -> None:
     with module.function(WORK) as code, denormals_flushed(code):
         address, arrays, thread, team = code.arguments
@@ -110,7 +120,8 @@ def define_scheduler(module: Module) -> None:
             leave_if((phase >= chain.end) | code.call(DISMISSED, thread, team).differs(0))
             goal, backwards = (phases_done + 1) * items, goes_backwards(phase, chain.period)
 
-            visited, from_the_end = code.variable(0), backwards & taken.value.equals(items)  # it is alone
+            alone = taken.value.equals(items)
+            visited, from_the_end = code.variable(0), backwards & alone
             taken.value = code.constant(0)
             with code.loop() as stop_looking_if:
                 share = from_the_end.select(shares - 1 - visited.value, (thread + visited.value) % shares)
@@ -127,5 +138,7 @@ def define_scheduler(module: Module) -> None:
                     code.fetch_add(done, finished.value)
                 taken.value += finished.value
                 visited.value += 1
+                with code.when(visited.value.equals(1) & ~alone):
+                    _linger(code, done, goal)
                 stop_looking_if((visited.value >= shares) | (code.acquire(done) >= goal))
             code.call(WAIT, done, goal, thread, team)

@@ -136,8 +136,12 @@ def define_transfers(module: Module, format: Format) -> None:
             code.store(value.value, theirs, mask)
 
         with code.when(row.contiguous):
-            for packed, theirs, mask in row.vectors():
-                put(format.vector, packed, theirs, mask)
+            with code.when(row.mode.equals(WRITE)):  # the usual case, with no test for each vector
+                for packed, theirs, mask in row.vectors():
+                    code.store(code.load(format.vector, packed), theirs, mask)
+            with code.when(row.mode.differs(WRITE)):
+                for packed, theirs, mask in row.vectors():
+                    put(format.vector, packed, theirs, mask)
         with code.when(~row.contiguous):
             for packed, theirs in row.elements():
                 put(format.scalar, packed, theirs)
