@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fusedrnn
-from fusedrnn.kernels import backward_pass, job, planner
+from fusedrnn.kernels import backward_pass, forward_pass, job, planner
 
 ROOT = Path(__file__).parent.parent
 CELLS = ["gru", "gru_reset_before", "lstm", "lstm_projected", "rnn_tanh", "rnn_relu"]
@@ -138,10 +138,19 @@ def assert_same_bits(got, want):
         assert a.tobytes() == b.tobytes()
 
 
+def weights_read(how):
+    """By live layers, whatever the call's size."""
+    return mock.patch.object(forward_pass, "packing_pays", return_value=how == "packed")
+
+
 def assert_matches_reference(case):
     layer, (x, state, lengths) = case.layer(), case.inputs()
-    result = layer(x, state, lengths)
-    assert_close(result, case.oracle(layer)(doubled(x), doubled(state), lengths), case.dtype)
+    expected = case.oracle(layer)(doubled(x), doubled(state), lengths)
+    with weights_read("in place"):
+        assert_close(layer(x, state, lengths), expected, case.dtype)
+    with weights_read("packed"):
+        result = case.layer()(x, state, lengths)
+    assert_close(result, expected, case.dtype)
     assert_same_bits(layer.freeze()(x, state, lengths), result)
 
 
@@ -158,7 +167,8 @@ def assert_gradients_match_reference(case, recompute=False, dropout=0):
     options = {"dropout": dropout if case.layers > 1 else 0}
     layer, (x, state, lengths), arriving = case.layer(**options), case.inputs(), case.arriving()
     oracle = case.oracle(layer, **options)
-    *results, tape = layer.forward(x, state, lengths, recompute=recompute, seed=case.seed)
+    with weights_read("in place" if case.seed % 2 else "packed"):
+        *results, tape = layer.forward(x, state, lengths, recompute=recompute, seed=case.seed)
     *expected, their_tape = oracle.forward(doubled(x), doubled(state), lengths, recompute=recompute, seed=case.seed)
     assert_close(results, expected, case.dtype)
     expected = arrays_of(oracle.backward(their_tape, *map(doubled, arriving)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import CELLS, ROOT, TORCH_CELLS, Case, flat, run_torch
+from support import CELLS, ROOT, TORCH_CELLS, Case, flat, run_torch, weights_read
 
 import fusedrnn
 
@@ -13,7 +13,9 @@ TRAINED = ROOT.parent / "shared" / "data" / "cases"
 def share_of_the_bound(case, layer, x, lengths=None):
     exact, theirs = (run_torch(case.torch_module(layer, t), x, None, lengths) for t in (torch.float64, torch.float32))
     assert layer.backend == "native"
-    results = zip(flat(layer.freeze()(x, None, lengths)), flat(exact), flat(theirs), strict=True)
+    with weights_read("in place"):
+        ours = flat(layer.freeze()(x, None, lengths), layer(x, None, lengths))
+    results = zip(ours, flat(exact, exact), flat(theirs, theirs), strict=True)
     return np.max(
         [
             abs(ours - want).max() / max(3 * abs(peer - want).max(), 1e-6 * abs(want).max())

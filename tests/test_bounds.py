@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import CELLS, Case, arrays_of, assert_close, assert_same_bits, each, linux_only, run_python
+from support import CELLS, Case, arrays_of, assert_close, assert_same_bits, each, linux_only, run_python, weights_read
 
 from fusedrnn.kernels import batch, job
 from fusedrnn.kernels.strips import Format
@@ -58,12 +58,15 @@ def test_nothing_is_touched_out_of_bounds(target, guard, cell):
         for ragged in (False, True):
             case = Case(cell, 3, size + 1, size, size, layers=2, directions=2, ragged=ragged)
             layer, (x, state, lengths) = case.layer(), case.inputs()
-            expected = layer(x, state, lengths)
+            expected = layer.freeze()(x, state, lengths)
+            with weights_read("in place"):
+                assert_close(case.layer()(guard(x), each(guard, state), lengths), expected)
             assert np.isfinite(expected[0]).all()
             assert_same_bits(layer.freeze()(guard(x), each(guard, state), lengths), expected)
-            assert_same_bits(layer(guard(x.T).T, each(guard, state), lengths), expected)
-            for out in (guard(np.zeros_like(expected[0])), guard(np.zeros_like(expected[0]).T).T):
-                assert_same_bits(layer(guard(x), state, lengths, out=out, out_req="add")[0], expected[0] + 0)
+            with weights_read("packed"):
+                assert_same_bits(layer(guard(x.T).T, each(guard, state), lengths), expected)
+                for out in (guard(np.zeros_like(expected[0])), guard(np.zeros_like(expected[0]).T).T):
+                    assert_same_bits(layer(guard(x), state, lengths, out=out, out_req="add")[0], expected[0] + 0)
 
 
 @pytest.mark.parametrize("cell", CELLS)

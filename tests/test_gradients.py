@@ -21,6 +21,7 @@ from support import (
     forced_plan,
     plans,
     torch_gradients,
+    weights_read,
 )
 
 import fusedrnn
@@ -128,10 +129,11 @@ def test_every_route_gives_the_same_bits(case):
     """Forward is inference with a tape, and backward does not spoil the tape. Recomputed gates are the same gates,
     though on larger problems they are summed in other chunks."""
     layer, arguments, arriving = case.layer(), case.inputs(), case.arriving()
-    *results, tape = layer.forward(*arguments)
-    assert_same_bits(results, layer(*arguments))
+    assert_same_bits(case.layer().forward(*arguments)[:2], case.layer()(*arguments))
+    with weights_read("packed"):
+        tape, lean_tape = (layer.forward(*arguments, recompute=recompute)[2] for recompute in (False, True))
     expected = arrays_of(layer.backward(tape, *arriving))
-    for recorded in (tape, layer.forward(*arguments, recompute=True)[2]):
+    for recorded in (tape, lean_tape):
         assert_same_bits(arrays_of(layer.backward(recorded, *arriving)), expected)
         grads, deltas = layer.backward_data(recorded, *arriving)
         assert grads.params == {}

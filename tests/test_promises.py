@@ -101,7 +101,7 @@ def test_no_split_of_the_work_changes_a_bit(case, plan):
 
 def test_a_sequence_has_the_same_bits_in_any_batch():
     case = Case("lstm", batch=23, width=200, hidden=150, stateful=False)
-    layer, (x, _, _) = case.layer(), case.inputs()
+    layer, (x, _, _) = case.layer().freeze(), case.inputs()
     y = layer(x)[0]
     for rows in (slice(5, 6), slice(3, 5), slice(9, 20)):
         assert_same_bits(layer(x[:, rows])[0], y[:, rows])

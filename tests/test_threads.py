@@ -5,13 +5,17 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
-from support import Case, assert_same_bits, forced_plan, linux_only, run_python, two_cpus
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Case, arrays_of, assert_same_bits, cases, forced_plan, linux_only, plans, run_python, two_cpus
 
 import fusedrnn
 from fusedrnn.kernels import job, team
+from fusedrnn.kernels.race import Race
 from fusedrnn.runtime import system
 
 pytestmark = linux_only
@@ -159,12 +163,36 @@ def test_one_thread_finishes_when_no_helper_turns_up(monkeypatch):
         assert_same_bits(case.layer()(*case.inputs()), expected)
 
 
+@given(cases(layers=st.just(2)), plans)
+@settings(max_examples=15)
+def test_a_job_run_alone_gives_the_same_bits(case, plan):
+    def results():
+        layer = case.layer()
+        with forced_plan(**plan):
+            *outputs, tape = layer.forward(*case.inputs())
+            return outputs, layer(*case.inputs()), arrays_of(layer.backward(tape, *case.arriving()))
+
+    expected = results()
+    with mock.patch.object(job, "team_for", return_value=team.Team()):  # which has no workers
+        assert_same_bits(results(), expected)
+
+
+def test_the_race_follows_the_faster_way_and_spends_little_on_trials():
+    race = Race()
+    for seconds in ({False: 1, True: 1.3}, {False: 2, True: 1.3}, {False: 1, True: 3}):
+        spent = []
+        for _ in range(4000):
+            spent.append(seconds[race.alone])
+            race.record(spent[-1])
+        assert np.mean(spent[1000:]) < 1.015 * min(seconds.values())
+
+
 def _run_slow_items(phases, helper_seconds):
     """Runs two items in each phase, and returns how many of them a helper did."""
     caller, log = threading.get_ident(), []
 
-    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
-    def task(_arguments, _arrays, phase, _end, item, _workspace):
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)
+    def task(_arguments, _arrays, phase, _end, item, _items, _workspace):
         helping = threading.get_ident() != caller
         time.sleep(helper_seconds if helping else 0.002)
         log.append((phase, item, helping))

@@ -1,12 +1,13 @@
 """The generated kernels."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Destination, Lengths, Recording, Requests, Stack
+from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack
 from fusedrnn.cells import EQUATIONS
 from fusedrnn.cells.tracing import trace
 from fusedrnn.jit.targets import host_target
@@ -14,7 +15,7 @@ from fusedrnn.kernels.backward_pass import BackwardCall, BackwardPass, Part
 from fusedrnn.kernels.checksum import Checksum
 from fusedrnn.kernels.forward_pass import ForwardCall, forward_job
 from fusedrnn.kernels.job import Job
-from fusedrnn.kernels.layout import Layout, Training
+from fusedrnn.kernels.layout import Form, Layout, Training
 from fusedrnn.kernels.network import Network, Snapshot, take_snapshot
 from fusedrnn.kernels.packing import ABSENT
 from fusedrnn.kernels.planner import Machine
@@ -22,7 +23,6 @@ from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.transfer import ADD, WRITE
 from fusedrnn.runtime import system
 from fusedrnn.runtime.memory import Lease
-from fusedrnn.runtime.threads import get_num_threads
 
 _JOBS_KEPT = 512  # of each kind, for each engine; a few kilobytes each
 _UNUSED = np.zeros(1, np.int64)
@@ -36,7 +36,7 @@ class _Tape(NamedTuple):
 
 
 class NativeEngine:
-    def __init__(self, stack: Stack, parameters: Mapping[str, Array], frozen: bool) -> None:
+    def __init__(self, stack: Stack, frozen: Context | None = None) -> None:
         listed = list(stack.parameters())
         network = Network(
             trace(EQUATIONS[stack.cell]),
@@ -49,25 +49,32 @@ class NativeEngine:
             tuple((parameter.kind, parameter.layer, parameter.direction) for parameter in listed),
         )
         self._names = [parameter.name for parameter in listed]
-        arrays = tuple(parameters[name] for name in self._names)
-        snapshot = take_snapshot(network, arrays, get_num_threads()) if frozen else None
+        snapshot = take_snapshot(network, *frozen) if frozen else None
         self._snapshot: Array = snapshot.memory if snapshot else _UNUSED
-        self._parameters = () if snapshot else arrays
         self._no_states = (_UNUSED,) * len(stack.state_widths)
         self._forward = lru_cache(_JOBS_KEPT)(partial(_plan_forward, network, snapshot))
         self._backward = lru_cache(_JOBS_KEPT)(BackwardPass)
-        self._checksum = lru_cache(8)(partial(Checksum, [array.nbytes for array in arrays]))
+        sizes = [math.prod(parameter.shape) * network.format.scalar.size for parameter in listed]
+        self._checksum = lru_cache(8)(partial(Checksum, sizes))
 
     def infer(
-        self, x: Array, initial: Sequence[Array], lengths: Lengths | None, y: Array, final: Sequence[Array], add: bool
+        self,
+        context: Context,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        y: Array,
+        final: Sequence[Array],
+        add: bool,
     ) -> None:
-        ragged = lengths is not None
-        layout, job = self._forward(x.shape, ragged, get_num_threads(), None, x.strides, y.strides, bool(initial), add)
+        parameters, threads = context
+        layout, job = self._forward(_extent(x, lengths), threads, None, x.strides, y.strides, bool(initial), add)
         table = _UNUSED if lengths is None else layout.table(lengths)
-        job.run(self._snapshot, table, _UNUSED, x, y, *final, *(initial or self._no_states), *self._parameters)
+        job.run(self._snapshot, table, _UNUSED, x, y, *final, *(initial or self._no_states), *parameters)
 
     def forward(
         self,
+        context: Context,
         x: Array,
         initial: Sequence[Array],
         lengths: Lengths | None,
@@ -75,30 +82,33 @@ class NativeEngine:
         final: Sequence[Array],
         how: Recording,
     ) -> _Tape:
-        ragged, training = lengths is not None, Training(how.dropout, how.recompute)
-        layout, job = self._forward(
-            x.shape, ragged, get_num_threads(), training, x.strides, y.strides, bool(initial), False
-        )
+        (parameters, threads), training = context, Training(how.dropout, how.recompute)
+        layout, job = self._forward(_extent(x, lengths), threads, training, x.strides, y.strides, bool(initial), False)
         table = _UNUSED if lengths is None else layout.table(lengths)
         tape = _Tape(layout, Lease(layout.tape.size), table, np.array([how.seed], np.uint64))
-        job.run(tape.lease.memory, table, tape.seed, x, y, *final, *(initial or self._no_states), *self._parameters)
+        job.run(tape.lease.memory, table, tape.seed, x, y, *final, *(initial or self._no_states), *parameters)
         return tape
 
-    def backward(self, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> None:
-        self._run_backward("all", tape, dy, dfinal, requests)
+    def backward(
+        self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> None:
+        self._run_backward("all", context, tape, dy, dfinal, requests)
 
-    def backward_data(self, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> Lease | None:
-        return self._run_backward("data", tape, dy, dfinal, requests)
+    def backward_data(
+        self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> Lease | None:
+        return self._run_backward("data", context, tape, dy, dfinal, requests)
 
-    def backward_weights(self, tape: _Tape, deltas: Lease, requests: Requests) -> None:
-        self._run_backward("weights", tape, None, (), requests, deltas)
+    def backward_weights(self, context: Context, tape: _Tape, deltas: Lease, requests: Requests) -> None:
+        self._run_backward("weights", context, tape, None, (), requests, deltas)
 
-    def fingerprint(self) -> bytes:
-        return self._checksum(get_num_threads())(self._parameters)
+    def fingerprint(self, context: Context) -> bytes:
+        return self._checksum(context.threads)(context.parameters)
 
     def _run_backward(
         self,
         part: Part,
+        context: Context,
         tape: _Tape,
         dy: Array | None,
         dfinal: Sequence[Array],
@@ -109,7 +119,7 @@ class NativeEngine:
         dx = wanted.x.array if wanted.x else _UNUSED
         dy_strides, modes = None if dy is None else dy.strides, tuple(map(_mode, gradients))
         call = BackwardCall(
-            part, dy_strides, bool(dfinal), dx.strides, _mode(wanted.x), bool(wanted.state), modes, get_num_threads()
+            part, dy_strides, bool(dfinal), dx.strides, _mode(wanted.x), bool(wanted.state), modes, context.threads
         )
         backward = self._backward(tape.layout, call)
         if part == "data":
@@ -119,10 +129,17 @@ class NativeEngine:
             *(wanted.state or self._no_states),
             *(dfinal or self._no_states),
             deltas.memory if deltas else _UNUSED,
-            *self._parameters,
+            *context.parameters,
             *(gradient.array if gradient else _UNUSED for gradient in gradients),
         )
         return deltas
+
+
+def _extent(x: Array, lengths: Lengths | None) -> tuple[int, int, Form]:
+    if x.ndim == 2 and lengths is not None:
+        return int(lengths[0]), len(lengths), "packed"
+    steps, batch, _ = x.shape
+    return steps, batch, "full" if lengths is None else "padded"
 
 
 def _mode(destination: Destination | None) -> int:
@@ -132,11 +149,10 @@ def _mode(destination: Destination | None) -> int:
 def _plan_forward(
     network: Network,
     snapshot: Snapshot | None,
-    shape: tuple[int, ...],
-    ragged: bool,
+    extent: tuple[int, int, Form],
     threads: int,
     training: Training | None,
     *call: Any,
 ) -> tuple[Layout, Job]:
-    layout = Layout(network, shape[0], shape[1], ragged, Machine(threads, system.l2_bytes()), training)
+    layout = Layout(network, *extent, Machine(threads, system.l2_bytes()), training)
     return layout, forward_job(layout, snapshot, ForwardCall(*call))

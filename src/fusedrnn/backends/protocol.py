@@ -74,21 +74,37 @@ class Requests(NamedTuple):
     parameters: Mapping[str, Destination]  # C-contiguous
 
 
+class Context(NamedTuple):
+    """What every call is given afresh."""
+
+    parameters: Sequence[Array]  # C-contiguous, in the order of `Stack.parameters`; none for a frozen engine
+    threads: int  # the most that it may use
+
+
 class Engine(Protocol):
-    """A stack bound to its parameters.
+    """The arithmetic of one stack.
 
     `x` is (T, N, I) and `y` is (T, N, D * output_size), with any strides and with T and N at least 1. States are
-    C-contiguous, (L * D, N, width), and an empty list of them stands for zeros. Lengths lie in 0..T. Gradients
-    are shaped likewise. A tape and deltas are the engine's own business, and no later call changes them.
+    C-contiguous, (L * D, N, width), and an empty list of them stands for zeros. Lengths lie in 0..T. If they are
+    in descending order, from T to at least 1, `x` and `y` may be *packed*: (tokens, width), by step and then by
+    row. Gradients are shaped likewise. A tape and deltas are the engine's own, and no later call changes them.
     """
 
     def infer(
-        self, x: Array, initial: Sequence[Array], lengths: Lengths | None, y: Array, final: Sequence[Array], add: bool
+        self,
+        context: Context,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        y: Array,
+        final: Sequence[Array],
+        add: bool,
     ) -> None:
         """Write the output to `y`, or add it, and write the last states to `final`."""
 
     def forward(
         self,
+        context: Context,
         x: Array,
         initial: Sequence[Array],
         lengths: Lengths | None,
@@ -98,19 +114,23 @@ class Engine(Protocol):
     ) -> Any:
         """Write `y` and `final`, and return a tape."""
 
-    def backward(self, tape: Any, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> None:
+    def backward(
+        self, context: Context, tape: Any, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> None:
         """At least one gradient is wanted."""
 
-    def backward_data(self, tape: Any, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> Any:
+    def backward_data(
+        self, context: Context, tape: Any, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> Any:
         """No parameter's gradient is wanted. Returns the deltas: the gradients of every gate."""
 
-    def backward_weights(self, tape: Any, deltas: Any, requests: Requests) -> None:
+    def backward_weights(self, context: Context, tape: Any, deltas: Any, requests: Requests) -> None:
         """Only parameters' gradients are wanted, and at least one."""
 
-    def fingerprint(self) -> bytes:
-        """A checksum of the parameters as they are now."""
+    def fingerprint(self, context: Context) -> bytes:
+        """A checksum of the parameters."""
 
 
 class Backend(Protocol):
-    def __call__(self, stack: Stack, parameters: Mapping[str, Array], frozen: bool) -> Engine:
-        """Parameters are C-contiguous. A frozen engine copies them now; a live one reads them at every call."""
+    def __call__(self, stack: Stack, frozen: Context | None = None) -> Engine:
+        """A frozen engine copies the parameters now, and only infers."""

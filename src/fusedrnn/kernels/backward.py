@@ -65,7 +65,7 @@ class Backward(Record):
     dx = Nested(Array)  # of width 0 if it is not wanted
     dx_mode = Int()
     clear_padding = Flag()
-    dx_column_parts = Int()  # a divisor of the items
+    dx_column_parts = Int()  # a divisor of the items, if there are several
     dropout = Nested(Dropout)
     recompute = Flag()
     chunks_in_a_sum = Int()
@@ -260,9 +260,9 @@ class _BackwardLoop(TimeLoop):
     def _input_gradient(self, chunk: Chunk) -> None:
         """Here the items are a grid over the chunk's steps and rows, and over the input's columns."""
         code, args, format, operation = self.code, self.args, self.format, self.operations[0]
-        parts, count = args.dx_column_parts, self.rows.count
+        parts, count = args.dx_column_parts.at_most(self.items), self.rows.count
         strips = self.all_strips(args.dx.width).part(self.item % parts, parts)
-        places = self.places_of(chunk).part(self.item // parts, self.schedule.items // parts)
+        places = self.places_of(chunk).part(self.item // parts, self.items // parts)
 
         def token_at(place: Value) -> Value:
             tokens = self.rows.tokens_at(place // count)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from fusedrnn.cells.derivative import derive
-from fusedrnn.jit.records import Address, Words
+from fusedrnn.jit.records import Words
 from fusedrnn.kernels.backward import (
     BACKWARD_PHASES,
     RECOMPUTED_STRIPS,
@@ -95,8 +95,11 @@ class BackwardPass:
         layout, call, network = self._layout, self._call, self._network
         if not self._recurs:
             return [layout.nothing] * (network.layers + 1)
-        dx = View(Address(X_SLOT), call.dx_strides, network.input_size) if call.dx_mode != ABSENT else layout.nothing
-        dy = View(Address(Y_SLOT), call.dy_strides, network.input_width(1)) if call.dy_strides else layout.nothing
+        dx = dy = layout.nothing
+        if call.dx_mode != ABSENT:
+            dx = layout.callers_sequence(X_SLOT, call.dx_strides, network.input_size)
+        if call.dy_strides:
+            dy = layout.callers_sequence(Y_SLOT, call.dy_strides, network.input_width(1))
         sequences = [dx, *layout.between_layers(self._scratch), dy]
         for layer in range(1, network.layers):
             if not any(
@@ -114,6 +117,8 @@ class BackwardPass:
         first_mode = self._call.dx_mode if layer == 0 else WRITE
         # Directions that run side by side cannot both add to dx, so the second has an array of its own.
         apart = self._layout.sequence(self._scratch, dx.width) if together and dx.width else None
+        if apart and dx.first_rows:
+            apart = apart._replace(first_rows=dx.first_rows)
         outputs = [(dx, first_mode), (apart, WRITE) if apart else (dx, ADD)]
 
         waves: list[list[Chain]] = []
@@ -209,7 +214,7 @@ class BackwardPass:
             dy=dy.words(),
             dx=dx.words(),
             dx_mode=dx_mode,
-            clear_padding=layout.ragged and dx_mode == WRITE,
+            clear_padding=layout.form != "full" and dx_mode == WRITE and not dx.first_rows,
             dx_column_parts=column_parts(format, layout.machine, layout.works[lane.layer], plan),
             dropout=layout.dropout(lane.layer),
             recompute=self._recomputes,
@@ -235,8 +240,6 @@ class BackwardPass:
         steps, batch, format = self._layout.steps, self._layout.batch, self._format
         cycles = steps * batch * source.width
         items, shares = even_items(cycles, steps * batch, self._threads)
-        arguments = Addition.pack(
-            source=source.words(), destination=destination.words(), steps=steps, batch=batch, items=items
-        )
+        arguments = Addition.pack(source=source.words(), destination=destination.words(), steps=steps, batch=batch)
         task = training_unit(format).address(addition_task(format).name)
         return Chain(task, arguments, cycles, items=items, shares=shares)

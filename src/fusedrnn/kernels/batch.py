@@ -59,6 +59,13 @@ def define_token_count(module: Module) -> None:
         code.leave(tokens.value)
 
 
+def first_rows(lengths: NDArray[np.int64], steps: int) -> NDArray[np.int64]:
+    """Of each step in a packed array, followed by the number of its rows."""
+    running = len(lengths) - np.bincount(lengths, minlength=steps + 1).cumsum()
+    rows: NDArray[np.int64] = running.cumsum() - running
+    return rows
+
+
 class Slicing:
     """A batch cut into slices that can run apart. Sorted rows are dealt out like cards, to even out the work."""
 

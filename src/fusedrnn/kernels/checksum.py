@@ -24,8 +24,8 @@ _BYTES_PER_CYCLE, _ITEM_BYTES = 8, 256 << 10
 class _Piece(Record):
     source = Pointer()
     size = Int()  # in bytes, a multiple of 4
-    items = Int()
-    sums = Pointer()  # a vector for each item
+    parts = Int()
+    sums = Pointer()  # a vector for each part
 
 
 class Checksum:
@@ -37,7 +37,7 @@ class Checksum:
         wave, self._size = [], 0
         for slot, size in enumerate(sizes, FIRST_SLOT + 1):
             items = 1 + size // _ITEM_BYTES
-            arguments = _Piece.pack(source=Address(slot), size=size, items=items, sums=Address(FIRST_SLOT, self._size))
+            arguments = _Piece.pack(source=Address(slot), size=size, parts=items, sums=Address(FIRST_SLOT, self._size))
             wave.append(Chain(task, arguments, size / _BYTES_PER_CYCLE, items=items, shares=min(items, threads)))
             self._size += items * _VECTOR.size
         self._job = Job([wave], threads, Scratch())
@@ -56,11 +56,13 @@ def _absorb(total: Value, words: Value) -> Value:
 
 def _define(module: Module) -> None:
     with module.function(_TASK) as code:
-        address, arrays, _, _, item, _ = code.arguments
-        piece, total = _Piece(code, address, arrays), code.variable(0, _VECTOR)
+        address, arrays, _, _, item, items, _ = code.arguments
+        piece, zero = _Piece(code, address, arrays), code.constant(0)
         source, whole = piece.source, piece.size // _VECTOR.size
-        for index in code.range(*Span(code.constant(0), whole).part(item, piece.items)):
-            total.value = _absorb(total.value, code.load(_VECTOR, source + index * _VECTOR.size))
         tail = code.first_lanes(piece.size % _VECTOR.size // INT32.size, _VECTOR.lanes)
-        last = code.load(_VECTOR, source + whole * _VECTOR.size, tail)
-        code.store(_absorb(total.value, last), piece.sums + item * _VECTOR.size)
+        for part in code.range(*Span(zero, piece.parts).part(item, items)):
+            total = code.variable(0, _VECTOR)
+            for index in code.range(*Span(zero, whole).part(part, piece.parts)):
+                total.value = _absorb(total.value, code.load(_VECTOR, source + index * _VECTOR.size))
+            last = code.load(_VECTOR, source + whole * _VECTOR.size, tail)
+            code.store(_absorb(total.value, last), piece.sums + part * _VECTOR.size)

@@ -24,8 +24,9 @@ from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.dropout import Dropout, drop
+from fusedrnn.kernels.in_place import InPlace
 from fusedrnn.kernels.pointwise import Pointwise
-from fusedrnn.kernels.product import product_unit
+from fusedrnn.kernels.product import Sweep, product_unit
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
@@ -39,8 +40,15 @@ FORWARD_PHASES = ChunkPhases(opening=2, closing=0)
 class Operation(Record):
     """One of the cell's products."""
 
-    weights = Nested(Weights)
+    weights = Nested(Weights)  # only its sizes, if they are read in place
+    in_place = Nested(InPlace)
     prefetch = Flag()
+
+    def apply(self, format: Format, result: Strips, operand: Strips, rows: Value, strips: Span, sweep: Sweep) -> None:
+        with self.code.when(self.in_place.present):
+            self.in_place.apply(format, result, operand, rows, strips, sweep.backwards)
+        with self.code.when(~self.in_place.present):
+            self.weights.apply(format, result, operand, rows, strips, sweep)
 
 
 class State(Record):
@@ -117,7 +125,7 @@ class _ForwardLoop(TimeLoop):
     def _gather_input(self, chunk: Chunk) -> None:
         """Here an item is a run of steps and rows. Those that are padding have their output cleared."""
         code, args, format = self.code, self.args, self.format
-        for time, token, running, padding in self.runs_in(self.places_of(chunk).part(self.item, self.schedule.items)):
+        for time, token, running, padding in self.runs_in(self.places_of(chunk).part(self.item, self.items)):
             packed = self.at_token(args.packed_x, token, chunk)
             region = self.region(args.x, time, running, self.all_strips(args.x.width))
             gather(code, format, region, packed)
@@ -131,7 +139,7 @@ class _ForwardLoop(TimeLoop):
         x, gates = (self.at_token(b, chunk.tokens.begin, chunk) for b in (self.args.packed_x, self.args.input_gates))
         strips = self.own[0].times(len(self.cell.input_product.gates))
         sweep = self.sweep(phase, operation.prefetch)
-        operation.weights.apply(self.format, gates.from_strip(strips.begin), x, chunk.tokens.length, strips, sweep)
+        operation.apply(self.format, gates.from_strip(strips.begin), x, chunk.tokens.length, strips, sweep)
 
     def run_stage(self, number: int, step: Value, chunk: Chunk, phase: Value) -> None:
         args, cell, stage = self.args, self.cell, self.cell.stages[number]
@@ -153,7 +161,7 @@ class _ForwardLoop(TimeLoop):
         for block in self.blocks(self.own[number], phase):
             strips, sweep = block.times(len(stage.product.gates)), self.sweep(phase, operation.prefetch)
             operand = values[stage.product.operand]
-            operation.weights.apply(self.format, self.workspace, operand, tokens.length, strips, sweep)
+            operation.apply(self.format, self.workspace, operand, tokens.length, strips, sweep)
 
             equations = Pointwise(self.code, self.format, f"stage{number}")
             equations.provide(stage.product.results, self.workspace.from_strip(-strips.begin))

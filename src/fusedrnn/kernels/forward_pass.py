@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedrnn.jit.records import Address, Words
+from fusedrnn.jit.records import Words
 from fusedrnn.kernels.forward import FORWARD_PHASES, Forward, Operation, State, forward_unit
+from fusedrnn.kernels.in_place import InPlace
 from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
-from fusedrnn.kernels.network import Snapshot
-from fusedrnn.kernels.planner import threads_worth_waking
+from fusedrnn.kernels.network import Matrix, Snapshot
+from fusedrnn.kernels.planner import packing_pays, threads_worth_waking
 from fusedrnn.kernels.transfer import ADD, WRITE, View
 from fusedrnn.runtime import debug
 
@@ -26,11 +27,12 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
     """It takes: the snapshot or tape, the table, the seed, x, y, the final states, the initial states, and without
     a snapshot the parameters. Any array can stand in for one that is not used."""
     network, scratch = layout.network, Scratch()
+    packs = [not snapshot and packing_pays(layout.format, work) for work in layout.works]
     threads = max(plan.threads for plan in layout.plans)
-    if not snapshot:
+    if any(packs):
         threads = max(threads, threads_worth_waking(network.packing_cycles(0), layout.machine.threads))
-    x = View(Address(X_SLOT), call.x_strides, network.input_size)
-    y = View(Address(Y_SLOT), call.y_strides, network.input_width(1))
+    x = layout.callers_sequence(X_SLOT, call.x_strides, network.input_size)
+    y = layout.callers_sequence(Y_SLOT, call.y_strides, network.input_width(1))
     sequences = [x, *layout.between_layers(scratch), y]
     parameters, layer_floor = network.parameter_slots(layout.first_free_slot), scratch.top
 
@@ -38,24 +40,38 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
     for layer, plan in enumerate(layout.plans):
         debug.log(f"{network.cell.name} layer {layer}, T={layout.steps} N={layout.batch}, forward: {plan}")
         scratch.rewind(layer_floor)
-        if snapshot:
-            placed = snapshot.layers[layer]
-        else:
+        placed = snapshot.layers[layer] if snapshot else None
+        if packs[layer]:
             placed = network.place_weights(layer, scratch, SCRATCH_SLOT)
             waves.append(network.packing_wave(layer, parameters, placed, threads))
         direction_floor = scratch.top
-        for direction, weights in enumerate(placed):
+        for direction in range(network.directions):
             if not (direction and plan.split.together):
                 scratch.rewind(direction_floor)
                 waves.append([])
+            operations = [
+                Operation.pack(
+                    weights=placed[direction][index] if placed else shape.unplaced(),
+                    in_place=InPlace.blank()
+                    if placed
+                    else network.in_place(Matrix(layer, direction, index), parameters),
+                    prefetch=plan.prefetch[index],
+                )
+                for index, shape in enumerate(layout.works[layer].weights)
+            ]
             waves[-1] += (
-                _chain(layout, call, scratch, lane, weights, sequences) for lane in layout.lanes(layer, direction)
+                _chain(layout, call, scratch, lane, operations, sequences) for lane in layout.lanes(layer, direction)
             )
     return Job(waves, threads, scratch, layout.workspace_bytes(layout.plans, len(network.cell.input_product.gates)))
 
 
 def _chain(
-    layout: Layout, call: ForwardCall, scratch: Scratch, lane: Lane, weights: Sequence[Words], sequences: Sequence[View]
+    layout: Layout,
+    call: ForwardCall,
+    scratch: Scratch,
+    lane: Lane,
+    operations: Sequence[Words],
+    sequences: Sequence[View],
 ) -> Chain:
     network, format, cell, plan = layout.network, layout.format, layout.network.cell, layout.plans[lane.layer]
     rows, on_top = layout.rows(lane), lane.layer == network.layers - 1
@@ -74,11 +90,11 @@ def _chain(
         x=sequences[lane.layer].words(),
         y=sequences[lane.layer + 1].columns(lane.direction * network.output_size, network.output_size).words(),
         y_mode=ADD if on_top and call.add else WRITE,
-        clear_padding=on_top and layout.ragged and not call.add,
+        clear_padding=on_top and layout.form == "padded" and not call.add,
         dropout=layout.dropout(lane.layer),
         packed_x=layout.packed_x(scratch, lane, plan),
         input_gates=layout.chunk_buffer(scratch, lane, plan, layout.works[lane.layer].weights[0].strips(format)),
-        operations=[Operation.pack(weights=w, prefetch=p) for w, p in zip(weights, plan.prefetch, strict=True)],
+        operations=operations,
         states=[state(index) for index in range(len(cell.states))],
         carried=[layout.buffer(scratch, rows, format.strips(network.hidden_size)) for _ in cell.carried],
         tape=layout.saved(scratch, lane, plan),

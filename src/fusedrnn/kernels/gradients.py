@@ -1,7 +1,7 @@
 """Small kernels around the backward pass's products."""
 
 from fusedrnn.jit.builder import Code, Module, Signature
-from fusedrnn.jit.records import Int, Nested, Record
+from fusedrnn.jit.records import WORD, Int, Nested, Record
 from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.strips import Format, Span, Strips, transposed
@@ -18,7 +18,6 @@ class Addition(Record):
     destination = Nested(Array)
     steps = Int()
     batch = Int()
-    items = Int()
 
 
 def addition_task(format: Format) -> Signature:
@@ -114,14 +113,17 @@ def _define_add_strips(module: Module, format: Format) -> None:
 def _define_addition(module: Module, format: Format) -> None:
     lanes, row_bytes = format.lanes, format.vector.size
     with module.function(addition_task(format)) as code:
-        address, arrays, _, _, item, workspace = code.arguments
+        address, arrays, _, _, item, items, workspace = code.arguments
         addition, zero = Addition(code, address, arrays), code.constant(0)
         buffer, strips = (
             Strips(workspace, code.constant(row_bytes)),
             Span(zero, addition.source.width.divided_up(lanes)),
         )
-        for place in code.range(*Span(zero, addition.steps * addition.batch).part(item, addition.items)):
-            step, row = place // addition.batch, place % addition.batch
+        batch, tokens = code.variable(addition.batch), code.variable(addition.steps * addition.batch)
+        with code.when(addition.source.packed):  # as if it were one step
+            batch.value = tokens.value = code.load(INT, addition.source.first_rows + addition.steps * WORD)
+        for place in code.range(*Span(zero, tokens.value).part(item, items)):
+            step, row = place // batch.value, place % batch.value
             region = Region(addition.source, step, code.constant(0, PTR), Span(row, row + 1), strips)
             gather(code, format, region, buffer)
             scatter(code, format, buffer, region._replace(array=addition.destination), ADD)

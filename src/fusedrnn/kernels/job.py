@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from fusedrnn.jit.records import Address, Words
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels import scheduler
+from fusedrnn.kernels.race import Race
 from fusedrnn.kernels.team import LAUNCH, TEAM_SLOT, team_for, team_unit
 from fusedrnn.runtime.memory import ALIGNMENT, Arena, return_scratch, take_scratch
 
@@ -19,6 +21,7 @@ SCRATCH_SLOT = 0
 FIRST_SLOT = TEAM_SLOT + 1  # of the arrays given to `Job.run`
 
 LEG_CYCLES = 4e8  # about 0.2 s
+_DOUBTFUL_CYCLES = 30_000  # if each thread has less to do between meetings, the helpers have to prove their worth
 
 
 class Chain(NamedTuple):
@@ -48,9 +51,9 @@ class _Piece(NamedTuple):
 
 
 @cache
-def _launcher() -> Callable[[int, tuple[Any, ...]], None]:
+def _launcher() -> Callable[[int, tuple[Any, ...], int], None]:
     address = team_unit(host_target()).address(LAUNCH.name)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(address)  # releases the GIL
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)(address)  # releases the GIL
 
 
 class Job:
@@ -68,11 +71,18 @@ class Job:
         self.scratch_bytes = scratch.size
         self._launch = _launcher()
 
+        cycles = sum(chain.cycles for wave in waves for chain in wave)
+        meetings = sum(max(chain.phases if chain.shares > 1 else 1 for chain in wave) for wave in waves)
+        self._race = Race() if threads > 1 and 0 < cycles < _DOUBTFUL_CYCLES * threads * meetings else None
+
     def run(self, *arrays: NDArray[Any]) -> None:
-        scratch = take_scratch(self.scratch_bytes)
-        slots = (scratch, team_for(self.threads).words, *arrays)
+        race, scratch = self._race, take_scratch(self.scratch_bytes)
+        threads, start = (1 if race.alone else self.threads, time.perf_counter()) if race else (self.threads, 0)
+        slots = (scratch, team_for(threads).words, *arrays)
         for leg in self._legs:
-            self._launch(leg, slots)
+            self._launch(leg, slots, threads)
+        if race:
+            race.record(time.perf_counter() - start)
         return_scratch(scratch)
 
     def _keep(self, words: Words) -> int:

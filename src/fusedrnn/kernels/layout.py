@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from fusedrnn.cells.derivative import derive
 from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD, Address, Words
-from fusedrnn.kernels.batch import Slicing
+from fusedrnn.kernels.batch import Slicing, first_rows
 from fusedrnn.kernels.dropout import dropout_words
 from fusedrnn.kernels.job import Chain, Scratch
 from fusedrnn.kernels.network import SNAPSHOT_SLOT, Network
@@ -24,6 +24,9 @@ from fusedrnn.runtime.memory import Arena
 # Both passes' arrays begin alike. Only a frozen layer has a snapshot, and only a live one has a tape.
 TAPE_SLOT = SNAPSHOT_SLOT
 TABLE_SLOT, SEED_SLOT, X_SLOT, Y_SLOT, STATE_SLOT = range(TAPE_SLOT + 1, TAPE_SLOT + 6)
+
+
+Form = Literal["full", "padded", "packed"]  # of the caller's sequences; the last two come with lengths
 
 
 class Training(NamedTuple):
@@ -41,9 +44,9 @@ class Lane(NamedTuple):
 
 class Layout:
     def __init__(
-        self, network: Network, steps: int, batch: int, ragged: bool, machine: Machine, training: Training | None
+        self, network: Network, steps: int, batch: int, form: Form, machine: Machine, training: Training | None
     ):
-        self.network, self.steps, self.batch, self.ragged = network, steps, batch, ragged
+        self.network, self.steps, self.batch, self.form, ragged = network, steps, batch, form, form != "full"
         self.format, self.machine, self.training = network.format, machine, training
         self.works = [
             Work(steps, batch, network.directions, network.weight_shapes(layer), training is not None, ragged)
@@ -62,6 +65,8 @@ class Layout:
     def table(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         """For TABLE_SLOT."""
         tables = [slicing.table(lengths) for slicing in self._slicings.values()]
+        if self.form == "packed":
+            tables.append(first_rows(lengths, self.steps))
         return tables[0] if len(tables) == 1 else np.concatenate(tables)
 
     def lanes(self, layer: int, direction: int) -> list[Lane]:
@@ -84,7 +89,6 @@ class Layout:
             step_phases=step_phases,
             reverse=reverse,
             rows=self._slicing(lane).rows(lane.slice),
-            items=plan.items,
             block=plan.block,
             workspace_stride=self.format.stride(self.rows(lane)),
         )
@@ -146,6 +150,12 @@ class Layout:
             kept = {node: strips for node, strips in kept.items() if node in derive(cell).checkpoints}
         kept[cell.input_product.operand] = self.format.strips(self.network.input_width(lane.layer))
         return {node: self.whole_buffer(self.tape, TAPE_SLOT, lane, strips) for node, strips in kept.items()}
+
+    def callers_sequence(self, slot: int, strides: tuple[int, ...], width: int) -> View:
+        if self.form != "packed":
+            return View(Address(slot), strides, width)
+        table = Address(TABLE_SLOT, len(self._slicings) * 2 * self.batch * WORD)
+        return View(Address(slot), (0, *strides), width, table)
 
     def sequence(self, scratch: Scratch, width: int) -> View:
         """A (T, N, width) array in scratch memory."""

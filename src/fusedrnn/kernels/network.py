@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fusedrnn.cells.tracing import Cell
 from fusedrnn.jit.records import Address, Words
+from fusedrnn.kernels.in_place import InPlace
 from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.packing import ABSENT, PACK, Packing, packing_task
 from fusedrnn.kernels.planner import even_items, threads_worth_waking
@@ -72,6 +73,18 @@ class Network(NamedTuple):
         shapes = self.weight_shapes(layer)
         return [[shape.place(self.format, arena, slot) for shape in shapes] for _ in range(self.directions)]
 
+    def in_place(self, matrix: Matrix, slots: Slots) -> Words:
+        (weight, _), (bias, bias_mode) = self._locate(matrix, slots)
+        shape = self.weight_shapes(matrix.layer)[matrix.product]
+        return InPlace.pack(present=True, weight=weight, bias=bias, has_bias=bias_mode != ABSENT, **shape._asdict())
+
+    def _locate(self, matrix: Matrix, slots: Slots) -> list[tuple[Address, int]]:
+        """Where the product's gates begin in its weight and in its bias, each with its mode."""
+        shape = self.weight_shapes(matrix.layer)[matrix.product]
+        skipped_bytes = self.cell.products[matrix.product].gates.start * shape.units * self.format.scalar.size
+        (weight, weight_mode), (bias, bias_mode) = (slots.get(key, (0, ABSENT)) for key in self.keys(matrix))
+        return [(Address(weight, skipped_bytes * shape.depth), weight_mode), (Address(bias, skipped_bytes), bias_mode)]
+
     def packing_cycles(self, layer: int) -> float:
         packed_bytes = sum(shape.packed_bytes(self.format) for shape in self.weight_shapes(layer))
         return self.directions * packed_bytes / _PACKED_BYTES_PER_CYCLE
@@ -87,15 +100,13 @@ class Network(NamedTuple):
         format, shape = self.format, self.weight_shapes(matrix.layer)[matrix.product]
         cycles = len(packed) * shape.packed_bytes(format) / _PACKED_BYTES_PER_CYCLE
         items, shares = even_items(cycles, format.strips(shape.units), threads)
-        (weight, weight_mode), (bias, bias_mode) = (slots.get(key, (0, ABSENT)) for key in self.keys(matrix))
-        skipped_bytes = self.cell.products[matrix.product].gates.start * shape.units * format.scalar.size
+        (weight, weight_mode), (bias, bias_mode) = self._locate(matrix, slots)
         arguments = Packing.pack(
-            weight=Address(weight, skipped_bytes * shape.depth),
+            weight=weight,
             weight_mode=weight_mode,
-            bias=Address(bias, skipped_bytes),
+            bias=bias,
             bias_mode=bias_mode,
             **shape._asdict(),
-            items=items,
             count=len(packed),
             packed=packed,
         )

@@ -29,7 +29,6 @@ class Packing(Record):
     gates = Int()
     units = Int()
     depth = Int()
-    items = Int()
     count = Int()
     packed = Many(Weights)  # one; or to unpack, partial sums of the gradients, which are added in order
 
@@ -94,10 +93,10 @@ class _Band(NamedTuple):
 @contextmanager
 def _for_each_band(module: Module, format: Format, name: str) -> Iterator[_Band]:
     with module.function(packing_task(name, format)) as code:
-        address, arrays, _, _, item, _ = code.arguments
+        address, arrays, _, _, item, items, _ = code.arguments
         packing, lanes, spare = Packing(code, address, arrays), format.lanes, code.stack(format.vector, format.lanes)
         gates, units = packing.gates, packing.units
-        for unit_strip in code.range(*Span(code.constant(0), units.divided_up(lanes)).part(item, packing.items)):
+        for unit_strip in code.range(*Span(code.constant(0), units.divided_up(lanes)).part(item, items)):
             for gate in code.walk(0, gates, 1):
                 unit = unit_strip * lanes
                 yield _Band(code, format, packing, unit_strip * gates + gate, gate * units + unit, units - unit, spare)

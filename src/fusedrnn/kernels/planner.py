@@ -17,6 +17,7 @@ _L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 32, 8
 _L2_USABLE = 0.8
 _EQUATION_CYCLES = 16  # for a vector of one gate
 _PHASE_CYCLES = 150
+_PACKING_CYCLES, _IN_PLACE_CYCLES, _SUM_ACROSS_CYCLES = 5, 0.2, 2  # for a vector of weights; the last, for a lane
 _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
 _EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
 _WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
@@ -114,6 +115,13 @@ def column_parts(format: Format, machine: Machine, work: Work, backward: Plan) -
     fitting = max(_SMALL_CHUNK, machine.l2_bytes // (2 * shape.strips(format) * format.vector.size))
     most = min(backward.items / math.ceil(tokens / fitting), format.strips(shape.depth) / 3)
     return max(parts for parts in range(1, max(1, int(most)) + 1) if backward.items % parts == 0)
+
+
+def packing_pays(format: Format, work: Work) -> bool:
+    """For each vector of gates and each token, reading weights in place costs a sum across lanes and slower loads."""
+    depth = min(shape.depth for shape in work.weights)
+    excess = _IN_PLACE_CYCLES * depth + _SUM_ACROSS_CYCLES * format.lanes
+    return work.steps * work.batch * excess > _PACKING_CYCLES * depth
 
 
 def even_items(cycles: float, pieces: int, threads: int) -> tuple[int, int]:

@@ -6,24 +6,25 @@ a set of independent *items*. Items are dealt into *shares*, one for each thread
 
 A thread claims the items of its own share, whose weights are in its cache, and then any that are still free. So
 it only ever waits for work that a running thread has begun, and one thread alone finishes everything. An item's
-result does not depend on who computes it.
+result does not depend on who computes it, nor on how many items there are: a thread that knows that it is alone
+runs each chain as one.
 """
 
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.processor import denormals_flushed, pause
 from fusedrnn.jit.records import Int, Many, Pointer, RawPointer, Record
-from fusedrnn.jit.values import INT, PTR, Value
+from fusedrnn.jit.values import BOOL, INT, PTR, Value
 from fusedrnn.runtime.memory import ALIGNMENT
 
-# The chain's arguments, the call's arrays, first and last phase (exclusive), item, the thread's own workspace
-TASK = Signature("task", (PTR, PTR, INT, INT, INT, PTR))
-# The leg, the call's arrays, the thread's number, its team
-WORK = Signature("work", (PTR, PTR, INT, PTR))
+# The chain's arguments, the call's arrays, first and last phase (exclusive), item, items, the thread's own workspace
+TASK = Signature("task", (PTR, PTR, INT, INT, INT, INT, PTR))
+# The leg, the call's arrays, the thread's number, its team, whether no other thread can come
+WORK = Signature("work", (PTR, PTR, INT, PTR, BOOL))
 # A counter, the value to wait for, the thread's number, its team. Defined with the team, as is the next.
 WAIT = Signature("wait", (PTR, INT, INT, PTR))
 DISMISSED = Signature("dismissed", (INT, PTR), INT)
 
-_TAKE_PART = Signature("take_part", (PTR, PTR, INT, PTR, PTR))
+_TAKE_PART = Signature("take_part", (PTR, PTR, INT, PTR, PTR, BOOL))
 _LINGERING_SPINS = 24
 
 
@@ -82,7 +83,7 @@ def _linger(code: Code, done: Value, goal: Value) -> None:
 
 def define_scheduler(module: Module) -> None:
     with module.function(WORK) as code, denormals_flushed(code):
-        address, arrays, thread, team = code.arguments
+        address, arrays, thread, team, solo = code.arguments
         leg = Leg(code, address, arrays)
         workspace = leg.workspaces + thread * leg.workspace_bytes
         for number in code.walk(0, leg.wave_count, 1):
@@ -90,26 +91,26 @@ def define_scheduler(module: Module) -> None:
             home = thread * wave.chains // leg.threads
             for turn in code.walk(0, wave.chains, 1):
                 chain = leg.chains[wave.first_chain + (home + turn) % wave.chains]
-                code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace)
+                code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace, solo)
             with code.when(number + 1 < leg.wave_count):
                 for index in code.walk(wave.first_chain, wave.first_chain + wave.chains, 1):
                     chain = leg.chains[index]
                     code.call(WAIT, chain.counters, chain.total, thread, team)
 
     with module.function(_TAKE_PART) as code:
-        address, arrays, thread, team, workspace = code.arguments
+        address, arrays, thread, team, workspace, solo = code.arguments
         chain = Chain(code, address, arrays)
         done, items, shares = chain.counters, chain.items, chain.shares
 
-        def run(begin: Value, end: Value, item: Value | int) -> None:
-            code.call(TASK, chain.arguments, arrays, begin, end, item, workspace, at=chain.task)
+        def run(begin: Value, end: Value, item: Value | int, items: Value | int) -> None:
+            code.call(TASK, chain.arguments, arrays, begin, end, item, items, workspace, at=chain.task)
 
-        with code.when(items.equals(1)):  # nothing to share: the first to come runs it all
+        with code.when(solo | items.equals(1)):  # nothing to share: the first to come runs it all
             with (
                 code.when(code.call(DISMISSED, thread, team).equals(0)),
                 code.when(code.replace(done + ALIGNMENT, 0, 1)),
             ):
-                run(chain.begin, chain.end, 0)
+                run(chain.begin, chain.end, 0, 1)
                 code.release(chain.total, done)
             code.leave()
 
@@ -132,7 +133,7 @@ def define_scheduler(module: Module) -> None:
                     index = ticket - phases_done * size
                     stop_claiming_if(index >= size)
                     with code.when(code.replace(claims, ticket, ticket + 1)):
-                        run(phase, phase + 1, backwards.select(last - 1 - index, first + index))
+                        run(phase, phase + 1, backwards.select(last - 1 - index, first + index), items)
                         finished.value += 1
                 with code.when(finished.value > 0):
                     code.fetch_add(done, finished.value)

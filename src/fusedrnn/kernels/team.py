@@ -53,7 +53,7 @@ _WORDS |= {name: _LINE + index for index, name in enumerate(["taken", "credit", 
 _MAILBOXES = 1  # a line for each thread from 1 on: its state, the team, its number, then a semaphore
 _STATE, _TEAM, _NUMBER, _SEMAPHORE = range(4)
 
-LAUNCH = Signature("launch", (PTR, PTR))  # the leg, the call's arrays
+LAUNCH = Signature("launch", (PTR, PTR, INT))  # the leg, the call's arrays, the most threads
 _SERVE = Signature("serve", (PTR,))
 _JOIN = Signature("join_from_openmp", (PTR,))
 _SETTLE = Signature("settle", (PTR, INT))
@@ -86,15 +86,15 @@ class _TeamCode:
 
     def work(self, thread: Operand) -> None:
         leg, arrays = (self.code.load(PTR, self.word(name)) for name in ("leg", "arrays"))
-        self.code.call(WORK, leg, arrays, thread, self.address)
+        self.code.call(WORK, leg, arrays, thread, self.address, False)
 
 
 def _define_launch(module: Module) -> None:
     with module.function(LAUNCH) as code:
-        address, arrays = code.arguments
+        address, arrays, most_threads = code.arguments
         leg, team = Leg(code, address, arrays), _TeamCode(code, array_data(code, arrays, TEAM_SLOT))
         reset_counters(code, leg)
-        threads = leg.threads.at_most(team["workers"] + 1)
+        threads = most_threads.at_most(team["workers"] + 1)
         with code.when(threads > 1):
             now = team.now()
             with code.when(now >= team["alone_until"]), code.when(code.replace(team.word("taken"), 0, 1)):
@@ -110,7 +110,7 @@ def _define_launch(module: Module) -> None:
                     _run_with_workers(code, team, threads)
                 team["taken"] = 0
                 code.leave()
-        code.call(WORK, address, arrays, 0, team.address)
+        code.call(WORK, address, arrays, 0, team.address, True)
 
     with module.function(_JOIN) as code:
         team = _TeamCode(code, code.arguments[0])

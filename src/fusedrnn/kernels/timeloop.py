@@ -30,7 +30,6 @@ class Schedule(Record):
     step_phases = Int()  # the cell's stages, or 0 to leave the steps out
     reverse = Flag()  # time runs from the end
     rows = Nested(Rows)
-    items = Int()
     block = Int()  # strips of units that are done together; an item's last block also takes what is left over
     workspace_stride = Int()
 
@@ -64,7 +63,7 @@ class TimeLoop(ABC):
     phases: ClassVar[ChunkPhases]
 
     def __init__(self, code: Code, cell: Cell, format: Format, schedule: Schedule) -> None:
-        _, _, self._begin, self._end, self.item, workspace = code.arguments
+        _, _, self._begin, self._end, self.item, self.items, workspace = code.arguments
         self.code, self.cell, self.format, self.schedule, self.rows = code, cell, format, schedule, schedule.rows
         self.workspace = Strips(workspace, schedule.workspace_stride)
 
@@ -122,7 +121,7 @@ class TimeLoop(ABC):
         return Span(self.code.constant(0), width.divided_up(self.format.lanes))
 
     def own_strips(self, width: Value) -> Span:
-        return self.all_strips(width).part(self.item, self.schedule.items)
+        return self.all_strips(width).part(self.item, self.items)
 
     def at_token(self, buffer: TokenBuffer, token: Value, chunk: Chunk) -> Strips:
         row = token - buffer.whole.select(0, chunk.tokens.begin)

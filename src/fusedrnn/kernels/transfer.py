@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fusedrnn.jit.builder import Code, Module, Signature
-from fusedrnn.jit.records import WORD, Address, Int, Pointer, Record, Words
+from fusedrnn.jit.records import WORD, Address, Flag, Int, Pointer, Record, Words
 from fusedrnn.jit.values import INT, PTR, Operand, Type, Value
 from fusedrnn.kernels.strips import Format, Span, Strips
 
@@ -13,9 +13,14 @@ WRITE, ADD, ZERO = range(3)  # what `scatter` does to the array
 
 
 class Array(Record):
-    """A caller's array of shape (steps, rows, width). Strides are in bytes."""
+    """A caller's array of shape (steps, rows, width). Strides are in bytes.
+
+    A packed one has only the running rows of each step, one after another, and a table of each step's first row.
+    """
 
     base = Pointer()
+    packed = Flag()
+    first_rows = Pointer()
     step_stride = Int()
     row_stride = Int()
     column_stride = Int()
@@ -28,16 +33,25 @@ class View(NamedTuple):
     base: Address
     strides: tuple[int, ...]
     width: int
+    first_rows: Address | None = None
 
     def columns(self, first: int, width: int) -> "View":
-        return View(self.base.plus(first * self.strides[2]), self.strides, width)
+        return self._replace(base=self.base.plus(first * self.strides[2]), width=width)
 
     def at_step(self, step: int) -> "View":
         return View(self.base.plus(step * self.strides[0]), self.strides, self.width)
 
     def words(self) -> Words:
         step, row, column = self.strides
-        return Array.pack(base=self.base, step_stride=step, row_stride=row, column_stride=column, width=self.width)
+        return Array.pack(
+            base=self.base,
+            packed=self.first_rows is not None,
+            first_rows=self.first_rows or Address(0),
+            step_stride=step,
+            row_stride=row,
+            column_stride=column,
+            width=self.width,
+        )
 
 
 class Region(NamedTuple):
@@ -59,14 +73,12 @@ def scatter(code: Code, format: Format, matrix: Strips, region: Region, mode: Op
     code.call(_signature("scatter", format), *_arguments(region, matrix), mode)
 
 
-def _arguments(region: Region, matrix: Strips) -> tuple[Value, ...]:
-    array = region.array
-    layout = (array.base + array.step_stride * region.step, array.row_stride, array.column_stride, array.width)
-    return (*matrix, *layout, region.order, *region.rows, *region.strips)
+def _arguments(region: Region, matrix: Strips) -> tuple[Operand, ...]:
+    return (*matrix, region.array.address, region.array.arrays, region.step, region.order, *region.rows, *region.strips)
 
 
 def _signature(name: str, format: Format) -> Signature:
-    return Signature(f"{name}_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, PTR, INT, INT, INT, INT, INT))
+    return Signature(f"{name}_{format.suffix}", (PTR, INT, PTR, PTR, INT, PTR, INT, INT, INT, INT, INT))
 
 
 class _Row(NamedTuple):
@@ -103,7 +115,13 @@ class _Row(NamedTuple):
 @contextmanager
 def _for_each_row(module: Module, format: Format, name: str) -> Iterator[_Row]:
     with module.function(_signature(name, format)) as code:
-        packed, stride, base, row_stride, column_stride, width, order, begin, end, *strips, mode = code.arguments
+        packed, stride, address, arrays, step, order, begin, end, *strips, mode = code.arguments
+        array = Array(code, address, arrays)
+        row_stride, column_stride, width = array.row_stride, array.column_stride, array.width
+        offset = code.variable(step * array.step_stride)
+        with code.when(array.packed):
+            offset.value = code.load(INT, array.first_rows + step * WORD) * row_stride
+        base = array.base + offset.value
         for row in code.range(begin, end):
             index = code.variable(row)
             with code.when(order.differs(0)):

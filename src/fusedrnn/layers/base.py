@@ -1,15 +1,16 @@
 """What live and frozen layers have in common: their description, and the inference call."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import Array, Engine, Lengths, Stack
+from fusedrnn.backends.protocol import Array, Context, Engine, Lengths, Stack
 from fusedrnn.layers import checks
 from fusedrnn.layers.shapes import Shapes, shapes_for
+from fusedrnn.runtime.threads import get_num_threads
 
 State = TypeVar("State", Array, tuple[Array, Array])
 
@@ -76,7 +77,7 @@ class Recurrent(Generic[State]):
         add = out_req != "write" and checks.choice("out_req", out_req, ("write", "add")) == "add"
         if out is not None:
             y = checks.destination("out", out, self._dtype, shapes.y)
-            checks.apart([("out", y)], [("x", x), *self._named_states("state", state), *self._live_arrays()])
+            checks.apart([("out", y)], [("x", x), *self._named_states("state", state), *self._live_arrays().items()])
         elif add:
             raise ValueError("out_req='add' needs an array to add to, got out=None")
         else:
@@ -86,10 +87,12 @@ class Recurrent(Generic[State]):
         if not y.size:
             copy_states(initial, final)
         elif shapes.canonical:
-            self._engine.infer(x, initial, checked_lengths, y, final, add)
+            self._engine.infer(self._context(), x, initial, checked_lengths, y, final, add)
         else:
             x, y = shapes.time_major(x), shapes.time_major(y)
-            self._engine.infer(x, shapes.batched(initial), checked_lengths, y, shapes.batched(final), add)
+            self._engine.infer(
+                self._context(), x, shapes.batched(initial), checked_lengths, y, shapes.batched(final), add
+            )
         return out, self._as_state(final)
 
     def _inputs(self, x: Any, state: Any, lengths: Any) -> tuple[Array, Shapes, Sequence[Array], Lengths | None]:
@@ -101,8 +104,11 @@ class Recurrent(Generic[State]):
     def _as_state(self, arrays: Sequence[Array]) -> State:
         return tuple(arrays) if self._paired else arrays[0]  # type: ignore[return-value]
 
-    def _live_arrays(self) -> Iterable[tuple[str, Array]]:
-        return ()
+    def _live_arrays(self) -> Mapping[str, Array]:
+        return {}
+
+    def _context(self) -> Context:
+        return Context(tuple(self._live_arrays().values()), get_num_threads())
 
     def _named_states(self, name: str, state: Any) -> list[tuple[str, Any]]:
         if state is None:

@@ -1,6 +1,6 @@
 """GRU, LSTM and RNN, with torch.nn's arguments, parameter names, gate order and shapes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -37,7 +37,7 @@ class Layer(Trainable[State]):
         self, stack: Stack, batch_first: bool, dropout: float, backend: str, arrays: dict[str, Array], random: Any
     ) -> None:
         self._dropout, self._params, self._random = dropout, Parameters(arrays), random
-        super().__init__(stack, batch_first, backend, BACKENDS[backend](stack, arrays, frozen=False))
+        super().__init__(stack, batch_first, backend, BACKENDS[backend](stack))
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain types only, so that a pickle does not depend on how the package is laid out."""
@@ -77,7 +77,7 @@ class Layer(Trainable[State]):
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters."""
-        return {name: array.copy() for name, array in self._live_arrays()}
+        return {name: array.copy() for name, array in self._live_arrays().items()}
 
     def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
         """Copy in every parameter, from arrays or CPU tensors. On an error nothing is changed."""
@@ -87,11 +87,11 @@ class Layer(Trainable[State]):
         """A snapshot with its weights packed once, for the fastest inference. Later edits do not reach it."""
         if precision is not None:
             checks.choice("precision", precision, [self._stack.dtype])
-        engine = BACKENDS[self._backend](self._stack, self._params._arrays, frozen=True)
+        engine = BACKENDS[self._backend](self._stack, frozen=self._context())
         return Frozen(self._stack, self._batch_first, self._backend, engine, repr(self))
 
-    def _live_arrays(self) -> Iterable[tuple[str, Array]]:
-        return self._params._arrays.items()
+    def _live_arrays(self) -> Mapping[str, Array]:
+        return self._params._arrays
 
     def __repr__(self) -> str:
         defaults: dict[str, object] = {

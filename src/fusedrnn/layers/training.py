@@ -65,10 +65,11 @@ class Trainable(Recurrent[State]):
         how = Recording(self._dropout, checks.integer("seed", seed, 0, 2**64 - 1), recompute)
         y, final = np.empty(shapes.y, self._dtype), [np.empty(shape, self._dtype) for shape in shapes.states]
 
-        fingerprint, recorded = self._engine.fingerprint(), None
+        context = self._context()
+        fingerprint, recorded = self._engine.fingerprint(context), None
         if y.size:
             inputs = (shapes.time_major(x), shapes.batched(initial), checked_lengths)
-            recorded = self._engine.forward(*inputs, shapes.time_major(y), shapes.batched(final), how)
+            recorded = self._engine.forward(context, *inputs, shapes.time_major(y), shapes.batched(final), how)
         else:
             copy_states(initial, final)
         return y, self._as_state(final), Tape(self._engine, shapes, fingerprint, recorded)
@@ -93,7 +94,7 @@ class Trainable(Recurrent[State]):
         if tape._recorded is None:
             _deliver_for_no_steps(dfinal, requests)
         elif any(requests):
-            self._engine.backward(tape._recorded, dy, dfinal, requests)
+            self._engine.backward(self._context(), tape._recorded, dy, dfinal, requests)
         return delivery.finish()
 
     def backward_data(
@@ -111,7 +112,7 @@ class Trainable(Recurrent[State]):
         if tape._recorded is None:
             _deliver_for_no_steps(dfinal, delivery.requests)
         else:
-            recorded = self._engine.backward_data(tape._recorded, dy, dfinal, delivery.requests)
+            recorded = self._engine.backward_data(self._context(), tape._recorded, dy, dfinal, delivery.requests)
         return delivery.finish(), Deltas(tape, recorded)
 
     def backward_weights(
@@ -126,7 +127,7 @@ class Trainable(Recurrent[State]):
         if tape._recorded is None:
             _deliver_for_no_steps((), delivery.requests)
         elif delivery.requests.parameters:
-            self._engine.backward_weights(tape._recorded, deltas._recorded, delivery.requests)
+            self._engine.backward_weights(self._context(), tape._recorded, deltas._recorded, delivery.requests)
         return delivery.finish()
 
     def _own(self, name: str, tape: Any) -> Tape:
@@ -147,7 +148,7 @@ class Trainable(Recurrent[State]):
         dfinal, dstates = self._states("dstate", dstate, shapes), self._named_states("dstate", dstate)
         delivery = Delivery(shapes, self._params._arrays, into, grad_req, parts)
         delivery.check_apart_from([*self._params._arrays.items(), *([] if dy is None else [("dy", dy)])], dstates)
-        if self._engine.fingerprint() != tape._fingerprint:
+        if self._engine.fingerprint(self._context()) != tape._fingerprint:
             raise ValueError("tape must be used before the parameters change, but they have: run forward again")
         return (
             None if dy is None else shapes.time_major(dy),

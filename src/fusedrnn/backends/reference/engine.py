@@ -2,13 +2,13 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Destination, Lengths, Recording, Requests, Stack
+from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack
 from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.backends.reference.steps import STEPS, Backward, Step, Term
 
@@ -20,29 +20,32 @@ _quietly = partial(np.errstate, all="ignore")
 
 
 class _Tape(NamedTuple):
-    shape: tuple[int, ...]  # of the output
+    shape: tuple[int, ...]  # of the output, padded
+    lengths: Lengths | None
     how: Recording
     steps: dict[Lane, list[tuple[int, Array, Backward]]]  # the time, the running rows, and how to go back
 
 
 class ReferenceEngine:
-    def __init__(self, stack: Stack, parameters: Mapping[str, Array], frozen: bool) -> None:
-        self._stack = stack
-        self._weights: dict[Lane, dict[str, Array]] = defaultdict(dict)
-        for parameter in stack.parameters():
-            array = parameters[parameter.name]
-            self._weights[parameter.layer, parameter.direction][parameter.kind] = array.copy() if frozen else array
+    def __init__(self, stack: Stack, frozen: Context | None = None) -> None:
+        self._stack, self._frozen = stack, [array.copy() for array in frozen.parameters] if frozen else None
 
     def infer(
-        self, x: Array, initial: Sequence[Array], lengths: Lengths | None, y: Array, final: Sequence[Array], add: bool
+        self,
+        context: Context,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        y: Array,
+        final: Sequence[Array],
+        add: bool,
     ) -> None:
-        if not add:
-            y[...] = 0
         with _quietly():
-            self._run(x, initial, lengths, y, final, None)
+            _deliver(self._run(context, x, initial, lengths, final, None), Destination(y, add), lengths)
 
     def forward(
         self,
+        context: Context,
         x: Array,
         initial: Sequence[Array],
         lengths: Lengths | None,
@@ -50,54 +53,61 @@ class ReferenceEngine:
         final: Sequence[Array],
         how: Recording,
     ) -> _Tape:
-        y[...] = 0
-        tape = _Tape(y.shape, how, defaultdict(list))
+        x = _padded(x, lengths)
+        tape = _Tape((*x.shape[:2], y.shape[-1]), lengths, how, defaultdict(list))
         with _quietly():
-            self._run(x, initial, lengths, y, final, tape)
+            _deliver(self._run(context, x, initial, lengths, final, tape), Destination(y, False), lengths)
         return tape
 
     def _run(
         self,
+        context: Context,
         x: Array,
         initial: Sequence[Array],
         lengths: Lengths | None,
-        y: Array,
         final: Sequence[Array],
         tape: _Tape | None,
-    ) -> None:
-        """Adds the output to `y`."""
-        stack = self._stack
+    ) -> Array:
+        stack, x = self._stack, _padded(x, lengths)
+        weights: dict[Lane, dict[str, Array]] = defaultdict(dict)
+        for parameter, array in zip(stack.parameters(), self._frozen or context.parameters, strict=True):
+            weights[parameter.layer, parameter.direction][parameter.kind] = array
         lengths = np.full(x.shape[1], len(x)) if lengths is None else lengths
         for index, state in enumerate(final):
             state[...] = initial[index] if initial else 0
         for layer in range(stack.layers):
             x = drop(x, layer, tape.how) if tape else x
-            output = y if layer == stack.layers - 1 else np.zeros(y.shape, y.dtype)
+            output = np.zeros((*x.shape[:2], stack.directions * stack.output_size), stack.dtype)
             for direction, half in enumerate(np.split(output, stack.directions, axis=2)):
                 states = [state[layer * stack.directions + direction] for state in final]
                 for time in range(lengths.max())[:: -1 if direction else 1]:
                     rows = np.flatnonzero(lengths > time)
                     step = partial(
-                        STEPS[stack.cell], self._weights[layer, direction], x[time, rows], *(s[rows] for s in states)
+                        STEPS[stack.cell], weights[layer, direction], x[time, rows], *(s[rows] for s in states)
                     )
                     new_states, backward = step()
                     for state, new in zip(states, new_states, strict=True):
                         state[rows] = new
-                    half[time, rows] += new_states[0]
+                    half[time, rows] = new_states[0]
                     if tape:
                         tape.steps[layer, direction].append(
                             (time, rows, _repeating(step) if tape.how.recompute else backward)
                         )
             x = output
+        return x
 
-    def backward(self, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> None:
-        self.backward_weights(tape, self.backward_data(tape, dy, dfinal, requests), requests)
+    def backward(
+        self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> None:
+        self.backward_weights(context, tape, self.backward_data(context, tape, dy, dfinal, requests), requests)
 
-    def backward_data(self, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests) -> Deltas:
+    def backward_data(
+        self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> Deltas:
         stack, (steps, batch, _) = self._stack, tape.shape
         shapes = [(stack.layers * stack.directions, batch, width) for width in stack.state_widths]
         dstates = [state.copy() for state in dfinal] or [np.zeros(shape, stack.dtype) for shape in shapes]
-        dy = np.zeros(tape.shape, stack.dtype) if dy is None else dy
+        dy = np.zeros(tape.shape, stack.dtype) if dy is None else _padded(dy, tape.lengths)
         deltas: Deltas = defaultdict(list)
         with _quietly():
             for layer in reversed(range(stack.layers)):
@@ -115,12 +125,12 @@ class ReferenceEngine:
                             deltas[(layer, direction), term.name, term.first_row].append(term)
                 dy = drop(dx, layer, tape.how)
             if requests.x:
-                _deliver(dy, requests.x)
+                _deliver(dy, requests.x, tape.lengths)
         for index, array in enumerate(requests.state):
             array[...] = dstates[index]
         return deltas
 
-    def backward_weights(self, tape: _Tape, deltas: Deltas, requests: Requests) -> None:
+    def backward_weights(self, context: Context, tape: _Tape, deltas: Deltas, requests: Requests) -> None:
         """One large product for each weight, over all steps."""
         with _quietly():
             for parameter in self._stack.parameters():
@@ -135,14 +145,27 @@ class ReferenceEngine:
                         total[first_row : first_row + len(part)] = part
                 _deliver(total, requests.parameters[parameter.name])
 
-    def fingerprint(self) -> bytes:
-        sums = [zlib.crc32(array.data) for weights in self._weights.values() for array in weights.values()]
-        return np.array(sums).tobytes()
+    def fingerprint(self, context: Context) -> bytes:
+        return np.array([zlib.crc32(array.data) for array in context.parameters]).tobytes()
 
 
 def _repeating(step: "partial[Step]") -> Backward:
     return lambda *gradients: step()[1](*gradients)
 
 
-def _deliver(gradient: Array, destination: Destination) -> None:
-    destination.array[...] = destination.array + gradient if destination.add else gradient
+def _running(lengths: Lengths) -> Array:
+    return np.arange(lengths[0])[:, None] < lengths
+
+
+def _padded(sequence: Array, lengths: Lengths | None) -> Array:
+    if sequence.ndim == 3 or lengths is None:
+        return sequence
+    padded = np.zeros((lengths[0], len(lengths), sequence.shape[1]), sequence.dtype)
+    padded[_running(lengths)] = sequence
+    return padded
+
+
+def _deliver(result: Array, destination: Destination, lengths: Lengths | None = None) -> None:
+    if lengths is not None and destination.array.ndim == 2:
+        result = result[_running(lengths)]
+    destination.array[...] = destination.array + result if destination.add else result

@@ -1,0 +1,39 @@
+"""Finds out, while a job is being used, whether its helper threads pay.
+
+Where a job's threads meet every microsecond or so, that depends on how far apart their cores are, and a
+hypervisor changes it from one second to the next. The result has the same bits either way.
+"""
+
+import math
+
+_SAMPLES = 3  # the first calls after a switch meet cold caches and sleeping helpers
+_LEAST_PATIENCE = 32
+_TIME_FOR_TRIALS = 0.01
+
+
+class Race:
+    """Calls from several threads may spoil a sample, and nothing else."""
+
+    __slots__ = ("_best", "_calls_left", "_on_trial", "alone")
+
+    def __init__(self) -> None:
+        self.alone = self._on_trial = False  # how the next call should run
+        self._best = {False: math.inf, True: math.inf}
+        self._calls_left = _LEAST_PATIENCE
+
+    def record(self, seconds: float) -> None:
+        """The time of a call that ran as `alone` said."""
+        self._calls_left -= 1
+        if self._calls_left >= _SAMPLES:
+            return
+        self._best[self.alone] = min(self._best[self.alone], seconds)
+        if self._calls_left > 0:
+            return
+        if self._on_trial:
+            faster, slower = sorted(self._best.values())
+            patience = _SAMPLES * (min(slower / max(faster, 1e-9), 4) - 1) / _TIME_FOR_TRIALS
+            self.alone, self._calls_left = self._best[True] == faster, max(_LEAST_PATIENCE, int(patience))
+            self._best = {False: math.inf, True: math.inf}
+        else:
+            self.alone, self._calls_left = not self.alone, _SAMPLES
+        self._on_trial = not self._on_trial
