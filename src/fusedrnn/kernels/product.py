@@ -78,7 +78,7 @@ def _best_panel(target: Target, rows: int, strips: int) -> tuple[float, int]:
             short, tall_count = divmod(rows, count)
             cycles = tall_count * Tile(short + 1, width).cycles + (count - tall_count) * Tile(short, width).cycles
             choices.append((cycles + _best_panel(target, rows, strips - width)[0], width))
-    return min(choices, default=(0, 0))
+    return min(choices, key=lambda choice: (choice[0], -choice[1]), default=(0, 0))  # leftovers come last
 
 
 def _signature(format: Format) -> Signature:

@@ -80,7 +80,8 @@ def define_tile(module: Module, format: Format, tile: Tile) -> None:
                     column, ahead = code.opaque(next_column.value), code.opaque(next_ahead.value)
                     b_vectors = [Strips(b_row, b_stride).from_strip(j).base for j in range(tile.strips)]
                     for k in range(unroll):
-                        code.prefetch(ahead + k * CACHE_LINE, level=2)
+                        if tile.rows > 1:  # one row has no load slot to spare
+                            code.prefetch(ahead + k * CACHE_LINE, level=2)
                         lefts = [column + (r * row_bytes + k * scalar_bytes) for r in range(tile.rows)]
                         _add_outer_product(code, format, sums, lefts, [at + k * row_bytes for at in b_vectors])
                     next_column.value, next_ahead.value = column + unroll * scalar_bytes, ahead + pace * unroll
