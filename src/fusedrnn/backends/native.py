@@ -1,7 +1,7 @@
 """The generated kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -71,6 +71,11 @@ class NativeEngine:
         layout, job = self._forward(_extent(x, lengths), threads, None, x.strides, y.strides, bool(initial), add)
         table = _UNUSED if lengths is None else layout.table(lengths)
         job.run(self._snapshot, table, _UNUSED, x, y, *final, *(initial or self._no_states), *parameters)
+
+    def inference_like(self, threads: int, x: Array, y: Array, has_state: bool) -> Callable[..., None]:
+        """For many calls with these shapes and strides. It takes x, y, final and initial states, and parameters."""
+        job = self._forward(_extent(x, None), threads, None, x.strides, y.strides, has_state, False)[1]
+        return partial(job.run, self._snapshot, _UNUSED, _UNUSED)
 
     def forward(
         self,

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fusedrnn.runtime import debug
+from fusedrnn.runtime.files import write_atomically
 
 SUFFIX = ".kernel"
 _MAGIC = b"fusedrnn object 1\n"
@@ -42,18 +43,11 @@ def write(name: str, code: bytes) -> None:
 
 
 def write_file(name: str, contents: bytes) -> None:
-    """Readers see the whole file or none of it."""
-    folder = directory()
-    temporary = folder / f"{name}.{os.urandom(8).hex()}.tmp"
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        temporary.write_bytes(contents)
-        temporary.replace(folder / name)
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(directory() / name, contents, durable=False)
     except OSError as error:
         debug.log(f"cannot write to the cache: {error}")
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def entry_sizes() -> list[int]:

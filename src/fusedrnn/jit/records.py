@@ -3,10 +3,12 @@
 A record never holds the address of a caller's array. It names a *slot* in the tuple of arrays that comes with
 each call, and generated code takes the data pointer from the array object, as NumPy's `PyArray_DATA` does. So
 one table serves every call of a shape, from any thread, and Python spends no time on addresses.
+Memory that is not NumPy's can stand in the tuple as `memory_at(address)`, which has its pointer in the same place.
 """
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -16,6 +18,8 @@ from fusedrnn.jit.values import INT, PTR, Operand, Value
 WORD = 8
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 PYTHON_LAYOUT = (_TUPLE_ITEMS, _ARRAY_DATA)  # compiled in, so it belongs in the cache's key
+
+memory_at = ctypes.c_char.from_address
 
 R = TypeVar("R", bound="Record")
 

@@ -29,7 +29,10 @@ def usable_cpus() -> int:
     """How many threads can run at once, given this process's affinity and its container's quota."""
     if not LINUX:
         return 1
-    return max(1, int(min([len(os.sched_getaffinity(0)), *cpu_quotas()])))
+    cpus = len(os.sched_getaffinity(0))
+    if "torch" in sys.modules and (openmp := pytorch_openmp()) and openmp.omp_get_proc_bind():
+        cpus = openmp.omp_get_num_procs()  # it has pinned this thread to one of the process's CPUs
+    return max(1, int(min([cpus, *cpu_quotas()])))
 
 
 def cpu_quotas(root: str = "") -> Iterator[float]:

@@ -1,0 +1,18 @@
+"""Drop-ins for torch.nn's recurrent modules."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "fusedrnn.torch needs PyTorch, which the extra `torch` installs: pip install '.[torch]'", name=error.name
+    ) from error
+
+from fusedrnn.torch.dynamo import allow_compile
+from fusedrnn.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from fusedrnn.torch.swapping import _blank_instance, accelerate, restore
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "accelerate", "allow_compile", "restore"]
+
+# Pickles name these, and must not depend on how the package is laid out.
+for _pickled in (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _blank_instance):
+    _pickled.__module__ = __name__

@@ -1,0 +1,91 @@
+"""The derivative: fused where that is enough, and unrolled where it must itself be transformed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedrnn.backends.reference.dropout import drop
+from fusedrnn.torch import unrolled
+from fusedrnn.torch.bridge import Bridge, recording
+from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.shapes import Options
+
+
+def save(
+    ctx: Any, inputs: Sequence[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, ticket: Tensor
+) -> None:
+    """Autograd frees the ticket, and so the tape, and notices if an input is changed in place."""
+    ctx.save_for_backward(ticket, lengths, seed, *inputs)
+    ctx.set_materialize_grads(False)
+    ctx.dropout = dropout
+
+
+def gradients(
+    ctx: Any,
+    options: Options,
+    fused: Callable[..., list[Tensor]],
+    arriving: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Of each input. `fused` is called like `Bridge.backward`."""
+    ticket, lengths, seed, *inputs = ctx.saved_tensors
+    given = [gradient for gradient in arriving if gradient is not None]
+    if not given:
+        return [None] * len(inputs)
+    if torch.is_grad_enabled() or not all(map(torch._C._has_storage, given)):  # double backward, or batched
+        found = iter(_unrolled_gradients(options, inputs, lengths, seed, ctx.dropout, arriving, wanted))
+    else:
+        found = iter(fused(inputs, lengths, seed, ctx.dropout, ticket, arriving, wanted))
+    return [next(found) if needed else None for needed in wanted]
+
+
+def _unrolled_gradients(
+    options: Options,
+    inputs: Sequence[Tensor],
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    arriving: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> Sequence[Tensor | None]:
+    def same_dropout(x: Tensor, layer: int) -> Tensor:
+        if not dropout:
+            return x
+        return x * torch.from_numpy(drop(np.ones(x.shape), layer, recording(seed, dropout))).to(x.dtype)
+
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may be another, or be computed from it. New nodes keep their gradients apart.
+        aliases = [tensor.view_as(tensor) for tensor in inputs]
+        results = unrolled.run(options.stack(), aliases, lengths, same_dropout)
+    pairs = [(y, dy) for y, dy in zip(results, arriving, strict=True) if dy is not None and y.requires_grad]
+    return torch.autograd.grad(
+        [y for y, _ in pairs],
+        [alias for alias, needed in zip(aliases, wanted, strict=True) if needed],
+        [dy for _, dy in pairs],
+        create_graph=differentiable,
+        allow_unused=True,
+    )
+
+
+class Eager(torch.autograd.Function):
+    """What the registered operator does, without the dispatcher, which costs more than a small layer."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, bridge: Bridge, lengths: Tensor | None, seed: Tensor | None, dropout: float, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        *results, ticket = bridge.forward(inputs, lengths, seed, dropout)
+        save(ctx, inputs, lengths, seed, dropout, ticket)
+        ctx.bridge = bridge
+        return tuple(results)
+
+    @staticmethod
+    @never_traced
+    def backward(ctx: Any, *arriving: Tensor | None) -> tuple[Tensor | None, ...]:
+        resolved = [None if gradient is None else gradient.resolve_neg() for gradient in arriving]
+        found = gradients(ctx, ctx.bridge.options, ctx.bridge.backward, resolved, ctx.needs_input_grad[4:])
+        return None, None, None, None, *found

@@ -1,0 +1,203 @@
+"""Runs a back end on plain CPU tensors, where they lie."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedrnn.backends import BACKENDS, backend_name
+from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests
+from fusedrnn.layers import checks
+from fusedrnn.runtime.threads import get_num_threads
+from fusedrnn.torch import shapes
+from fusedrnn.torch.shapes import InputError, Options, Shape
+
+DTYPES = {torch.float32: "float32", torch.float64: "float64"}
+_CALLS_KEPT = 512
+
+# Arrays are windows on this. `Tensor.numpy` is slower, and would forbid the tensor ever to be resized.
+_ORIGIN = 64  # NumPy takes a buffer at address 0 for none
+_ALL_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _ORIGIN)).from_address(_ORIGIN)).cast("B")
+_address = Tensor.data_ptr
+
+
+class _Call(NamedTuple):
+    """What was found out when inputs of some shapes were first checked."""
+
+    inputs: list[Shape]
+    results: list[Shape]
+    arrays: list[Shape]  # the results, as a back end wants them
+    first_parameter: int
+
+
+class _Ticket(np.ndarray[Any, Any]):
+    """Autograd and the compiler can save only tensors. One made of this byte keeps a tape alive, and finds it."""
+
+    tape: Any
+    issued_for: tuple["Bridge", _Call]
+    storages: list[torch.UntypedStorage]  # a back end's tape may look at the parameters
+
+
+_tickets: WeakValueDictionary[int, _Ticket] = WeakValueDictionary()
+
+
+@lru_cache(256)
+def bridge_for(options: Options, dtype: torch.dtype) -> "Bridge":
+    return Bridge(options, dtype)
+
+
+class Bridge:
+    """One for each kind of module. It holds plans, and no weights."""
+
+    def __init__(self, options: Options, dtype: torch.dtype) -> None:
+        if dtype not in DTYPES:
+            raise InputError(f"input must be float32 or float64, got {dtype}")
+        self.options, self.stack, self._dtype = options, options.stack(DTYPES[dtype]), np.dtype(DTYPES[dtype])
+        self.engine = BACKENDS[backend_name(options.backend)](self.stack)
+        self._names = [parameter.name for parameter in self.stack.parameters()]
+        self._calls: dict[tuple[object, ...], _Call] = {}
+        self._contexts = lru_cache(64)(self._context_for)
+
+    def infer(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+        """Returns y and the final states."""
+        return self._run(self.check(inputs, lengths), _contiguous(inputs), lengths, None)[0]
+
+    def forward(
+        self, inputs: Sequence[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float
+    ) -> list[Tensor]:
+        """Returns y, the final states and a ticket for `backward`."""
+        call, ticket = self.check(inputs, lengths), np.zeros(1, np.uint8).view(_Ticket)
+        inputs = _contiguous(inputs)
+        results, ticket.tape = self._run(call, inputs, lengths, recording(seed, dropout))
+        ticket.issued_for = (self, call)
+        ticket.storages = [tensor.untyped_storage() for tensor in inputs[call.first_parameter :]]
+        results.append(torch.from_numpy(ticket))
+        _tickets[results[-1].data_ptr()] = ticket
+        return results
+
+    def backward(
+        self,
+        inputs: Sequence[Tensor],
+        lengths: Tensor | None,
+        seed: Tensor | None,
+        dropout: float,
+        ticket: Tensor,
+        arriving: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+    ) -> list[Tensor]:
+        """Returns the `wanted` gradients of the inputs. If the ticket is only a copy, the tape is made again."""
+        call, (dy, *dfinal) = self.check(inputs, lengths), arriving
+        x, first = inputs[0], call.first_parameter
+        for gradient, shape in zip(arriving, call.results, strict=True):
+            if gradient is not None and (gradient.shape != shape or gradient.dtype != x.dtype):
+                raise InputError(f"a gradient must be {x.dtype} {shape}, got {gradient.dtype} {tuple(gradient.shape)}")
+        found = _tickets.get(ticket.data_ptr())
+        if found is None or found.issued_for != (self, call):
+            ticket = self.forward(inputs, lengths, seed, dropout)[-1]
+            found = _tickets[ticket.data_ptr()]
+
+        wants_state = any(wanted[1:first])  # a back end computes both or neither
+        gradients = {
+            index: x.new_empty(shape)
+            for index, shape in enumerate(call.inputs)
+            if wanted[index] or (wants_state and 0 < index < first)
+        }
+        given = [
+            x.new_zeros(shape) if gradient is None else gradient.contiguous()
+            for gradient, shape in zip(dfinal, call.results[1:], strict=True)
+            if any(gradient is not None for gradient in dfinal)
+        ]
+        if found.tape is None:  # there were no steps
+            for index, gradient in gradients.items():
+                gradient[...] = given[index - 1] if given and 0 < index < first else 0
+        elif gradients:
+            parameters = [tensor.contiguous() for tensor in inputs[first:]]
+            requests = Requests(
+                Destination(self.sequence(gradients[0], lengths), False) if wanted[0] else None,
+                self._states(call, [gradients[index] for index in range(1, first) if wants_state]),
+                {
+                    name: Destination(self._array(call.inputs[index], gradients[index].data_ptr()), False)
+                    for index, name in enumerate(self._names, first)
+                    if wanted[index]
+                },
+            )
+            dy_array = None if dy is None else self.sequence(dy, lengths)
+            self.engine.backward(self._context(parameters), found.tape, dy_array, self._states(call, given), requests)
+        return [gradient for index, gradient in gradients.items() if wanted[index]]
+
+    def _run(
+        self, call: _Call, inputs: Sequence[Tensor], lengths: Tensor | None, how: Recording | None
+    ) -> tuple[list[Tensor], Any]:
+        """On checked inputs, all but x contiguous. Returns the results, and with `how` a tape."""
+        x, first, array = inputs[0], call.first_parameter, self._array
+        checked_lengths = None if lengths is None else _lengths(lengths, x)
+        results = [x.new_empty(*shape) for shape in call.results]
+        if 0 in call.results[0]:
+            for index, tensor in enumerate(results[1:], 1):
+                tensor[...] = inputs[index] if first > 1 else 0
+            return results, None
+        y, *final = map(array, call.arrays, map(_address, results))
+        initial = list(map(array, call.arrays[1:], map(_address, inputs[1:first])))
+        arguments = (self._context(inputs[first:]), self.sequence(x, lengths), initial, checked_lengths, y, final)
+        if how:
+            return results, self.engine.forward(*arguments, how)
+        self.engine.infer(*arguments, False)
+        return results, None
+
+    def check(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> _Call:
+        tensors = inputs if lengths is None else [*inputs, lengths]
+        key = (len(inputs), *[tensor.shape for tensor in tensors], *[tensor.dtype for tensor in tensors])
+        call = self._calls.get(key)
+        if call is None:
+            results = shapes.check(self.stack, inputs, lengths)
+            arrays = [shape if lengths is not None else (1, *shape)[-3:] for shape in results]
+            call = _Call([tuple(tensor.shape) for tensor in inputs], results, arrays, len(inputs) - len(self._names))
+            if len(self._calls) >= _CALLS_KEPT:
+                self._calls.clear()
+            self._calls[key] = call
+        return call
+
+    def _context(self, parameters: Sequence[Tensor]) -> Context:
+        return self._contexts(threads(), *map(_address, parameters))
+
+    def _context_for(self, most_threads: int, *addresses: int) -> Context:
+        places = zip(self.stack.parameters(), addresses, strict=True)
+        return Context([self._array(p.shape, address) for p, address in places], most_threads)
+
+    def _array(self, shape: Sequence[int], address: int, strides: Sequence[int] | None = None) -> Array:
+        if address < _ORIGIN:
+            raise InputError(f"a tensor of shape {tuple(shape)} has no memory: its storage was freed")
+        return np.ndarray(shape, self._dtype, _ALL_MEMORY, address - _ORIGIN, strides)
+
+    def _states(self, call: _Call, tensors: Sequence[Tensor]) -> list[Array]:
+        return [self._array(call.arrays[index], tensor.data_ptr()) for index, tensor in enumerate(tensors, 1)]
+
+    def sequence(self, tensor: Tensor, lengths: Tensor | None = None) -> Array:
+        strides = None if tensor.is_contiguous() else [stride * self._dtype.itemsize for stride in tensor.stride()]
+        array = self._array(tensor.shape, tensor.data_ptr(), strides)
+        return array[None] if array.ndim == 2 and lengths is None else array
+
+
+def threads() -> int:
+    return min(torch.get_num_threads(), get_num_threads())
+
+
+def _contiguous(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [inputs[0], *(tensor.contiguous() for tensor in inputs[1:])]
+
+
+def recording(seed: Tensor | None, dropout: float) -> Recording:
+    return Recording(checks.probability("dropout", dropout), 0 if seed is None else int(seed) % 2**64, False)
+
+
+def _lengths(lengths: Tensor, x: Tensor) -> Lengths:
+    checked = checks.lengths(lengths.tolist(), len(x), len(lengths))
+    if x.dim() == 2 and (checked.sum() != len(x) or not checked.all() or (np.diff(checked) > 0).any()):
+        raise InputError(f"batch_sizes must be in descending order and add up to the {len(x)} rows of the data")
+    return checked

@@ -1,0 +1,103 @@
+"""`torch.ops.fusedrnn.rnn`, which is what the compiler and the exporter see.
+
+Exported programs name it, so its schema is fixed. It chooses, each time it is run or compiled, between the three
+operators below it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.torch import autograd, shapes
+from fusedrnn.torch.bridge import Bridge, bridge_for
+from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.shapes import Options
+
+_OPTIONS = "str cell, int[] sizes, bool bias, str backend"
+_CALL = "Tensor[] inputs, Tensor? lengths, Tensor? seed, float dropout"
+
+_library = torch.library.Library("fusedrnn", "DEF")
+for _schema in [
+    f"rnn({_CALL}, {_OPTIONS})",
+    f"_infer(Tensor[] inputs, Tensor? lengths, {_OPTIONS})",
+    f"_forward({_CALL}, {_OPTIONS})",
+    f"_backward({_CALL}, Tensor ticket, Tensor?[] arriving, bool[] wanted, {_OPTIONS})",
+]:
+    _library.define(f"{_schema} -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+
+
+def needs_gradient(inputs: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+
+
+@torch.library.impl("fusedrnn::rnn", "CompositeImplicitAutograd", lib=_library)
+@never_traced
+def _rnn(inputs: list[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, *options: Any) -> Any:
+    if dropout or needs_gradient(inputs):
+        return torch.ops.fusedrnn._forward(inputs, lengths, seed, dropout, *options)[:-1]
+    return torch.ops.fusedrnn._infer(inputs, lengths, *options)
+
+
+def _options(arguments: Sequence[Any]) -> Options:
+    cell, sizes, bias, backend = arguments[-4:]
+    return Options(cell, tuple(sizes), bias, backend)
+
+
+def _bridge(arguments: Sequence[Any]) -> Bridge:
+    return bridge_for(_options(arguments), arguments[0][0].dtype)
+
+
+@torch.library.impl("fusedrnn::_infer", "cpu", lib=_library)
+@never_traced
+def _infer(*arguments: Any) -> list[Tensor]:
+    return _bridge(arguments).infer(*arguments[:-4])
+
+
+@torch.library.impl("fusedrnn::_forward", "cpu", lib=_library)
+@never_traced
+def _forward(*arguments: Any) -> list[Tensor]:
+    return _bridge(arguments).forward(*arguments[:-4])
+
+
+@torch.library.impl("fusedrnn::_backward", "cpu", lib=_library)
+@never_traced
+def _backward(*arguments: Any) -> list[Tensor]:
+    return _bridge(arguments).backward(*arguments[:-4])
+
+
+def _fake_results(inputs: list[Tensor], lengths: Tensor | None, *rest: Any) -> list[Tensor]:
+    return [inputs[0].new_empty(shape) for shape in shapes.check(_options(rest).stack(), inputs, lengths)]
+
+
+def _fake_results_and_ticket(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [*_fake_results(inputs, *rest), inputs[0].new_empty(1, dtype=torch.uint8)]
+
+
+def _fake_gradients(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, wanted in zip(inputs, rest[-5], strict=True) if wanted]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    tensors, lengths, seed, dropout = inputs[:4]
+    autograd.save(ctx, tensors, lengths, seed, dropout, ticket=output[-1])
+    ctx.options = _options(inputs)
+
+
+@never_traced
+def _differentiate(ctx: Any, arriving: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    def fused(*arguments: Any) -> Any:
+        return torch.ops.fusedrnn._backward(*arguments, *ctx.options)
+
+    wanted, *others = ctx.needs_input_grad
+    return autograd.gradients(ctx, ctx.options, fused, arriving[:-1], wanted), *[None] * len(others)
+
+
+for _name, _fake in {
+    "_infer": _fake_results,
+    "_forward": _fake_results_and_ticket,
+    "_backward": _fake_gradients,
+}.items():
+    torch.library.register_fake(f"fusedrnn::{_name}", _fake, lib=_library)
+torch.library.register_autograd("fusedrnn::_forward", _differentiate, setup_context=_save, lib=_library)

@@ -1,0 +1,29 @@
+"""`lengths`, for the calls that torch.nn's own `forward` runs: it takes only packed sequences, and none empty."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from fusedrnn.layers import checks
+
+
+def through_packing(
+    forward: Callable[..., Any], x: Tensor, state: Sequence[Tensor], lengths: Tensor
+) -> Sequence[Tensor]:
+    """x and y are (T, N, width)."""
+    hx = None if not state else state[0] if len(state) == 1 else tuple(state)
+    if not torch.jit.is_tracing() and not torch.compiler.is_compiling():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        checks.lengths(lengths.tolist(), x.shape[0], x.shape[1])
+    running = (lengths > 0).to(x.device)[:, None]
+    packed = pack_padded_sequence(torch.where(running, x, 0), lengths.clamp(min=1), enforce_sorted=False)
+    output, last = forward(packed, hx)
+    y = pad_packed_sequence(output)[0]
+    y = torch.cat([y, y.new_zeros(x.shape[0] - y.shape[0], y.shape[1], y.shape[2])])
+    final = last if isinstance(last, tuple) else (last,)
+    return [
+        torch.where(running, y, 0),
+        *(torch.where(running, s, state[i] if state else 0) for i, s in enumerate(final)),
+    ]

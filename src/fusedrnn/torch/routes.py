@@ -1,0 +1,80 @@
+"""Chooses what runs a call: the kernels, directly or through the dispatcher, or PyTorch's own operators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from fusedrnn.torch import autograd, shapes, shortcut, unrolled
+from fusedrnn.torch.bridge import DTYPES, bridge_for
+from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.operators import needs_gradient
+from fusedrnn.torch.shapes import Options
+
+# From the inputs of shapes.py, lengths and the dropout probability, to y and the final states
+Route = Callable[[Options, list[Tensor], Tensor | None, float], Sequence[Tensor]]
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | None:
+    """A `simple` call has neither lengths nor dropout. None stands for torch.nn's own `forward`."""
+    compiling = torch.compiler.is_compiling()
+    if simple and not compiling and (found := shortcut.find(options, inputs)):
+        return found
+    x = inputs[0]
+    if torch._C._are_functorch_transforms_active() or (forward_ad._current_level >= 0 and _has_tangent(inputs)):
+        return _unrolled
+    if not x.is_cpu or x.dtype not in DTYPES:
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return None if _onednn_can_autocast() else _unrolled
+    if compiling or is_in_torch_dispatch_mode():
+        return None if torch.onnx.is_in_onnx_export() else _dispatched
+    if torch._C._get_tracing_state():
+        return None
+    for tensor in inputs:
+        if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
+            return None
+    return _direct
+
+
+def _has_tangent(inputs: Sequence[Tensor]) -> bool:
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _onednn_can_autocast() -> bool:
+    """If not, torch.nn.LSTM fails there."""
+    if not torch.backends.mkldnn.is_available():
+        return True
+    name = "bf16" if torch.get_autocast_dtype("cpu") == torch.bfloat16 else "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+
+
+def _seed(dropout: float) -> Tensor | None:
+    return torch.randint(2**63 - 1, (), device="cpu") if dropout else None
+
+
+@never_traced
+def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
+    bridge = bridge_for(options, inputs[0].dtype)
+    if dropout or needs_gradient(inputs):
+        return autograd.Eager.apply(bridge, lengths, _seed(dropout), dropout, *inputs)  # type: ignore[no-untyped-call]
+    results = bridge.infer(inputs, lengths)
+    if lengths is None:
+        shortcut.remember(bridge, inputs, results[0])
+    return results
+
+
+def _dispatched(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
+    return torch.ops.fusedrnn.rnn(inputs, lengths, _seed(dropout), dropout, *options)
+
+
+def _unrolled(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
+    if not torch.is_autocast_enabled(inputs[0].device.type):
+        shapes.check(options.stack(), inputs, lengths)
+    return unrolled.run(options.stack(), inputs, lengths, lambda x, _: torch.nn.functional.dropout(x, dropout))

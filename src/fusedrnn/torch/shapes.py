@@ -1,0 +1,70 @@
+"""Checks of a call's tensors, and the shapes of its results. Sizes may be symbolic.
+
+A call's *inputs* are x, the initial states if there are any, and the parameters. x is (T, N, I), or it is
+(tokens, I) if it is packed. Without lengths, (N, I) is a cell's single step, whose states are (N, width).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusedrnn.backends.protocol import Stack
+
+Shape = tuple[int, ...]
+
+
+class InputError(ValueError, RuntimeError):
+    """torch.nn raises now one and now the other, and its users catch either."""
+
+
+class Options(NamedTuple):
+    """All that an operator is told of a module."""
+
+    cell: str
+    sizes: Sequence[int]  # input, hidden, output, layers, directions
+    bias: bool
+    backend: str
+
+    def stack(self, dtype: str = "float32") -> Stack:
+        width, hidden, output, layers, directions = self.sizes
+        return Stack(self.cell, width, hidden, output, layers, directions, self.bias, dtype)
+
+
+def split(stack: Stack, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
+    first_parameter = len(inputs) - len(list(stack.parameters()))
+    if first_parameter not in (1, 1 + len(stack.state_widths)):
+        raise InputError(f"expected x, {len(stack.state_widths)} states or none, and every parameter of {stack}")
+    return inputs[0], inputs[1:first_parameter], inputs[first_parameter:]
+
+
+def result_shapes(stack: Stack, x: Sequence[int], batch: int | None) -> list[Shape]:
+    """Of y and the final states. `batch` is the number of lengths, if there are any."""
+    if len(x) not in (2, 3) or x[-1] != stack.input_size:
+        raise InputError(f"input.size(-1) must be equal to input_size. Expected {stack.input_size}, got {x[-1]}")
+    lanes = stack.layers * stack.directions
+    if len(x) == 3:
+        if batch is not None and batch != x[1]:
+            raise InputError(f"lengths must have {x[1]} items, one for each sequence, got {batch}")
+        leading: Shape = (lanes, x[1])
+    elif batch is None and lanes > 1:
+        raise InputError(f"input must have 3 dimensions, or come with lengths, got shape {tuple(x)}")
+    else:
+        leading = (x[0],) if batch is None else (lanes, batch)
+    return [(*x[:-1], stack.directions * stack.output_size), *((*leading, width) for width in stack.state_widths)]
+
+
+def check(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Shape]:
+    """Returns the results' shapes."""
+    x, state, parameters = split(stack, inputs)
+    if lengths is not None and (lengths.dim() != 1 or lengths.is_floating_point()):
+        raise InputError(f"lengths must be one integer for each sequence, got {lengths.dtype} {tuple(lengths.shape)}")
+    shapes = result_shapes(stack, x.shape, None if lengths is None else lengths.shape[0])
+    expected = [(f"hx[{index}]" if len(state) > 1 else "hx", shapes[1 + index]) for index in range(len(state))]
+    expected += [(parameter.name, parameter.shape) for parameter in stack.parameters()]
+    for (name, shape), tensor in zip(expected, [*state, *parameters], strict=True):
+        if tensor.dtype != x.dtype:
+            raise InputError(f"input and {name} must have the same dtype, got {x.dtype} and {tensor.dtype}")
+        if tensor.shape != shape:
+            raise InputError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+    return shapes

@@ -1,0 +1,60 @@
+"""Inference without a second round of checks, for a call whose tensors are like an earlier one's.
+
+A single step of a small layer takes less time than asking each of its tensors, from Python, what it is.
+"""
+
+from collections.abc import Sequence
+from itertools import starmap
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+from torch.autograd import forward_ad
+
+from fusedrnn.backends.native import NativeEngine
+from fusedrnn.jit.records import memory_at
+from fusedrnn.torch.bridge import Bridge, threads
+from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.shapes import InputError, Options
+
+_MOST_KEPT = 1024
+
+
+class Shortcut:
+    """A route. The guard compares types, dtypes, sizes, strides and dispatch keys, which cover modes and devices."""
+
+    def __init__(self, bridge: Bridge, engine: NativeEngine, inputs: Sequence[Tensor], y: Tensor) -> None:
+        self.matches = guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self.requires_grad = any(tensor.requires_grad for tensor in inputs)
+        call, x_array, y_array = bridge.check(inputs, None), bridge.sequence(inputs[0]), bridge.sequence(y)
+        self._shapes, self._stateless = call.results, call.first_parameter == 1
+        self._run = engine.inference_like(threads(), x_array, y_array, not self._stateless)
+
+    @never_traced
+    def __call__(self, options: Options, inputs: list[Tensor], *_: Any) -> list[Tensor]:
+        x, *rest = inputs
+        results = list(starmap(x.new_empty, self._shapes))
+        unread = results[1:] if self._stateless else ()
+        addresses = list(map(Tensor.data_ptr, (x, *results, *unread, *rest)))
+        if 0 in addresses:
+            raise InputError("a tensor has no memory: its storage was freed")
+        self._run(*map(memory_at, addresses))
+        return results
+
+
+_shortcuts: dict[tuple[object, ...], Shortcut] = {}
+
+
+def find(options: Options, inputs: Sequence[Tensor]) -> Shortcut | None:
+    if type(inputs[0]) is not Tensor or forward_ad._current_level >= 0:
+        return None
+    found = _shortcuts.get((options, inputs[0].shape, len(inputs), threads()))
+    return found if found and found.matches(*inputs) and not (found.requires_grad and torch.is_grad_enabled()) else None
+
+
+def remember(bridge: Bridge, inputs: Sequence[Tensor], y: Tensor) -> None:
+    if isinstance(bridge.engine, NativeEngine) and y.numel() and all(tensor.is_contiguous() for tensor in inputs[1:]):
+        if len(_shortcuts) >= _MOST_KEPT:
+            _shortcuts.clear()
+        _shortcuts[bridge.options, inputs[0].shape, len(inputs), threads()] = Shortcut(bridge, bridge.engine, inputs, y)
