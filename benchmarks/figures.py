@@ -1,9 +1,10 @@
 """Measures the figures in docs/performance.md that `fusedrnn bench` does not. Linux only; needs PyTorch.
 
-python benchmarks/figures.py start-up overhead unfused parts ragged denormals memory scaling
+python benchmarks/figures.py start-up overhead unfused parts ragged denormals memory scaling between cells lm-step
 """
 
 import argparse
+import dataclasses
 import itertools
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import tempfile
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -178,13 +180,77 @@ def scaling() -> None:
         print(f"    T={shape[0]}: {peak_in_new_process('GRU', shape, 'fusedrnn'):.0f} MiB")
 
 
-FIGURES = {
-    f.__name__.replace("_", "-"): f for f in (start_up, overhead, unfused, parts, ragged, denormals, memory, scaling)
-}
+def between() -> None:
+    """Only the layer's own time is counted."""
+    import torch
+
+    import fusedrnn.torch
+
+    square = torch.randn(512, 512)
+    for cell, shape, training in itertools.product(CELLS, [WORD_MODEL, (100, 16, 64), (100, 1, 256)], [False, True]):
+        module, x = getattr(fusedrnn.torch, cell)(shape[2], shape[2]), torch.from_numpy(sequence(shape))
+
+        def call(module=module, x=x, training=training):
+            with torch.set_grad_enabled(training):
+                y = module(x)[0]
+            return training and torch.autograd.grad(y, list(module.parameters()), x)
+
+        def block(before, call=call):
+            return statistics.median(timeit.repeat(call, setup=before, number=1, repeat=11))
+
+        ratios = [block(lambda: (square @ square).tanh()) / block(lambda: None) for _ in range(15)]
+        print(f"  {cell:5}{shape!s:16}{'training' if training else 'inference':10}{statistics.median(ratios):.2f}")
+
+
+def cells() -> None:
+    import torch
+
+    import fusedrnn.torch
+
+    def loop(cell, x, training):
+        state = None
+        with torch.set_grad_enabled(training):
+            for x_t in x:
+                state = cell(x_t, state)
+        return training and torch.autograd.grad(state[0].sum(), list(cell.parameters()))
+
+    for name, (batch, width), training in itertools.product(
+        CELLS, [(1, 64), (1, 512), (32, 64), (32, 512)], [False, True]
+    ):
+        print(f"  {name}Cell, 20 steps at N={batch}, H={width}, {'training' if training else 'inference'}")
+        x, kinds = torch.randn(20, batch, width), {"fusedrnn": fusedrnn.torch, "PyTorch": torch.nn}
+        race({k: partial(loop, getattr(v, f"{name}Cell")(width, width), x, training) for k, v in kinds.items()}, 15)
+
+
+def lm_step(data: str | None = None) -> None:
+    """MXNet's set-up. Every word of the text is in the softmax, and each timing is of the same six batches."""
+    import torch
+
+    from fusedrnn.lm import batches, checkpoint, corpus, settings, training, workers
+
+    common = settings.Settings(data, min_count=1, layers=3, embedding=800, hidden=800, batch_size=32)
+    text = corpus.load(common)
+    sample = batches.batches(text.train, common.buckets, common.batch_size, np.random.default_rng(0))[:6]
+
+    def steps(mode, impl):
+        run = checkpoint.Run(dataclasses.replace(common, mode=mode, impl=impl), text.vocabulary, "")
+        trainer = training.Trainer(run, text, workers.Workers(torch.device("cpu")))
+        return lambda: [trainer.step(batch) for batch in sample]
+
+    for mode in ("gru", "lstm"):
+        print(f"  {mode}, {len(text.vocabulary)} words, {sum(len(s) for batch in sample for s in batch)} tokens")
+        race({impl: steps(mode, impl) for impl in ("fused", "torch")})
+
+
+_ALL = (start_up, overhead, unfused, parts, ragged, denormals, memory, scaling, between, cells, lm_step)
+FIGURES = {figure.__name__.replace("_", "-"): figure for figure in _ALL}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("figures", nargs="+", choices=FIGURES)
-    for name in parser.parse_args().figures:
+    parser.add_argument("--data", help="the text for lm-step")
+    arguments = parser.parse_args()
+    FIGURES["lm-step"] = partial(lm_step, arguments.data)
+    for name in arguments.figures:
         print(name)
         FIGURES[name]()

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "src" / "fusedrnn"
-ROOMS = ["runtime", "jit", "cells", "kernels", "backends", "layers", "bench", "cli"]
+ROOMS = ["runtime", "jit", "cells", "kernels", "backends", "layers", "torch", "bench", "lm", "cli"]
 
 
 def imports(path):
@@ -31,7 +31,7 @@ def test_the_reference_is_independent():
     assert {name.split(".")[2] for name in names if name.startswith("fusedrnn")} == {"protocol", "reference"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md", "docs/pytorch.md"])
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -7,6 +7,7 @@ import typer
 
 import fusedrnn
 from fusedrnn.backends import backend_name
+from fusedrnn.cli import lm
 from fusedrnn.cli.bench import bench
 from fusedrnn.cli.info import info
 from fusedrnn.runtime import debug
@@ -14,6 +15,7 @@ from fusedrnn.runtime import debug
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(info)
 app.command()(bench)
+app.add_typer(lm.app, name="lm")
 
 
 def _print_version(wanted: bool) -> None:

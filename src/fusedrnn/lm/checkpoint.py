@@ -1,0 +1,127 @@
+"""A run's folder: one checkpoint that holds everything, and its figures again as a table."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+
+from fusedrnn.lm.model import LanguageModel
+from fusedrnn.lm.settings import Settings, UserError
+from fusedrnn.runtime.files import write_atomically
+
+CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.csv"
+_FORMAT, _VERSION = "fusedrnn language model", 1
+
+
+class Epoch(NamedTuple):
+    epoch: int
+    train_perplexity: float
+    valid_perplexity: float
+    tokens_per_second: float
+    seconds: float  # of training, without validation
+
+
+@dataclass
+class Position:
+    """Within the epoch after the finished ones."""
+
+    batches: int = 0
+    loss: float = 0
+    seconds: float = 0
+
+
+@dataclass
+class Run:
+    settings: Settings
+    vocabulary: list[str]
+    text_digest: str
+    history: list[Epoch] = field(default_factory=list)
+    position: Position = field(default_factory=Position)
+
+
+def save(folder: Path, run: Run, model: LanguageModel, optimiser: torch.optim.Optimizer) -> None:
+    tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    for name, parameter in model.named_parameters():
+        tensors |= {f"optimiser.{name}.{key}": value for key, value in optimiser.state.get(parameter, {}).items()}
+    metadata = {"format": _FORMAT, "version": str(_VERSION), "run": json.dumps(asdict(run))}
+    # Copies, since on a GPU the recurrent weights are views of one buffer.
+    own = {name: tensor if tensor.is_cpu else tensor.cpu() for name, tensor in tensors.items()}
+    write_atomically(folder / CHECKPOINT, safetensors.torch.save(own, metadata))
+    save_metrics(folder, run)
+
+
+def save_metrics(folder: Path, run: Run) -> None:
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows([Epoch._fields, *run.history])
+    write_atomically(folder / METRICS, table.getvalue().encode())
+
+
+def locate(path: Path) -> Path:
+    return path / CHECKPOINT if path.is_dir() else path
+
+
+def read_run(path: Path) -> Run:
+    """`path` is a checkpoint, or its folder."""
+    with _opened(path) as file:
+        stored = json.loads(file.metadata()["run"])
+        settings = Settings(**stored["settings"] | {"buckets": tuple(stored["settings"]["buckets"])})
+        history = [Epoch(int(epoch), *map(float, figures)) for epoch, *figures in stored["history"]]
+        batches, loss, seconds = (float(stored["position"][key]) for key in ("batches", "loss", "seconds"))
+        vocabulary = stored["vocabulary"]
+        if len(vocabulary) < 3 or not all(isinstance(word, str) for word in vocabulary):
+            raise ValueError("its vocabulary is not a list of words")
+        if not 0 <= batches < math.inf:
+            raise ValueError(f"it has done {batches} batches")
+        return Run(settings, vocabulary, stored["text_digest"], history, Position(int(batches), loss, seconds))
+
+
+def read_model(path: Path, run: Run) -> LanguageModel:
+    with torch.device("meta"):  # sizes that the tensors do not bear out must allocate nothing
+        model = LanguageModel(run.settings, len(run.vocabulary))
+    with _opened(path) as file:
+        model.load_state_dict(_tensors(file, "model.", model.state_dict()), assign=True)
+    return model
+
+
+def read_optimiser(path: Path, model: LanguageModel, optimiser: torch.optim.Optimizer) -> None:
+    state = {}
+    with _opened(path) as file:
+        for index, (name, parameter) in enumerate(model.named_parameters()):
+            if isinstance(optimiser, torch.optim.Adam):
+                like = {"step": torch.zeros(()), "exp_avg": parameter, "exp_avg_sq": parameter}
+                state[index] = _tensors(file, f"optimiser.{name}.", like)
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+def _tensors(file: Any, prefix: str, like: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    tensors = {name: file.get_tensor(prefix + name).clone() for name in like}
+    for name, tensor in tensors.items():
+        if (tensor.shape, tensor.dtype) != (like[name].shape, like[name].dtype):
+            raise ValueError(f"{prefix}{name} is {tensor.dtype} {tuple(tensor.shape)}, which its settings contradict")
+    return tensors
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    path = locate(path)
+    if not path.is_file():
+        raise UserError(f"there is no checkpoint at {path}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != _FORMAT:
+                raise ValueError("something else wrote it")
+            if int(metadata["version"]) > _VERSION:
+                raise ValueError(f"it has format version {metadata['version']}, and needs a newer fusedrnn")
+            yield file
+    except (safetensors.SafetensorError, UserError, ValueError, TypeError, LookupError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read as a language model's checkpoint: {error}") from None

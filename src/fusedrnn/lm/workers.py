@@ -1,0 +1,53 @@
+"""The processes of a run: one, or those that `torchrun` started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import distributed
+
+from fusedrnn.lm.settings import UserError
+
+
+class Workers(NamedTuple):
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    def total(self, value: float) -> float:
+        if self.size == 1:
+            return value
+        tensor = torch.tensor(value, dtype=torch.float64, device=self.device)
+        distributed.all_reduce(tensor)
+        return tensor.item()
+
+    def synchronised(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Its gradients are averaged over the workers."""
+        return torch.nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {name} cannot be used: {str(error).splitlines()[0][:200]}") from None
+    return device
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Workers]:
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        yield Workers(device)
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Workers(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
