@@ -45,6 +45,7 @@ def guard(request, monkeypatch):
     for module in (base, gradients, parameters, training):
         monkeypatch.setattr(module, "np", SimpleNamespace(**vars(np) | {"empty": empty}))
     monkeypatch.setattr(memory, "_spare_leases", {})
+    monkeypatch.setattr(memory, "_huge_lease", [])
     monkeypatch.setattr(memory, "allocate", empty)
     monkeypatch.setattr(job, "take_scratch", empty)
     monkeypatch.setattr(job, "return_scratch", lambda _: None)

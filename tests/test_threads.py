@@ -255,6 +255,17 @@ def test_container_quotas(tmp_path, monkeypatch, membership, files, expected):
         assert fusedrnn.get_num_threads() == expected
 
 
+def test_a_huge_tape_is_reused_but_its_pages_are_on_offer():
+    source = """
+        from fusedrnn.runtime.memory import Lease
+        def offered(): return int(open("/proc/self/smaps_rollup").read().split("LazyFree:")[1].split()[0]) >> 10
+        lease = Lease(300 << 20); lease.memory[: 40 << 20] = 1; address = lease.memory.ctypes.data
+        del lease
+        print(offered() >= 30, Lease(290 << 20).memory.ctypes.data == address, len(Lease(310 << 20).memory) >> 20)
+    """
+    assert run_python(source).stdout == "True True 310\n"
+
+
 def test_other_systems_run_on_one_thread():
     source = """
         from fusedrnn.runtime import system

@@ -1,11 +1,12 @@
 """Aligned memory, and scratch space that outlives a call so that the next one pays no page faults."""
 
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedrnn.runtime.system import HUGE_PAGE, map_pages
+from fusedrnn.runtime.system import HUGE_PAGE, map_pages, offer_back
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -18,6 +19,7 @@ _MOST_SPARES = 8
 # A list's pop and append are atomic, so there is no lock for a fork or a signal to strand.
 _spare_scratch: list[Bytes] = []
 _spare_leases: dict[int, list[Bytes]] = {1 << power: [] for power in range(12, _MOST_KEPT.bit_length())}
+_huge_lease: list[Bytes] = []  # the last one released of those too large to keep, whose pages are on offer
 
 
 def allocate(size: int) -> Bytes:
@@ -54,16 +56,21 @@ class Lease:
 
     def __init__(self, size: int) -> None:
         rounded = max(1 << (size - 1).bit_length(), 1 << 12)  # the excess is never touched, and costs only addresses
-        try:
-            self.memory = _spare_leases[rounded].pop()
-        except LookupError:
-            self.memory = allocate(rounded if rounded in _spare_leases else size)
+        with suppress(IndexError):
+            if len(spare := _spare_leases.get(rounded, _huge_lease).pop()) >= size:
+                self.memory = spare
+                return
+            del spare
+        self.memory = allocate(rounded if rounded in _spare_leases else size)
 
     def __del__(self) -> None:
         if not hasattr(self, "memory") or _spare_leases is None:  # never allocated, or the interpreter is ending
             return
         spares = _spare_leases.get(len(self.memory))
-        if spares is not None and len(spares) < _MOST_SPARES:
+        if spares is None:
+            if len(self.memory) > _MOST_KEPT and offer_back(self.memory.ctypes.data, len(self.memory)):
+                _huge_lease[:] = [self.memory]
+        elif len(spares) < _MOST_SPARES:
             if len(self.memory) + sum(size * len(kept) for size, kept in _spare_leases.items()) > _MOST_KEPT:
                 for kept in _spare_leases.values():
                     kept.clear()

@@ -76,6 +76,13 @@ def map_pages(size: int) -> mmap.mmap:
     return pages
 
 
+def offer_back(address: int, size: int) -> bool:
+    """Lets the system take these pages whenever it wants them. Until then they can be reused at no cost."""
+    if not (LINUX and hasattr(mmap, "MADV_FREE")):
+        return False
+    return bool(ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_FREE) == 0)
+
+
 # Threads
 
 
