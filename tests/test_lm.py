@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -145,6 +146,8 @@ def test_the_default_text_is_pythons_own():
         (b"PK\0\0\0\0" * 99, [], "not plain text"),
         (b"", [], "too little text: 0 words"),
         (b"Too short.", [], "too little text: 3 words"),
+        (b"a a. b. " + b"x " * 200, ["--buckets", 500], "left for training has too little text: 3 words"),
+        (story().encode(), ["--encoding", "undefined"], "--encoding must name"),
         (None, [], "No such file"),
         (story().encode(), ["--encoding", "klingon"], "--encoding must name"),
         (story().encode(), ["--min-count", 999], "lower --min-count"),
@@ -167,6 +170,8 @@ def test_a_huge_file_and_an_incomplete_folder_are_refused(tmp_path):
         file.truncate(text.LARGEST_FILE + 1)
     for path, message in {tmp_path / "train.txt": "larger than 256 MiB", tmp_path: "has no valid file"}.items():
         assert message in lm("train", "--data", path, "--output", tmp_path / "run", fails=True)
+    (tmp_path / "train.txt").rename(tmp_path / "train_dev.txt")
+    assert "for only one of" in lm("train", "--data", tmp_path, "--output", tmp_path / "run", fails=True)
 
 
 def test_a_run_is_not_lost_by_mistake(trained, data, tmp_path):
@@ -176,13 +181,22 @@ def test_a_run_is_not_lost_by_mistake(trained, data, tmp_path):
         ([], "already holds a run"),
         (["--resume", "--hidden", 17], "--hidden was 16"),
         (["--resume", "--data", other], "the text is not the one"),
-        (
-            ["--overwrite", "--data", data, "--mode", "rnn_relu", "--optimiser", "sgd", "--learning-rate", 1e6],
-            "diverged",
-        ),
+        (["--overwrite", "--data", tmp_path / "missing"], "No such file"),
     ]:
         assert message in lm("train", "--output", trained, *options, fails=True)
     assert (trained / "checkpoint.safetensors").read_bytes() == before
+    lm("train", "--output", trained, "--resume", "--buckets", "12,9,6", "--data", data)
+    (tmp_path / "metrics.csv").write_text("someone else's")
+    assert "already has a metrics.csv" in lm("train", "--output", tmp_path, fails=True)
+
+
+def test_after_overwrite_the_old_run_is_never_resumed(trained, data, tmp_path):
+    shutil.copytree(trained, tmp_path / "run")
+    options = ["train", "--output", tmp_path / "run", "--data", data, "--mode", "rnn_relu", "--optimiser", "sgd"]
+    for how in ("--overwrite", "--resume"):
+        assert "diverged" in lm(*options, "--learning-rate", 1e6, how, fails=True)
+    lm(*options, "--epochs", 1)  # a run that saved no step is no loss
+    lm(*options, "--resume", "--learning-rate", 1)
 
 
 @linux_only

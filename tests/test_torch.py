@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TORCH_CELLS, Case, assert_close, cases, each, flat, forced_plan, plans, run_python, two_cpus
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
 from torch.utils.flop_counter import FlopCounterMode
 from torch_support import NAMES, assert_same, engine_calls, results_and_gradients, twins
@@ -188,7 +189,7 @@ def test_a_repeated_call_notices_every_difference():
             after_an_ordinary_call()
             with mode, mock.patch.object(shortcut.Shortcut, "__call__", side_effect=AssertionError):
                 ours(x, h)
-        after_an_ordinary_call()
+        torch.testing.assert_close(make_fx(after_an_ordinary_call())(x, h)(x + 1, h), theirs(x + 1, h))
         with mock.patch.object(bridge.Bridge, "check", side_effect=AssertionError):
             ours(x + 1, h + 1)
     assert after_an_ordinary_call()(x, h)[0].requires_grad
@@ -215,6 +216,29 @@ def test_a_weight_changed_before_backward_is_noticed():
         module.weight_hh_l0.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
+
+
+def test_the_input_may_be_changed_in_place_or_made_in_inference_mode():
+    ours, theirs = twins("GRU", 4, 4, batch_first=True)
+
+    def residual(module, x):
+        x = x * 1
+        x += module(x)[0]
+        return x
+
+    assert_same(ours, theirs, residual, torch.randn(2, 5, 4))
+    with pytest.raises(RuntimeError, match="modified by an inplace"):  # double backward does need it
+        torch.autograd.grad(residual(ours, torch.randn(2, 5, 4)).sum(), ours.weight_ih_l0, create_graph=True)
+    with torch.inference_mode():
+        features = torch.randn(2, 5, 4)
+    assert_same(ours, theirs, lambda module: module(features))
+
+
+def test_a_gradient_that_is_known_to_be_zero_and_a_cell_with_one_bias():
+    assert_same(*twins("LSTM", 3, 4), lambda module, x: module(x)[0].sgn(), torch.randn(5, 2, 3))
+    ours, theirs = twins("GRUCell", 3, 4)
+    ours.bias_ih = theirs.bias_ih = None
+    assert_same(ours, theirs, lambda module, x: module(x), torch.randn(2, 3))
 
 
 def test_the_tape_lives_as_long_as_the_graph_needs_it():

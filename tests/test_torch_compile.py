@@ -117,6 +117,19 @@ def test_export_with_dynamic_steps_and_batch(strict):
     assert calls == ["forward", "backward", "infer"]
 
 
+def test_an_exported_program_can_be_decomposed_transformed_and_cast():
+    plain, x = Tagger("GRU"), torch.randn(3, 5, 4)
+    program = torch.export.export(fusedrnn.torch.accelerate(Tagger("GRU")), (x,))
+
+    def derivatives(module):
+        return torch.func.grad(lambda x: module(x).sum())(x), torch.func.jvp(module, (x,), (x,))
+
+    decomposed = program.run_decompositions().module()
+    torch.testing.assert_close(*(results_and_gradients(m, lambda m, x: m(x), [x])[:2] for m in (decomposed, plain)))
+    torch.testing.assert_close(derivatives(program.module()), derivatives(plain))
+    torch.testing.assert_close(program.module().half()(x.half()).float(), plain(x), rtol=0, atol=0.01)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     ("name", "dynamo", "ragged"), [("GRU", False, True), ("RNN", False, False), ("LSTM", True, False)]

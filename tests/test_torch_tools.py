@@ -202,6 +202,20 @@ def test_autocast(name):
     torch.testing.assert_close(y.float(), theirs(X)[0], rtol=0, atol=0.03)
 
 
+def test_arguments_are_checked_on_every_route():
+    module = fusedrnn.torch.GRU(4, 6)
+    for call, message in [
+        (lambda x: module(x, lengths=[9, 1, 2])[0].sum(), r"lengths\[0\] = 9"),
+        (lambda x: module(x, torch.zeros(3, 1, 6))[0].sum(), "hx must have shape|Expected hidden size"),
+    ]:
+        for wrap in (torch.func.grad, torch.autocast("cpu", torch.bfloat16)):
+            with pytest.raises((ValueError, RuntimeError), match=message):
+                wrap(call)(X)
+    lengths = torch.tensor([[5, 0, 2], [1, 2, 3]])
+    got = torch.vmap(lambda lengths: module(X, lengths=lengths)[0])(lengths)
+    torch.testing.assert_close(got, torch.stack([module(X, lengths=each)[0] for each in lengths]))
+
+
 def test_meta_tensors():
     assert fusedrnn.torch.GRU(4, 6, device="meta")(X.to("meta"))[0].shape == (5, 3, 6)
 

@@ -90,7 +90,12 @@ def train(
         from fusedrnn.lm import runs, workers
 
         with workers.joined(workers.usable_device(device)) as crew:
-            _train(runs.prepare(folder, given, resume, overwrite, crew), folder, save_every, resume)
+            trainer = runs.prepare(folder, given, resume, overwrite, crew)
+            try:
+                _train(trainer, folder, save_every, resume)
+            except KeyboardInterrupt:
+                typer.echo(f"Stopped. To go on from the last checkpoint, give --resume --output {folder}", err=True)
+                raise
 
 
 def _was_given(context: typer.Context, name: str) -> bool:
@@ -107,9 +112,7 @@ def _train(trainer: "Trainer", folder: Path, save_every: float, resume: bool) ->
     )
     if resume:
         done = f"{len(run.history)} epochs and {run.position.batches} batches"
-        console.print(
-            f"Resuming after {done}" if run.history or run.position.batches else "No checkpoint: starting anew"
-        )
+        console.print(f"Resuming after {done}" if run.begun else "No checkpoint: starting anew")
 
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     with Progress(

@@ -47,6 +47,10 @@ class Run:
     history: list[Epoch] = field(default_factory=list)
     position: Position = field(default_factory=Position)
 
+    @property
+    def begun(self) -> bool:
+        return bool(self.history or self.position.batches)
+
 
 def save(folder: Path, run: Run, model: LanguageModel, optimiser: torch.optim.Optimizer) -> None:
     tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
@@ -56,10 +60,7 @@ def save(folder: Path, run: Run, model: LanguageModel, optimiser: torch.optim.Op
     # Copies, since on a GPU the recurrent weights are views of one buffer.
     own = {name: tensor if tensor.is_cpu else tensor.cpu() for name, tensor in tensors.items()}
     write_atomically(folder / CHECKPOINT, safetensors.torch.save(own, metadata))
-    save_metrics(folder, run)
 
-
-def save_metrics(folder: Path, run: Run) -> None:
     table = io.StringIO()
     csv.writer(table, lineterminator="\n").writerows([Epoch._fields, *run.history])
     write_atomically(folder / METRICS, table.getvalue().encode())

@@ -59,11 +59,17 @@ def _read_parts(settings: Settings) -> list[Words]:
         return _hold_out(_sentences("\n".join(topics[name] for name in sorted(topics)), settings))
     path = Path(settings.data)
     if not path.is_dir():
-        return _hold_out(_read(path, settings, _FEWEST_WORDS))
+        parts = _hold_out(_read(path, settings, _FEWEST_WORDS))
+        _require(f"the part of {path} that is left for training", parts[0], _FEWEST_WORDS)
+        return parts
     train, valid, test = (_find(path, part) for part in _PART_NAMES)
     if not (train and valid):
         part = "valid" if train else "train"
         raise UserError(f"{path} has no {part} file, such as {part}.txt or corpus.{part}.txt")
+    if train in (valid, test) or valid == test:
+        raise UserError(
+            f"{valid if valid in (train, test) else train} must be named for only one of train, valid and test"
+        )
     return [_read(train, settings, _FEWEST_WORDS), _read(valid, settings, 1), _read(test, settings, 1) if test else []]
 
 
@@ -80,9 +86,13 @@ def _find(folder: Path, part: str) -> Path | None:
 
 def _read(path: Path, settings: Settings, fewest: int) -> Words:
     sentences = _sentences(text.read(path, settings.encoding), settings)
-    if (count := sum(map(len, sentences))) < fewest:
-        raise UserError(f"{path} has too little text: {count} words, and it needs at least {fewest}")
+    _require(str(path), sentences, fewest)
     return sentences
+
+
+def _require(source: str, sentences: Words, fewest: int) -> None:
+    if (count := sum(map(len, sentences))) < fewest:
+        raise UserError(f"{source} has too little text: {count} words, and it needs at least {fewest}")
 
 
 def _sentences(contents: str, settings: Settings) -> Words:

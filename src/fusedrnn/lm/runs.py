@@ -4,12 +4,12 @@ import glob
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from fusedrnn.lm import checkpoint, corpus
-from fusedrnn.lm.checkpoint import CHECKPOINT, Run
+from fusedrnn.lm.checkpoint import CHECKPOINT, METRICS, Run
 from fusedrnn.lm.settings import Settings, UserError, flag
 from fusedrnn.lm.training import Trainer
 from fusedrnn.lm.workers import Workers
@@ -22,25 +22,38 @@ def prepare(folder: Path, given: Mapping[str, Any], resume: bool, overwrite: boo
     if resume and overwrite:
         raise UserError("give --resume or --overwrite, not both")
     exists = (folder / CHECKPOINT).exists()
-    if exists and not (resume or overwrite):
+    old = checkpoint.read_run(folder) if exists and not overwrite else None
+    if old and old.begun and not resume:
         raise UserError(f"{folder} already holds a run: give --resume, --overwrite or another --output")
+    if (folder / METRICS).exists() and not (exists or overwrite):
+        raise UserError(f"{folder} already has a {METRICS}: give --overwrite or another --output")
 
-    old = checkpoint.read_run(folder) if exists and resume else None
-    settings = replace(old.settings if old else Settings(), **given)
-    for name, value in given.items():
-        if old and name not in _FREE_TO_CHANGE and value != (before := getattr(old.settings, name)):
-            raise UserError(f"{flag(name)} was {before} in the run in {folder}, and cannot change to {value}")
+    old = old if resume else None
+    settings = _resumed(old.settings, given, folder) if old else Settings(**given)
     text = corpus.load(settings)
     if old and (old.text_digest, old.vocabulary) != (text.digest(), text.vocabulary):
         raise UserError(f"the text is not the one that the run in {folder} was trained on")
 
     run = replace(old, settings=settings) if old else Run(settings, text.vocabulary, text.digest())
-    trainer = Trainer(run, text, workers, folder if old else None)
+    trainer = Trainer(run, text, workers, folder if old and old.begun else None)
+    workers.total(0)  # all have looked at the folder before it changes
     if workers.rank == 0:
         _claim(folder)
-        if old:
-            checkpoint.save_metrics(folder, run)  # a kill may have come between the two files
+    trainer.save(folder)  # from here on, --resume finds this run and no earlier one
     return trainer
+
+
+def _resumed(old: Settings, given: Mapping[str, Any], folder: Path) -> Settings:
+    def effective(settings: Settings) -> dict[str, Any]:
+        return asdict(settings) | {"learning_rate": settings.step_size, "buckets": sorted(set(settings.buckets))}
+
+    same_file = given.get("data", old.data) == old.data
+    new = replace(old if same_file else replace(old, encoding=None), **given)
+    before, after = effective(old), effective(new)
+    for name in given:
+        if name not in _FREE_TO_CHANGE and before[name] != after[name]:
+            raise UserError(f"{flag(name)} was {before[name]} in the run in {folder}, and cannot become {after[name]}")
+    return new
 
 
 def _claim(folder: Path) -> None:

@@ -39,14 +39,14 @@ def read(path: Path, encoding: str | None) -> str:
     encoding = marked or encoding or _unmarked_encoding(data)
     try:
         text = data.decode(encoding)
-    except LookupError:
-        raise UserError(f"--encoding must name a text encoding, such as cp1252, got {encoding!r}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(
             f"{path} is not {encoding.upper()} text: it has the byte 0x{data[error.start]:02x} in line {line}. "
             "Save it as UTF-8, or name its encoding, as in --encoding cp1252"
         ) from None
+    except (LookupError, ValueError):
+        raise UserError(f"--encoding must name a text encoding, such as cp1252, got {encoding!r}") from None
     if "\0" in text:
         raise UserError(f"{path} is not plain text: it has zero bytes. If it is UTF-16, try --encoding utf-16-le")
     return text

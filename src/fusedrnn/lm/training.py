@@ -49,13 +49,13 @@ class Trainer:
                 position.batches += 1
                 position.seconds += time.perf_counter() - start
                 if time.monotonic() - saved_at >= save_every:
-                    saved_at = self._save(folder)
+                    saved_at = self.save(folder)
 
             tokens, valid = _tokens(self.corpus.train), self.perplexity(self.corpus.valid)
             train = _perplexity(position.loss, tokens)
             run.history.append(Epoch(epoch, train, valid, tokens / position.seconds, position.seconds))
             run.position = Position()
-            saved_at = self._save(folder)
+            saved_at = self.save(folder)
             yield run.history[-1]
 
     def step(self, batch: Sequence[Sentence]) -> float:
@@ -79,7 +79,8 @@ class Trainer:
             loss = sum(self.model(*tensors(batch, workers.device)).item() for batch in own)
         return _perplexity(workers.total(loss), _tokens(sentences))
 
-    def _save(self, folder: Path) -> float:
+    def save(self, folder: Path) -> float:
+        """Returns the time."""
         if self.workers.rank == 0:
             checkpoint.save(folder, self.run, self.model, self._optimiser)
         return time.monotonic()

@@ -10,6 +10,9 @@ from torch import distributed
 
 from fusedrnn.lm.settings import UserError
 
+# If DistributedDataParallel lets go of a Gloo group last, it holds the GIL while it waits for a thread that wants it.
+_groups: list[object] = []
+
 
 class Workers(NamedTuple):
     device: torch.device
@@ -47,6 +50,7 @@ def joined(device: torch.device) -> Iterator[Workers]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    _groups.append(distributed.group.WORLD)
     try:
         yield Workers(device, distributed.get_rank(), distributed.get_world_size())
     finally:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.torch import unrolled
-from fusedrnn.torch.bridge import Bridge, recording
+from fusedrnn.torch.bridge import Bridge, is_valid, recording
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.shapes import Options
 
@@ -20,7 +20,19 @@ def save(
     """Autograd frees the ticket, and so the tape, and notices if an input is changed in place."""
     ctx.save_for_backward(ticket, lengths, seed, *inputs)
     ctx.set_materialize_grads(False)
-    ctx.dropout = dropout
+    ctx.dropout, ctx.x_shape = dropout, inputs[0].shape
+
+
+def _saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
+    """A tape has its own copy of x, so that `x += layer(x)[0]` need not be an error."""
+    try:
+        return tuple(ctx.saved_tensors)
+    except RuntimeError:
+        ticket, _, _, _, *rest = raw = ctx._raw_saved_tensors
+        if needs_x or not hasattr(ticket, "unpack") or not is_valid(ticket.unpack()):
+            raise
+    ticket, lengths, seed, *rest = (saved.unpack() for saved in (*raw[:3], *rest))
+    return ticket, lengths, seed, rest[0].new_empty(()).expand(ctx.x_shape), *rest
 
 
 def gradients(
@@ -31,11 +43,12 @@ def gradients(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """Of each input. `fused` is called like `Bridge.backward`."""
-    ticket, lengths, seed, *inputs = ctx.saved_tensors
     given = [gradient for gradient in arriving if gradient is not None]
     if not given:
-        return [None] * len(inputs)
-    if torch.is_grad_enabled() or not all(map(torch._C._has_storage, given)):  # double backward, or batched
+        return [None] * len(wanted)
+    transformed = torch.is_grad_enabled() or not all(map(torch._C._has_storage, given))  # double backward, or batched
+    ticket, lengths, seed, *inputs = _saved(ctx, needs_x=transformed)
+    if transformed:
         found = iter(_unrolled_gradients(options, inputs, lengths, seed, ctx.dropout, arriving, wanted))
     else:
         found = iter(fused(inputs, lengths, seed, ctx.dropout, ticket, arriving, wanted))
@@ -86,6 +99,6 @@ class Eager(torch.autograd.Function):
     @staticmethod
     @never_traced
     def backward(ctx: Any, *arriving: Tensor | None) -> tuple[Tensor | None, ...]:
-        resolved = [None if gradient is None else gradient.resolve_neg() for gradient in arriving]
+        resolved = [g.clone() if g is not None and (g.is_neg() or g._is_zerotensor()) else g for g in arriving]
         found = gradients(ctx, ctx.bridge.options, ctx.bridge.backward, resolved, ctx.needs_input_grad[4:])
         return None, None, None, None, *found

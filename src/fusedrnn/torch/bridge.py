@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.backends import BACKENDS, backend_name
-from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests
+from fusedrnn.backends.protocol import Array, Context, Destination, Recording, Requests
 from fusedrnn.layers import checks
 from fusedrnn.runtime.threads import get_num_threads
 from fusedrnn.torch import shapes
@@ -136,7 +136,7 @@ class Bridge:
     ) -> tuple[list[Tensor], Any]:
         """On checked inputs, all but x contiguous. Returns the results, and with `how` a tape."""
         x, first, array = inputs[0], call.first_parameter, self._array
-        checked_lengths = None if lengths is None else _lengths(lengths, x)
+        checked_lengths = None if lengths is None else shapes.checked_lengths(lengths, x)
         results = [x.new_empty(*shape) for shape in call.results]
         if 0 in call.results[0]:
             for index, tensor in enumerate(results[1:], 1):
@@ -184,6 +184,10 @@ class Bridge:
         return array[None] if array.ndim == 2 and lengths is None else array
 
 
+def is_valid(ticket: Tensor) -> bool:
+    return ticket.data_ptr() in _tickets
+
+
 def threads() -> int:
     return min(torch.get_num_threads(), get_num_threads())
 
@@ -194,10 +198,3 @@ def _contiguous(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def recording(seed: Tensor | None, dropout: float) -> Recording:
     return Recording(checks.probability("dropout", dropout), 0 if seed is None else int(seed) % 2**64, False)
-
-
-def _lengths(lengths: Tensor, x: Tensor) -> Lengths:
-    checked = checks.lengths(lengths.tolist(), len(x), len(lengths))
-    if x.dim() == 2 and (checked.sum() != len(x) or not checked.all() or (np.diff(checked) > 0).any()):
-        raise InputError(f"batch_sizes must be in descending order and add up to the {len(x)} rows of the data")
-    return checked

@@ -132,6 +132,8 @@ class _Cell(Fused, nn.RNNCellBase):
             return self._as_a_leaf(input, hx)
         state, parameters = self._tensors(input, hx, _CELL_PARAMETERS)
         biased = parameters[2] is not None
+        if biased == (parameters[3] is None):  # only one was removed
+            return super().forward(input, hx)
         inputs = [input, *state, *(parameters if biased else parameters[:2])]
         dimensions, hidden = input.dim(), self.hidden_size
         if dimensions == 1:

@@ -1,7 +1,7 @@
 """`torch.ops.fusedrnn.rnn`, which is what the compiler and the exporter see.
 
 Exported programs name it, so its schema is fixed. It chooses, each time it is run or compiled, between the three
-operators below it.
+operators below it and the unrolled loop.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, shapes
-from fusedrnn.torch.bridge import Bridge, bridge_for
+from fusedrnn.torch import autograd, shapes, unrolled
+from fusedrnn.torch.bridge import DTYPES, Bridge, bridge_for
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.shapes import Options
 
@@ -35,6 +35,8 @@ def needs_gradient(inputs: Sequence[Tensor]) -> bool:
 @torch.library.impl("fusedrnn::rnn", "CompositeImplicitAutograd", lib=_library)
 @never_traced
 def _rnn(inputs: list[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, *options: Any) -> Any:
+    if unrolled.is_needed(inputs) or not inputs[0].is_cpu or inputs[0].dtype not in DTYPES:
+        return unrolled.route(_options(options), inputs, lengths, dropout)
     if dropout or needs_gradient(inputs):
         return torch.ops.fusedrnn._forward(inputs, lengths, seed, dropout, *options)[:-1]
     return torch.ops.fusedrnn._infer(inputs, lengths, *options)
@@ -79,10 +81,15 @@ def _fake_gradients(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, wanted in zip(inputs, rest[-5], strict=True) if wanted]
 
 
+def _save_without_a_tape(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    """A graph that was decomposed for inference may be trained after all."""
+    _save(ctx, (*inputs[:2], None, 0.0, *inputs[2:]), [*output, output[0].new_zeros(1, dtype=torch.uint8)])
+
+
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     tensors, lengths, seed, dropout = inputs[:4]
     autograd.save(ctx, tensors, lengths, seed, dropout, ticket=output[-1])
-    ctx.options = _options(inputs)
+    ctx.options, ctx.results = _options(inputs), len(output) - 1
 
 
 @never_traced
@@ -91,7 +98,7 @@ def _differentiate(ctx: Any, arriving: Sequence[Tensor | None]) -> tuple[Any, ..
         return torch.ops.fusedrnn._backward(*arguments, *ctx.options)
 
     wanted, *others = ctx.needs_input_grad
-    return autograd.gradients(ctx, ctx.options, fused, arriving[:-1], wanted), *[None] * len(others)
+    return autograd.gradients(ctx, ctx.options, fused, arriving[: ctx.results], wanted), *[None] * len(others)
 
 
 for _name, _fake in {
@@ -101,3 +108,4 @@ for _name, _fake in {
 }.items():
     torch.library.register_fake(f"fusedrnn::{_name}", _fake, lib=_library)
 torch.library.register_autograd("fusedrnn::_forward", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd("fusedrnn::_infer", _differentiate, setup_context=_save_without_a_tape, lib=_library)

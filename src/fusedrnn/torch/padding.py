@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from fusedrnn.layers import checks
+from fusedrnn.torch import shapes
 
 
 def through_packing(
@@ -16,7 +16,7 @@ def through_packing(
     """x and y are (T, N, width)."""
     hx = None if not state else state[0] if len(state) == 1 else tuple(state)
     if not torch.jit.is_tracing() and not torch.compiler.is_compiling():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-        checks.lengths(lengths.tolist(), x.shape[0], x.shape[1])
+        shapes.checked_lengths(lengths, x)
     running = (lengths > 0).to(x.device)[:, None]
     packed = pack_padded_sequence(torch.where(running, x, 0), lengths.clamp(min=1), enforce_sorted=False)
     output, last = forward(packed, hx)

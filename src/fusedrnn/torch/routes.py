@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from fusedrnn.torch import autograd, shapes, shortcut, unrolled
+from fusedrnn.torch import autograd, shortcut, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.operators import needs_gradient
@@ -22,17 +21,17 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | None:
     """A `simple` call has neither lengths nor dropout. None stands for torch.nn's own `forward`."""
-    compiling = torch.compiler.is_compiling()
-    if simple and not compiling and (found := shortcut.find(options, inputs)):
+    recorded = torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+    if simple and not recorded and (found := shortcut.find(options, inputs)):
         return found
     x = inputs[0]
-    if torch._C._are_functorch_transforms_active() or (forward_ad._current_level >= 0 and _has_tangent(inputs)):
-        return _unrolled
+    if unrolled.is_needed(inputs):
+        return unrolled.route
     if not x.is_cpu or x.dtype not in DTYPES:
         return None
     if torch.is_autocast_enabled("cpu"):
-        return None if _onednn_can_autocast() else _unrolled
-    if compiling or is_in_torch_dispatch_mode():
+        return None if _onednn_can_autocast() else unrolled.route
+    if recorded:
         return None if torch.onnx.is_in_onnx_export() else _dispatched
     if torch._C._get_tracing_state():
         return None
@@ -40,10 +39,6 @@ def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | Non
         if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
             return None
     return _direct
-
-
-def _has_tangent(inputs: Sequence[Tensor]) -> bool:
-    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -63,6 +58,8 @@ def _seed(dropout: float) -> Tensor | None:
 def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
     bridge = bridge_for(options, inputs[0].dtype)
     if dropout or needs_gradient(inputs):
+        if inputs[0].is_inference():  # which autograd cannot save
+            inputs[0] = inputs[0].clone()
         return autograd.Eager.apply(bridge, lengths, _seed(dropout), dropout, *inputs)  # type: ignore[no-untyped-call]
     results = bridge.infer(inputs, lengths)
     if lengths is None:
@@ -72,9 +69,3 @@ def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, drop
 
 def _dispatched(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
     return torch.ops.fusedrnn.rnn(inputs, lengths, _seed(dropout), dropout, *options)
-
-
-def _unrolled(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
-    if not torch.is_autocast_enabled(inputs[0].device.type):
-        shapes.check(options.stack(), inputs, lengths)
-    return unrolled.run(options.stack(), inputs, lengths, lambda x, _: torch.nn.functional.dropout(x, dropout))

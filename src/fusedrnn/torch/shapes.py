@@ -7,9 +7,11 @@ A call's *inputs* are x, the initial states if there are any, and the parameters
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from fusedrnn.backends.protocol import Stack
+from fusedrnn.backends.protocol import Lengths, Stack
+from fusedrnn.layers import checks
 
 Shape = tuple[int, ...]
 
@@ -54,8 +56,15 @@ def result_shapes(stack: Stack, x: Sequence[int], batch: int | None) -> list[Sha
     return [(*x[:-1], stack.directions * stack.output_size), *((*leading, width) for width in stack.state_widths)]
 
 
-def check(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Shape]:
-    """Returns the results' shapes."""
+def checked_lengths(lengths: Tensor, x: Tensor) -> Lengths:
+    checked = checks.lengths(lengths.tolist(), len(x), x.shape[1] if x.dim() == 3 else len(lengths))
+    if x.dim() == 2 and (checked.sum() != len(x) or not checked.all() or (np.diff(checked) > 0).any()):
+        raise InputError(f"batch_sizes must be in descending order and add up to the {len(x)} rows of the data")
+    return checked
+
+
+def check(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, mixed: bool = False) -> list[Shape]:
+    """Returns the results' shapes. Under autocast, dtypes may be `mixed`."""
     x, state, parameters = split(stack, inputs)
     if lengths is not None and (lengths.dim() != 1 or lengths.is_floating_point()):
         raise InputError(f"lengths must be one integer for each sequence, got {lengths.dtype} {tuple(lengths.shape)}")
@@ -63,7 +72,7 @@ def check(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None) -> lis
     expected = [(f"hx[{index}]" if len(state) > 1 else "hx", shapes[1 + index]) for index in range(len(state))]
     expected += [(parameter.name, parameter.shape) for parameter in stack.parameters()]
     for (name, shape), tensor in zip(expected, [*state, *parameters], strict=True):
-        if tensor.dtype != x.dtype:
+        if tensor.dtype != x.dtype and not mixed:
             raise InputError(f"input and {name} must have the same dtype, got {x.dtype} and {tensor.dtype}")
         if tensor.shape != shape:
             raise InputError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")

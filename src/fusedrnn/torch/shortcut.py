@@ -22,7 +22,7 @@ _MOST_KEPT = 1024
 
 
 class Shortcut:
-    """A route. The guard compares types, dtypes, sizes, strides and dispatch keys, which cover modes and devices."""
+    """A route. The guard compares types, dtypes, sizes, strides and dispatch keys, which cover autocast and devices."""
 
     def __init__(self, bridge: Bridge, engine: NativeEngine, inputs: Sequence[Tensor], y: Tensor) -> None:
         self.matches = guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -8,12 +8,28 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn.functional import linear
 
 from fusedrnn.backends.protocol import Stack
+from fusedrnn.layers import checks
 from fusedrnn.torch import shapes
 
 Dropout = Callable[[Tensor, int], Tensor]  # of a layer's input, given the layer's number
+
+
+def is_needed(inputs: Sequence[Tensor]) -> bool:
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in inputs)
+
+
+def route(options: shapes.Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> list[Tensor]:
+    shapes.check(options.stack(), inputs, lengths, mixed=torch.is_autocast_enabled(inputs[0].device.type))
+    if lengths is not None and not torch.compiler.is_compiling():
+        values = torch.func.debug_unwrap(lengths)  # under vmap, those of every sample
+        checks.lengths(values.flatten().tolist(), len(inputs[0]), values.numel())
+    return run(options.stack(), inputs, lengths, lambda x, _: torch.nn.functional.dropout(x, dropout))
 
 
 def run(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, dropout: Dropout) -> list[Tensor]:
