@@ -1,6 +1,6 @@
 """Measures the figures in docs/performance.md that `fusedrnn bench` does not. Linux only; needs PyTorch.
 
-python benchmarks/figures.py start-up overhead unfused parts ragged denormals memory scaling between cells lm-step
+python benchmarks/figures.py start-up overhead unfused parts ragged denormals memory scaling between cells lm-step onednn
 """
 
 import argparse
@@ -17,6 +17,7 @@ import timeit
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -242,7 +243,43 @@ def lm_step(data: str | None = None) -> None:
         race({impl: steps(mode, impl) for impl in ("fused", "torch")})
 
 
-_ALL = (start_up, overhead, unfused, parts, ragged, denormals, memory, scaling, between, cells, lm_step)
+def onednn() -> None:
+    """The whole call, over the time inside oneDNN: its recurrent primitives alone, and then with its reorders."""
+    from fusedrnn.backends.onednn.library import Library
+    from fusedrnn.backends.onednn.primitives import DST, SRC, Primitive
+
+    spent, run, call = {"recurrent": 0.0, "reorders": 0.0, "last": 0.0}, Primitive.run, Library.call
+
+    def timed_call(self, name, *arguments):
+        start = time.perf_counter()
+        call(self, name, *arguments)
+        spent["last"] += (time.perf_counter() - start) * (name in ("primitive_execute", "stream_wait"))
+
+    def timed_run(self, arrays):
+        spent["last"] = 0
+        run(self, arrays)
+        spent["reorders" if arrays.keys() == {SRC, DST} else "recurrent"] += spent["last"]
+
+    x, dy = sequence(DEEPSPEECH), sequence(DEEPSPEECH, 1)
+    for cell in CELLS:
+        layer = getattr(fusedrnn, cell)(800, 800, backend="onednn")
+        calls = {
+            "frozen": partial(layer.freeze(), x),
+            "live": partial(layer, x),
+            "training": training_step(layer, x, dy),
+        }
+        for name, timed in calls.items():
+            samples = []
+            with mock.patch.object(Primitive, "run", timed_run), mock.patch.object(Library, "call", timed_call):
+                for _ in range(6):
+                    spent.update(recurrent=0, reorders=0)
+                    whole = timeit.timeit(timed, number=1)
+                    inside = np.cumsum([spent["recurrent"], spent["reorders"]])
+                    samples.append([whole * 1e3, *(whole / inside)])
+            print("  {:5}{:9}{:6.0f} ms {:.3f} {:.3f}".format(cell, name, *np.median(samples[1:], axis=0)))
+
+
+_ALL = (onednn, start_up, overhead, unfused, parts, ragged, denormals, memory, scaling, between, cells, lm_step)
 FIGURES = {figure.__name__.replace("_", "-"): figure for figure in _ALL}
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 import os
+import re
 import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import ONEDNN_LACKS, needs_onednn
 
 import fusedrnn
 from fusedrnn.backends import native
@@ -62,6 +64,17 @@ def target(request, monkeypatch):
     return chosen
 
 
-@pytest.fixture(params=["native", "reference"])
+@pytest.fixture(params=["native", "reference", pytest.param("onednn", marks=needs_onednn)])
 def backend(request):
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test over all back ends ends early where it asks oneDNN for what it rightly refuses."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if pyfuncitem.funcargs.get("backend") != "onednn" or not re.match(ONEDNN_LACKS, str(error)):
+            raise
+        pytest.skip("oneDNN has no lengths, float64, recomputation or changed cells")

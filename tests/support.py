@@ -1,6 +1,7 @@
 """Layers, inputs and oracles for the tests."""
 
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -25,6 +26,11 @@ TORCH_CELLS = [cell for cell in CELLS if cell != "gru_reset_before"]
 TOLERANCE = {"float32": 4e-6, "float64": 1e-14}
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_onednn = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") and "FUSEDRNN_ONEDNN_LIBRARY" not in os.environ,
+    reason="oneDNN has no wheel for this system",
+)
+ONEDNN_LACKS = ".*oneDNN cannot (take lengths|recompute|run a layer with)"
 two_cpus = pytest.mark.skipif(fusedrnn.get_num_threads() < 2, reason="needs two CPUs")
 
 
@@ -41,6 +47,11 @@ class Case(NamedTuple):
     stateful: bool = True
     ragged: bool = False
     seed: int = 0
+    changes: tuple = ()  # pairs of a keyword and its value
+
+    def within(self, backend):
+        """Less what that back end lacks."""
+        return self._replace(ragged=False, dtype="float32") if backend == "onednn" else self
 
     def arguments(self):
         options = {"num_layers": self.layers, "bias": self.bias, "bidirectional": self.directions == 2}
@@ -49,7 +60,7 @@ class Case(NamedTuple):
             "lstm_projected": {"proj_size": self.hidden * 2 // 3},
             "rnn_relu": {"nonlinearity": "relu"},
         }.get(self.cell, {})
-        return {"input_size": self.width, "hidden_size": self.hidden, **options}
+        return {"input_size": self.width, "hidden_size": self.hidden, **options, **dict(self.changes)}
 
     def layer(self, **options):
         kind = getattr(fusedrnn, self.cell.split("_")[0].upper())
@@ -101,6 +112,7 @@ def cases(cells=CELLS, **fixed):
         "stateful": st.booleans(),
         "ragged": st.booleans(),
         "seed": st.integers(0, 1000),
+        "changes": st.just(()),
     }
     valid = st.builds(Case, **fields | fixed)
     return valid.filter(lambda case: case.cell != "lstm_projected" or case.hidden > 1)
@@ -160,12 +172,19 @@ def arrays_of(grads):
 
 def _in_pytorchs_order(item):
     kind, layer = item[0].split("_l")
-    return layer, ["weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"].index(kind)
+    return layer, [
+        "weight_ih",
+        "weight_hh",
+        "bias_ih",
+        "bias_hh",
+        "weight_hr",
+        *(f"peephole_{g}" for g in "ifo"),
+    ].index(kind)
 
 
-def assert_gradients_match_reference(case, recompute=False, dropout=0):
+def assert_gradients_match_reference(case, recompute=False, dropout=0, backend="native"):
     options = {"dropout": dropout if case.layers > 1 else 0}
-    layer, (x, state, lengths), arriving = case.layer(**options), case.inputs(), case.arriving()
+    layer, (x, state, lengths), arriving = case.layer(**options, backend=backend), case.inputs(), case.arriving()
     oracle = case.oracle(layer, **options)
     with weights_read("in place" if case.seed % 2 else "packed"):
         *results, tape = layer.forward(x, state, lengths, recompute=recompute, seed=case.seed)

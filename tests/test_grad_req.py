@@ -32,7 +32,9 @@ def filled(like, value, order="C"):
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("word", WORDS)
 def test_one_word_for_all(backend, word, order):
-    layer, tape, arriving, plain = prepared(Case("lstm", layers=2, directions=2, ragged=True), backend=backend)
+    layer, tape, arriving, plain = prepared(
+        Case("lstm", layers=2, directions=2, ragged=True).within(backend), backend=backend
+    )
     into = filled(plain, np.nan if word == "write" else 1, order)
     buffers = arrays_of(into)
     assert layer.backward(tape, *arriving, into=into, grad_req=word) is into
@@ -43,6 +45,7 @@ def test_one_word_for_all(backend, word, order):
 @settings(max_examples=80)
 @given(case=cases(), plan=plans, data=st.data())
 def test_a_word_for_each(backend, case, plan, data):
+    case = case.within(backend)
     with forced_plan(**plan):
         layer, tape, arriving, plain = prepared(case, backend=backend)
         count, states = len(arrays_of(plain)), len(flat(plain.state))
@@ -138,7 +141,9 @@ def test_a_refusal_writes_nothing(spoil, error, message):
 
 @pytest.mark.parametrize("hidden", [3, 300])
 def test_a_change_to_any_parameter_is_noticed(backend, hidden):
-    layer, tape, arriving, plain = prepared(Case("lstm", hidden=hidden, dtype="float64"), backend=backend)
+    layer, tape, arriving, plain = prepared(
+        Case("lstm", hidden=hidden, dtype="float64").within(backend), backend=backend
+    )
     for array in layer.params.values():
         for where in (np.s_[0], np.s_[array.size // 2], np.s_[-1], np.s_[:]):
             array.ravel()[where] *= -1

@@ -40,7 +40,7 @@ def kernels_run(monkeypatch):
 @pytest.mark.parametrize("layers", [1, 2, 3, 4])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_against_pytorch(backend, kernels_run, cell, layers, dtype):
-    for directions, ragged in [(1, False), (2, False), (2, True)]:
+    for directions, ragged in [(1, False), (2, False), (2, backend != "onednn")]:
         case = Case(cell, 6, 4, 5, 19, layers, directions, dtype=dtype, ragged=ragged)
         layer, (x, state, lengths), (dy, dstate) = case.layer(backend=backend), case.inputs(), case.arriving()
         if ragged:
@@ -178,7 +178,7 @@ def test_threads_repeat_their_bits():
 
 
 def test_a_tape_outlives_its_inputs_other_passes_and_the_thread_setting(backend):
-    case = Case("lstm", 30, 24, 60, 64, ragged=True)
+    case = Case("lstm", 30, 24, 60, 64, ragged=True).within(backend)
     layer, arguments = case.layer(backend=backend), case.inputs()
     *results, tape = layer.forward(*arguments)
     expected = arrays_of(layer.backward(tape, *case.arriving()))

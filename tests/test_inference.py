@@ -32,6 +32,7 @@ def test_native_matches_the_reference(case):
 @settings(max_examples=60)
 @given(case=cases(TORCH_CELLS))
 def test_matches_pytorch(backend, case):
+    case = case.within(backend)
     layer, (x, state, lengths) = case.layer(backend=backend), case.inputs()
     if case.ragged:
         x, lengths = np.nan_to_num(x), np.maximum(lengths, 1)
@@ -87,7 +88,7 @@ def test_the_seed_decides_the_parameters():
 
 @pytest.mark.parametrize("cell", ["gru", "lstm_projected"])
 def test_batch_first(backend, cell):
-    case = Case(cell, layers=2, directions=2, ragged=True)
+    case = Case(cell, layers=2, directions=2, ragged=True).within(backend)
     x, state, lengths = case.inputs()
     y, final = case.layer(backend=backend, batch_first=True).freeze()(x.swapaxes(0, 1).copy(), state, lengths)
     assert y.flags.c_contiguous

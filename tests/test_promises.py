@@ -108,7 +108,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch():
 
 
 def test_inputs_are_untouched_and_results_are_the_callers(backend):
-    case = Case("lstm", ragged=True)
+    case = Case("lstm", ragged=True).within(backend)
     layer, arguments = case.layer(backend=backend), case.inputs()
     first = layer(*arguments)
     kept = each(np.copy, first)

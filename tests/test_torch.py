@@ -9,7 +9,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TORCH_CELLS, Case, assert_close, cases, each, flat, forced_plan, plans, run_python, two_cpus
+from support import (
+    TORCH_CELLS,
+    Case,
+    assert_close,
+    cases,
+    each,
+    flat,
+    forced_plan,
+    needs_onednn,
+    plans,
+    run_python,
+    two_cpus,
+)
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
@@ -82,8 +94,13 @@ def test_packed_sequences_under_any_plan(case, plan):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_another_back_end(form):
+def test_the_reference_back_end(form):
     assert_matches_torch(Case("lstm", layers=2, directions=2), form, backend="reference")
+
+
+@needs_onednn
+def test_the_onednn_back_end():
+    assert_matches_torch(Case("gru", layers=2, directions=2), "full", batch_first=True, backend="onednn")
 
 
 @pytest.mark.parametrize("name", ["GRUCell", "LSTMCell", "RNNCell"])

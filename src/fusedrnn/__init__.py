@@ -1,8 +1,18 @@
 """Fused GRU, LSTM and RNN layers for the CPU, generated from their equations."""
 
+import importlib
+from types import ModuleType
+
 from fusedrnn.layers.gradients import Gradients
-from fusedrnn.layers.live import GRU, LSTM, RNN
+from fusedrnn.layers.live import GRU, LSTM, RNN, load
 from fusedrnn.runtime.threads import get_num_threads, set_num_threads
 
-__all__ = ["GRU", "LSTM", "RNN", "Gradients", "get_num_threads", "set_num_threads"]
+__all__ = ["GRU", "LSTM", "RNN", "Gradients", "get_num_threads", "load", "set_num_threads"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """A front end is imported when it is first named."""
+    if name not in ("keras", "mxnet", "onnx", "torch"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -1,12 +1,20 @@
 """Implementations of the layers' arithmetic, chosen by name."""
 
 import os
+from functools import lru_cache
 
 from fusedrnn.backends.native import NativeEngine
-from fusedrnn.backends.protocol import Backend
+from fusedrnn.backends.onednn.engine import OneDnnEngine
+from fusedrnn.backends.protocol import Backend, Engine, Stack
 from fusedrnn.backends.reference.engine import ReferenceEngine
 
-BACKENDS: dict[str, Backend] = {"native": NativeEngine, "reference": ReferenceEngine}
+BACKENDS: dict[str, Backend] = {"native": NativeEngine, "onednn": OneDnnEngine, "reference": ReferenceEngine}
+
+
+@lru_cache(256)
+def shared_engine(backend: str, stack: Stack) -> Engine:
+    """A live engine holds plans and no weights, so those who come and go can share one."""
+    return BACKENDS[backend](stack)
 
 
 def backend_name(argument: str | None) -> str:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack
-from fusedrnn.cells import EQUATIONS
-from fusedrnn.cells.tracing import trace
+from fusedrnn.cells.tracing import Cell
+from fusedrnn.cells.variants import Variant, cell_for
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels.backward_pass import BackwardCall, BackwardPass, Part
 from fusedrnn.kernels.checksum import Checksum
@@ -35,22 +35,39 @@ class _Tape(NamedTuple):
     seed: Array
 
 
+class _Deltas(NamedTuple):
+    gates: Lease | None
+    vectors: dict[str, Array]  # their gradients, by layer, direction and row
+
+
+def _cell(stack: Stack, direction: int) -> Cell:
+    if not stack.changes:
+        return cell_for(stack.cell)
+    options = (getattr(stack, name) for name in Variant._fields[1:])
+    return cell_for(stack.cell, Variant(stack.activations_of(direction), *options))
+
+
 class NativeEngine:
     def __init__(self, stack: Stack, frozen: Context | None = None) -> None:
         listed = list(stack.parameters())
         network = Network(
-            trace(EQUATIONS[stack.cell]),
+            tuple(_cell(stack, direction) for direction in range(stack.directions)),
             Format(host_target(), stack.dtype),
             stack.input_size,
             stack.hidden_size,
             stack.output_size,
             stack.layers,
-            stack.directions,
+            stack.reverse,
             tuple((parameter.kind, parameter.layer, parameter.direction) for parameter in listed),
         )
         self._names = [parameter.name for parameter in listed]
         snapshot = take_snapshot(network, *frozen) if frozen else None
         self._snapshot: Array = snapshot.memory if snapshot else _UNUSED
+        self._stack, self._vectors = stack, list(network.cell.vectors.values())
+        self._frozen_vectors: list[Array] = []
+        if frozen and self._vectors:
+            pairs = zip(listed, frozen.parameters, strict=True)
+            self._frozen_vectors = [array.copy() if p.kind in self._vectors else _UNUSED for p, array in pairs]
         self._no_states = (_UNUSED,) * len(stack.state_widths)
         self._forward = lru_cache(_JOBS_KEPT)(partial(_plan_forward, network, snapshot))
         self._backward = lru_cache(_JOBS_KEPT)(BackwardPass)
@@ -70,7 +87,16 @@ class NativeEngine:
         parameters, threads = context
         layout, job = self._forward(_extent(x, lengths), threads, None, x.strides, y.strides, bool(initial), add)
         table = _UNUSED if lengths is None else layout.table(lengths)
-        job.run(self._snapshot, table, _UNUSED, x, y, *final, *(initial or self._no_states), *parameters)
+        job.run(
+            self._snapshot,
+            table,
+            _UNUSED,
+            x,
+            y,
+            *final,
+            *(initial or self._no_states),
+            *(parameters or self._frozen_vectors),
+        )
 
     def inference_like(self, threads: int, x: Array, y: Array, has_state: bool) -> Callable[..., None]:
         """For many calls with these shapes and strides. It takes x, y, final and initial states, and parameters."""
@@ -101,10 +127,10 @@ class NativeEngine:
 
     def backward_data(
         self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
-    ) -> Lease | None:
+    ) -> _Deltas:
         return self._run_backward("data", context, tape, dy, dfinal, requests)
 
-    def backward_weights(self, context: Context, tape: _Tape, deltas: Lease, requests: Requests) -> None:
+    def backward_weights(self, context: Context, tape: _Tape, deltas: _Deltas, requests: Requests) -> None:
         self._run_backward("weights", context, tape, None, (), requests, deltas)
 
     def fingerprint(self, context: Context) -> bytes:
@@ -118,8 +144,8 @@ class NativeEngine:
         dy: Array | None,
         dfinal: Sequence[Array],
         wanted: Requests,
-        deltas: Lease | None = None,
-    ) -> Lease | None:
+        deltas: _Deltas | None = None,
+    ) -> _Deltas:
         gradients = [wanted.parameters.get(name) for name in self._names]
         dx = wanted.x.array if wanted.x else _UNUSED
         dy_strides, modes = None if dy is None else dy.strides, tuple(map(_mode, gradients))
@@ -127,16 +153,24 @@ class NativeEngine:
             part, dy_strides, bool(dfinal), dx.strides, _mode(wanted.x), bool(wanted.state), modes, context.threads
         )
         backward = self._backward(tape.layout, call)
-        if part == "data":
-            deltas = Lease(backward.deltas.size)
+        if deltas is None:
+            shape = (self._stack.layers, self._stack.directions, tape.layout.batch, self._stack.hidden_size)
+            vectors = {name: np.empty(shape, self._stack.dtype) for name in self._vectors}
+            deltas = _Deltas(Lease(backward.deltas.size) if part == "data" else None, vectors)
         backward.job.run(
             *(tape.lease.memory, tape.table, tape.seed, dx, _UNUSED if dy is None else dy),
             *(wanted.state or self._no_states),
             *(dfinal or self._no_states),
-            deltas.memory if deltas else _UNUSED,
+            deltas.gates.memory if deltas.gates else _UNUSED,
             *context.parameters,
             *(gradient.array if gradient else _UNUSED for gradient in gradients),
+            *deltas.vectors.values(),
         )
+        for parameter in self._stack.parameters() if self._vectors else ():
+            if parameter.kind in self._vectors and (destination := wanted.parameters.get(parameter.name)):
+                with np.errstate(all="ignore"):
+                    rows = deltas.vectors[parameter.kind][parameter.layer, parameter.direction]
+                    destination.receive(rows.sum(0, np.float64))
         return deltas
 
 

@@ -34,6 +34,36 @@ class Stack(NamedTuple):
     directions: int
     bias: bool
     dtype: str
+    reverse: bool = False  # of a single direction
+    activations: tuple[tuple[Any, ...], ...] = ()  # a name and its parameters, for each role; perhaps by direction
+    clip: float | None = None
+    peepholes: bool = False
+    coupled: bool = False
+    state_clip: tuple[float, float] | None = None
+    state_clip_nan: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.cell.split("_")[0]
+
+    @property
+    def gates(self) -> int:
+        return _GATES[self.kind]
+
+    @property
+    def usual_activations(self) -> tuple[tuple[Any, ...], ...]:
+        """Of the gates, the candidate, and an LSTM's cell state, as far as the cell has them."""
+        names = {"gru": "sigmoid tanh", "lstm": "sigmoid tanh tanh"}.get(self.kind, self.cell.removeprefix("rnn_"))
+        return tuple((name,) for name in names.split())
+
+    def activations_of(self, direction: int) -> tuple[tuple[Any, ...], ...]:
+        usual = self.usual_activations
+        return (self.activations[-len(usual) :] if direction else self.activations[: len(usual)]) or usual
+
+    @property
+    def changes(self) -> list[str]:
+        """The options in which its cell differs from the usual one."""
+        return [name for name in ("activations", "clip", "peepholes", "coupled", "state_clip") if getattr(self, name)]
 
     @property
     def state_widths(self) -> tuple[int, ...]:
@@ -41,7 +71,7 @@ class Stack(NamedTuple):
 
     def parameters(self) -> Iterator[Parameter]:
         """In PyTorch's order."""
-        rows = _GATES[self.cell.split("_")[0]] * self.hidden_size
+        rows = self.gates * self.hidden_size
         for layer in range(self.layers):
             width = self.directions * self.output_size if layer else self.input_size
             shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, width), "weight_hh": (rows, self.output_size)}
@@ -49,6 +79,8 @@ class Stack(NamedTuple):
                 shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
             if self.cell == "lstm_projected":
                 shapes["weight_hr"] = (self.output_size, self.hidden_size)
+            if self.peepholes:
+                shapes |= {f"peephole_{gate}": (self.hidden_size,) for gate in ("io" if self.coupled else "ifo")}
             for direction in range(self.directions):
                 yield from (Parameter(kind, layer, direction, shape) for kind, shape in shapes.items())
 
@@ -64,6 +96,13 @@ class Recording(NamedTuple):
 class Destination(NamedTuple):
     array: Array
     add: bool
+
+    def receive(self, result: Array) -> None:
+        if self.add:
+            with np.errstate(all="ignore"):
+                np.add(self.array, result, out=self.array)
+        else:
+            self.array[...] = result
 
 
 class Requests(NamedTuple):

@@ -2,7 +2,8 @@
 
 Backward goes through the stages from last to first. Each is pointwise work that gives the gradients of the
 stage's gates (its *deltas*), and then a product that takes them to the gradient of the stage's operand. Every
-state and carried value has one buffer for its gradient, which is updated in place.
+state, carried value and vector has one buffer for its gradient, which is updated in place. A vector's is summed
+over the steps there, and still has a row for each sequence.
 """
 
 from functools import cache
@@ -12,7 +13,7 @@ from fusedrnn.cells.tracing import Cell
 from fusedrnn.jit.differentiation import backpropagate
 from fusedrnn.jit.expressions import Expr, constant, in_order, leaf
 
-_CHEAPER_TO_REPEAT = ("constant", "add", "subtract", "multiply")
+_CHEAPER_TO_REPEAT = ("constant", "add", "subtract", "multiply", "clamp", "where_positive")
 
 
 class BackwardStage(NamedTuple):
@@ -38,7 +39,7 @@ class Derivative(NamedTuple):
 @cache
 def derive(cell: Cell) -> Derivative:
     output_gradient = leaf("dy")
-    begun: set[Expr] = set()
+    begun = set(cell.vectors)
     stages = [_derive_stage(cell, number, output_gradient, begun) for number in reversed(range(len(cell.stages)))]
 
     # Each forward value belongs to the first stage that has it; a state, to the one that replaces it.
@@ -48,7 +49,8 @@ def derive(cell: Cell) -> Derivative:
             stage_of.setdefault(node, number)
 
     checkpoints = [*cell.states, *(stage.product.operand for stage in cell.stages)]
-    kept = {node for node in stage_of if node.operation not in _CHEAPER_TO_REPEAT}.union(checkpoints)
+    kept = {node for node in stage_of if node.operation not in _CHEAPER_TO_REPEAT and node not in cell.vectors}
+    kept.update(checkpoints)
     results = [
         node for stage in stages for node in (*stage.writes.values(), *stage.deltas, *stage.input_deltas) if node
     ]
@@ -75,7 +77,7 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
 
     writes = {
         node: gradients[node] + read(node) if node in begun else gradients[node]
-        for node in (*cell.states, *earlier)
+        for node in (*cell.states, *earlier, *cell.vectors)
         if node in gradients
     }
     if any(state in writes and cell.stage_of_state(index) < number for index, state in enumerate(cell.states)):
@@ -83,5 +85,9 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
     begun.update(writes)
     accumulates = stage.product.operand in begun
     begun.add(stage.product.operand)
-    deltas = tuple(gradients.get(gate, constant(0)) for gate in stage.product.results)
-    return BackwardStage(reads, writes, deltas, tuple(map(gradients.get, cell.input_product.results)), accumulates)
+    zero, used = constant(0), in_order(node for s in cell.stages for node in (*s.new_states.values(), *s.carried))
+    deltas = tuple(gradients.get(gate, zero) for gate in stage.product.results)
+    input_deltas = tuple(
+        gradients.get(gate, None if number or gate in used else zero) for gate in cell.input_product.results
+    )
+    return BackwardStage(reads, writes, deltas, input_deltas, accumulates)

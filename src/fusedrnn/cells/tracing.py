@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusedrnn.jit.expressions import Expr, in_order, leaf
 
@@ -23,6 +22,15 @@ def linear(operand: Expr, name: str, gates: range = range(1), projection: bool =
     return Product(operand, name, gates, projection).results
 
 
+class _Vector(NamedTuple):
+    name: str
+
+
+def vector(name: str) -> Expr:
+    """The parameter `name`, which has a value for each hidden unit."""
+    return leaf(_Vector(name))
+
+
 class Stage(NamedTuple):
     product: Product
     new_states: dict[int, Expr]  # those that this stage completes, by index
@@ -35,6 +43,7 @@ class Cell:
     states: tuple[Expr, ...]
     input_product: Product  # needs no state, so it runs ahead of the recurrence
     stages: tuple[Stage, ...]
+    vectors: dict[Expr, str]  # with their parameters' names
 
     @property
     def products(self) -> list[Product]:
@@ -48,11 +57,11 @@ class Cell:
         return next(number for number, stage in enumerate(self.stages) if index in stage.new_states)
 
 
-@cache
-def trace(equations: Callable[..., tuple[Expr, ...]]) -> Cell:
+def trace(name: str, equations: Callable[..., tuple[Expr, ...]], **options: Any) -> Cell:
+    """Compiled code is found by the name, so it must spell out the options."""
     x = leaf("x")
     states = tuple(leaf(("state", index)) for index in range(equations.__code__.co_argcount - 1))
-    new_states = equations(x, *states)
+    new_states = equations(x, *states, **options)
     input_product, *products = _products(new_states, x)
 
     # A node belongs to the first stage that has everything it needs. Stage -1 is what a step starts with.
@@ -71,7 +80,8 @@ def trace(equations: Callable[..., tuple[Expr, ...]]) -> Cell:
         )
         for number, product in enumerate(products)
     )
-    return Cell(equations.__name__, states, input_product, tuple(stages))
+    vectors = {node: node.label.name for node in nodes if isinstance(node.label, _Vector)}
+    return Cell(name, states, input_product, tuple(stages), vectors)
 
 
 def _products(results: tuple[Expr, ...], x: Expr) -> list[Product]:

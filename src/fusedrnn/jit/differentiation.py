@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Container, Iterable
 
-from fusedrnn.jit.expressions import Expr, in_order
+from fusedrnn.jit.expressions import Expr, in_order, sigmoid, where_positive
 
 # From a node's gradient, the node and its operands, to the operands' gradients. The activations' rules use
 # their results, so that no exponential is computed twice.
-_RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
+_RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "subtract": lambda g, y, a, b: (g, 0 - g),
     "multiply": lambda g, y, a, b: (g * b, g * a),
     "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
-    "relu": lambda g, y, x: (Expr("where_positive", y, g),),
+    "divide": lambda g, y, a, b: (g / b, 0 - g * y / b),
+    "relu": lambda g, y, x: (where_positive(y, g, 0),),
+    "softplus": lambda g, y, x: (g * sigmoid(x),),
+    "clamp": lambda g, y, x, low, high: (where_positive(low - x, 0, where_positive(x - high, 0, g)), None, None),
+    "where_positive": lambda g, y, test, a, b: (None, where_positive(test, g, 0), where_positive(test, 0, g)),
 }
 
 
@@ -26,8 +30,9 @@ def backpropagate(seeds: Iterable[tuple[Expr, Expr]], inputs: Container[Expr] = 
     for node, gradient in seeds:
         add(node, gradient)
     for node in reversed(in_order(list(gradients), given=inputs)):
-        if node.operands and node not in inputs:
+        if node.operands and node in gradients and node not in inputs:
             parts = _RULES[node.operation](gradients[node], node, *node.operands)
             for operand, part in zip(node.operands, parts, strict=True):
-                add(operand, part)
+                if part is not None:
+                    add(operand, part)
     return gradients

@@ -26,6 +26,9 @@ class Expr:
     def __mul__(self, other: Expr | float) -> Expr:
         return Expr("multiply", self, other)
 
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return Expr("divide", self, other)
+
     __radd__, __rmul__ = __add__, __mul__
 
 
@@ -47,6 +50,20 @@ def tanh(x: Expr) -> Expr:
 
 def relu(x: Expr) -> Expr:
     return Expr("relu", x)
+
+
+def softplus(x: Expr) -> Expr:
+    return Expr("softplus", x)
+
+
+def clamp(x: Expr, low: float, high: float) -> Expr:
+    """NaN stays NaN."""
+    return Expr("clamp", x, low, high)
+
+
+def where_positive(test: Expr, if_so: Expr | float, if_not: Expr | float) -> Expr:
+    """NaN counts as positive."""
+    return Expr("where_positive", test, if_so, if_not)
 
 
 def in_order(results: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:

@@ -1,6 +1,6 @@
-"""Sigmoid, tanh and ReLU on vectors.
+"""Sigmoid, tanh, ReLU and softplus on vectors.
 
-Both curves are built on the exponential, so they keep their relative accuracy near 0, and reach their limits
+The curves are built on the exponential, so they keep their relative accuracy near 0, and reach their limits
 exactly: a forget gate that stops just short of 1 leaks a long memory away. NaN passes through every clamp.
 
 Each curve needs a division anyway, so the exponential is a ratio too: e^r = m / (m - r), where
@@ -63,6 +63,15 @@ def sigmoid(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     scale, m, r = _exponential(x.at_least(-20).at_most(20), factor=2, exact_tail=False)
     return (scale - 1).times_plus(m, r) / (scale + 1).times_plus(m, -r)
+
+
+def softplus(x: Value) -> Value:
+    """relu(x) + log(1 + e^-|x|). That logarithm is 2 atanh(z), whose series is short, since z is at most 1/3."""
+    distance = sigmoid(-x.code.intrinsic(f"fabs.{x.type.suffix}", x.type, x))
+    z, series = distance / (2 - distance), x.like(0)
+    for power in reversed(range(_FLOATS[x.type.element].mantissa_bits // 3 + 1)):
+        series = series.times_plus(z * z, 2 / (2 * power + 1))
+    return z.times_plus(series, relu(x))
 
 
 def relu(x: Value) -> Value:

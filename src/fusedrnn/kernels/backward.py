@@ -30,7 +30,7 @@ from fusedrnn.kernels.product import Size, Sweep, multiply, product_unit
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
-from fusedrnn.kernels.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer
+from fusedrnn.kernels.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer, Vector
 from fusedrnn.kernels.transfer import ZERO, Array, gather, scatter
 from fusedrnn.kernels.weights import Weights
 
@@ -72,8 +72,9 @@ class Backward(Record):
     packed_x = Nested(TokenBuffer)
     packed_dx = Nested(TokenBuffer)
     operations = Many(BackwardOperation)  # as in `Cell.products`
-    states = Many(StateGradient)
-    gradients = Many(Buffer)  # of the states, and then of `Cell.carried`
+    vectors = Many(Vector)
+    states = Many(StateGradient)  # and then the vectors', which are treated as states that never change
+    gradients = Many(Buffer)  # of the states, the vectors, and `Cell.carried`
     tape = Many(TokenBuffer)  # as in `Derivative.saved`
 
 
@@ -97,9 +98,11 @@ class _BackwardLoop(TimeLoop):
         self.derivative = derive(cell)
         self.operations = [self.args.operations[index] for index in range(len(cell.products))]
         self.own = [self.own_strips(operation.sums.units) for operation in self.operations[1:]]
+        self.lasting = {node: self.own[cell.stage_of_state(index)] for index, node in enumerate(cell.states)}
+        self.lasting |= dict.fromkeys(cell.vectors, self.own[0])
 
     def _gradient(self, node: Expr) -> Strips:
-        return self.args.gradients[[*self.cell.states, *self.cell.carried].index(node)].strips
+        return self.args.gradients[[*self.lasting, *self.cell.carried].index(node)].strips
 
     def _tape(self, token: Value, chunk: Chunk) -> dict[Expr, Strips]:
         saved = enumerate(self.derivative.saved)
@@ -107,8 +110,8 @@ class _BackwardLoop(TimeLoop):
         return tape | {self.cell.input_product.operand: self.at_token(self.args.packed_x, token, chunk)}
 
     def start(self) -> None:
-        for index, node in enumerate(self.cell.states):
-            rows, strips = self.first_rows(self.rows.count), self.own[self.cell.stage_of_state(index)]
+        for index, (node, strips) in enumerate(self.lasting.items()):
+            rows = self.first_rows(self.rows.count)
             gather(
                 self.code,
                 self.format,
@@ -117,8 +120,8 @@ class _BackwardLoop(TimeLoop):
             )
 
     def finish(self) -> None:
-        for index, node in enumerate(self.cell.states):
-            rows, strips = self.first_rows(self.rows.count), self.own[self.cell.stage_of_state(index)]
+        for index, (node, strips) in enumerate(self.lasting.items()):
+            rows = self.first_rows(self.rows.count)
             region = self.region(self.args.states[index].initial, 0, rows, strips)
             scatter(self.code, self.format, self._gradient(node), region)
 
@@ -164,6 +167,7 @@ class _BackwardLoop(TimeLoop):
                     self.code, self.format, self.region(self.args.dy, time, self.first_rows(tokens.length), block), dy
                 )
                 equations.provide([self.derivative.output_gradient], dy)
+            equations.provide_vectors(self.vectors(self.args.vectors))
             for node, matrix in tape.items():
                 equations.provide([node], matrix)
             for node, owner in stage.reads.items():
@@ -195,6 +199,7 @@ class _BackwardLoop(TimeLoop):
             self._recompute_gates(index, rows)
         for stage in stages:
             equations = Pointwise(self.code, self.format, f"recompute{stage}")
+            equations.provide_vectors(self.vectors(self.args.vectors))
             for operation, product in zip(self.operations, self.cell.products, strict=True):
                 equations.provide(product.results, operation.gates.strips)
             for node, matrix in tape.items():

@@ -49,8 +49,8 @@ class BackwardCall(NamedTuple):
 
 class BackwardPass:
     """`job` takes: the tape, the table, the seed, dx, dy, the initial states' gradients, the final states'
-    gradients, memory for `deltas`, the parameters, and their gradients. Any array can stand in for one that is
-    not used."""
+    gradients, memory for `deltas`, the parameters, their gradients, and for each of the cell's vectors an array like
+    a state, for its gradients row by row. Any array can stand in for one that is not used."""
 
     def __init__(self, layout: Layout, call: BackwardCall) -> None:
         network = layout.network
@@ -194,7 +194,7 @@ class BackwardPass:
 
     def _delta_buffers(self, lane: Lane) -> list[Words]:
         """For each product. The "data" and "weights" parts reserve theirs in the same order, and so agree."""
-        layout, shared = self._layout, derive(self._network.cell).shares_deltas
+        layout, shared = self._layout, derive(self._layout.cell(lane)).shares_deltas
         shapes = self._network.weight_shapes(lane.layer)
         buffers = [
             layout.chunk_buffer(self._scratch, lane, self._plans[lane.layer], shape.strips(self._format))
@@ -206,11 +206,15 @@ class BackwardPass:
 
     def _chain(self, lane: Lane, operations: Sequence[Words], dy: View, dx: View, dx_mode: int) -> Chain:
         layout, call, network, format, scratch = self._layout, self._call, self._network, self._format, self._scratch
-        cell, plan, rows = network.cell, self._plans[lane.layer], layout.rows(lane)
+        cell, plan, rows = layout.cell(lane), self._plans[lane.layer], layout.rows(lane)
         step_phases = len(cell.stages) * self._recurs
-        widths = [*map(network.state_width, range(len(cell.states))), *[network.hidden_size] * len(cell.carried)]
+        widths = [
+            *map(network.state_width, range(len(cell.states))),
+            *[network.hidden_size] * (len(cell.vectors) + len(cell.carried)),
+        ]
+        vector_slots = [layout.first_free_slot + 1 + 2 * len(network.parameters) + i for i in range(len(cell.vectors))]
         arguments = Backward.pack(
-            schedule=layout.schedule(lane, plan, lane.direction == 0, step_phases),
+            schedule=layout.schedule(lane, plan, not network.runs_backwards(lane.direction), step_phases),
             dy=dy.words(),
             dx=dx.words(),
             dx_mode=dx_mode,
@@ -230,7 +234,15 @@ class BackwardPass:
                     initial=layout.state(lane, index, group=0, present=call.wants_state),
                 )
                 for index in range(len(cell.states))
+            ]
+            + [
+                StateGradient.pack(
+                    final=layout.nothing.words(),
+                    initial=layout.state_in(slot, lane, network.hidden_size * self._recurs),
+                )
+                for slot in vector_slots
             ],
+            vectors=network.vectors(lane.layer, lane.direction, self._parameters),
             gradients=[layout.buffer(scratch, rows, format.strips(width)) for width in widths],
             tape=layout.saved(scratch, lane, plan),
         )

@@ -30,7 +30,7 @@ from fusedrnn.kernels.product import Sweep, product_unit
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
-from fusedrnn.kernels.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer
+from fusedrnn.kernels.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer, Vector
 from fusedrnn.kernels.transfer import ZERO, Array, gather, scatter
 from fusedrnn.kernels.weights import Weights
 
@@ -73,6 +73,7 @@ class Forward(Record):
     packed_x = Nested(TokenBuffer)
     input_gates = Nested(TokenBuffer)
     operations = Many(Operation)  # as in `Cell.products`
+    vectors = Many(Vector)  # as in `Cell.vectors`
     states = Many(State)
     carried = Many(Buffer)  # as in `Cell.carried`
     tape = Many(TokenBuffer)  # as in `Derivative.saved`
@@ -166,6 +167,7 @@ class _ForwardLoop(TimeLoop):
             equations = Pointwise(self.code, self.format, f"stage{number}")
             equations.provide(stage.product.results, self.workspace.from_strip(-strips.begin))
             equations.provide(cell.input_product.results, input_gates)
+            equations.provide_vectors(self.vectors(args.vectors))
             for node, matrix in values.items():
                 equations.provide([node], matrix)
             for node, matrix in results:

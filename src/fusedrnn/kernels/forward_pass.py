@@ -24,8 +24,8 @@ class ForwardCall(NamedTuple):
 
 
 def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) -> Job:
-    """It takes: the snapshot or tape, the table, the seed, x, y, the final states, the initial states, and without
-    a snapshot the parameters. Any array can stand in for one that is not used."""
+    """It takes: the snapshot or tape, the table, the seed, x, y, the final states, the initial states, and the
+    parameters, of which with a snapshot it reads only vectors. Any array can stand in for one that is not used."""
     network, scratch = layout.network, Scratch()
     packs = [not snapshot and packing_pays(layout.format, work) for work in layout.works]
     threads = max(plan.threads for plan in layout.plans)
@@ -73,7 +73,7 @@ def _chain(
     operations: Sequence[Words],
     sequences: Sequence[View],
 ) -> Chain:
-    network, format, cell, plan = layout.network, layout.format, layout.network.cell, layout.plans[lane.layer]
+    network, format, cell, plan = layout.network, layout.format, layout.cell(lane), layout.plans[lane.layer]
     rows, on_top = layout.rows(lane), lane.layer == network.layers - 1
 
     def state(index: int) -> Words:
@@ -86,7 +86,7 @@ def _chain(
         )
 
     arguments = Forward.pack(
-        schedule=layout.schedule(lane, plan, lane.direction == 1, len(cell.stages)),
+        schedule=layout.schedule(lane, plan, network.runs_backwards(lane.direction), len(cell.stages)),
         x=sequences[lane.layer].words(),
         y=sequences[lane.layer + 1].columns(lane.direction * network.output_size, network.output_size).words(),
         y_mode=ADD if on_top and call.add else WRITE,
@@ -95,6 +95,9 @@ def _chain(
         packed_x=layout.packed_x(scratch, lane, plan),
         input_gates=layout.chunk_buffer(scratch, lane, plan, layout.works[lane.layer].weights[0].strips(format)),
         operations=operations,
+        vectors=network.vectors(lane.layer, lane.direction, network.parameter_slots(layout.first_free_slot))
+        if cell.vectors
+        else [],
         states=[state(index) for index in range(len(cell.states))],
         carried=[layout.buffer(scratch, rows, format.strips(network.hidden_size)) for _ in cell.carried],
         tape=layout.saved(scratch, lane, plan),

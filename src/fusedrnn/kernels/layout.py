@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusedrnn.cells.derivative import derive
+from fusedrnn.cells.tracing import Cell
 from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD, Address, Words
@@ -76,6 +77,9 @@ class Layout:
         places = itertools.product(range(self.network.layers), range(self.network.directions))
         return [lane for layer, direction in places for lane in self.lanes(layer, direction)]
 
+    def cell(self, lane: Lane) -> Cell:
+        return self.network.cells[lane.direction]
+
     def rows(self, lane: Lane) -> int:
         return self._slicing(lane).counts[lane.slice]
 
@@ -130,7 +134,7 @@ class Layout:
 
     def packed_x(self, scratch: Scratch, lane: Lane, plan: Plan) -> Words:
         if self.training:
-            return self._recorded[lane][self.network.cell.input_product.operand]
+            return self._recorded[lane][self.cell(lane).input_product.operand]
         return self.chunk_buffer(scratch, lane, plan, self.format.strips(self.network.input_width(lane.layer)))
 
     def saved(self, scratch: Scratch, lane: Lane, plan: Plan) -> list[Words]:
@@ -141,11 +145,11 @@ class Layout:
         ]
 
     def _saved_strips(self, lane: Lane) -> dict[Expr, int]:
-        shapes, saved = self.works[lane.layer].weights, derive(self.network.cell).saved
+        shapes, saved = self.works[lane.layer].weights, derive(self.cell(lane)).saved
         return {node: self.format.strips(shapes[1 + stage].units) for node, stage in saved.items()}
 
     def _reserve_tape(self, lane: Lane, recompute: bool) -> dict[Expr, Words]:
-        cell, kept = self.network.cell, self._saved_strips(lane)
+        cell, kept = self.cell(lane), self._saved_strips(lane)
         if recompute:
             kept = {node: strips for node, strips in kept.items() if node in derive(cell).checkpoints}
         kept[cell.input_product.operand] = self.format.strips(self.network.input_width(lane.layer))
@@ -171,11 +175,13 @@ class Layout:
 
     def state(self, lane: Lane, index: int, group: int, present: bool = True) -> Words:
         """The lane's part of a C-contiguous state array. From STATE_SLOT on there are two groups of them."""
-        network, scalar_bytes, width = self.network, self.format.scalar.size, self.network.state_width(index)
-        address = Address(STATE_SLOT + group * len(network.cell.states) + index)
-        strides = (self.batch * width * scalar_bytes, width * scalar_bytes, scalar_bytes)
-        view = View(address, strides, width).at_step(lane.layer * network.directions + lane.direction)
-        return (view if present else self.nothing).words()
+        slot = STATE_SLOT + group * len(self.network.cell.states) + index
+        return self.state_in(slot, lane, self.network.state_width(index)) if present else self.nothing.words()
+
+    def state_in(self, slot: int, lane: Lane, width: int) -> Words:
+        row_bytes = width * self.format.scalar.size
+        view = View(Address(slot), (self.batch * row_bytes, row_bytes, self.format.scalar.size), width)
+        return view.at_step(lane.layer * self.network.directions + lane.direction).words()
 
     @property
     def nothing(self) -> View:

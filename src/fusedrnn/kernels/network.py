@@ -13,6 +13,7 @@ from fusedrnn.kernels.packing import ABSENT, PACK, Packing, packing_task
 from fusedrnn.kernels.planner import even_items, threads_worth_waking
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.timeloop import Vector
 from fusedrnn.kernels.transfer import WRITE
 from fusedrnn.kernels.weights import WeightShape
 from fusedrnn.runtime import memory
@@ -34,14 +35,30 @@ class Matrix(NamedTuple):
 
 
 class Network(NamedTuple):
-    cell: Cell
+    cells: tuple[Cell, ...]  # for each direction; they may differ in their activations
     format: Format
     input_size: int
     hidden_size: int
     output_size: int  # of one direction
     layers: int
-    directions: int
+    reverse: bool  # the only direction runs from the end
     parameters: tuple[Key, ...]  # in the order in which a call is given them
+
+    @property
+    def cell(self) -> Cell:
+        """For what the directions have in common: products, states and vectors."""
+        return self.cells[0]
+
+    @property
+    def directions(self) -> int:
+        return len(self.cells)
+
+    def runs_backwards(self, direction: int) -> bool:
+        return self.reverse or direction == 1
+
+    def vectors(self, layer: int, direction: int, slots: Slots) -> list[Words]:
+        names = self.cells[direction].vectors.values()
+        return [Vector.pack(values=Address(slots[name, layer, direction][0])) for name in names]
 
     def input_width(self, layer: int) -> int:
         return self.directions * self.output_size if layer else self.input_size

@@ -16,7 +16,10 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "sigmoid": activations.sigmoid,
     "tanh": activations.tanh,
     "relu": activations.relu,
-    "where_positive": lambda test, value: (test <= 0).select(0, value),
+    "softplus": activations.softplus,
+    "divide": Value.__truediv__,
+    "clamp": lambda x, low, high: x.at_least(low).at_most(high),
+    "where_positive": lambda test, if_so, if_not: (test <= 0).select(if_not, if_so),
 }
 
 # What a matrix holds: an expression for each gate, interleaved as in weights.py. None leaves a gate alone.
@@ -28,6 +31,7 @@ class _Place(NamedTuple):
 
     addresses: list[list[Value]]  # by matrix and gate
     real_lanes: Value
+    vectors: dict[Expr, Value]
 
 
 class Pointwise:
@@ -40,9 +44,14 @@ class Pointwise:
         self._caller, self._format, self._name = code, format, f"{code.signature.name}_{name}"
         self._reads: list[tuple[Gates, Strips]] = []
         self._writes: list[tuple[Gates, Strips]] = []
+        self._vectors: dict[Expr, Value] = {}
 
     def provide(self, gates: Gates, matrix: Strips) -> None:
         self._reads.append((gates, matrix))
+
+    def provide_vectors(self, addresses: Mapping[Expr, Value]) -> None:
+        """Each has a value for each unit, the same in every row, and no padding."""
+        self._vectors |= addresses
 
     def compute(self, gates: Gates, matrix: Strips) -> None:
         self._writes.append((gates, matrix))
@@ -51,17 +60,21 @@ class Pointwise:
         provided = {node for gates, _ in self._reads for node in gates if node}
         self._order = in_order((node for gates, _ in self._writes for node in gates if node), given=provided)
         self._reads = [(gates, matrix) for gates, matrix in self._reads if set(gates).intersection(self._order)]
+        self._vectors = {node: address for node, address in self._vectors.items() if node in self._order}
 
         words = [word for _, matrix in self._reads + self._writes for word in matrix]
-        signature = Signature(self._name, (INT, INT, INT, INT, *(PTR, INT) * (len(words) // 2)))
+        signature = Signature(
+            self._name, (INT, INT, INT, INT, *(PTR, INT) * (len(words) // 2), *[PTR] * len(self._vectors))
+        )
         with self._caller.module.function(signature) as code:
             self._define(code)
-        self._caller.call(signature, rows, *strips, units, *words)
+        self._caller.call(signature, rows, *strips, units, *words, *self._vectors.values())
 
     def _define(self, code: Code) -> None:
         """Vectors go two at a time: one's chain of dependent instructions leaves most of the core idle."""
         rows, begin, end, units, *words = code.arguments
         lanes, row_bytes = self._format.lanes, self._format.vector.size
+        vectors = {node: words.pop() for node in reversed(self._vectors)}
         matrices = [Strips(base, stride) for base, stride in zip(words[::2], words[1::2], strict=True)]
 
         def locate(strip: Value) -> _Place:
@@ -69,7 +82,11 @@ class Pointwise:
                 [matrix.from_strip(strip * len(gates) + gate).base for gate in range(len(gates))]
                 for matrix, (gates, _) in zip(matrices, self._reads + self._writes, strict=True)
             ]
-            return _Place(addresses, code.first_lanes(units - strip * lanes, lanes))
+            real = code.first_lanes(units - strip * lanes, lanes)
+            loaded = {
+                node: code.load(self._format.vector, at + strip * row_bytes, real) for node, at in vectors.items()
+            }
+            return _Place(addresses, real, loaded)
 
         with code.when(begin >= end):
             code.leave()
@@ -87,7 +104,8 @@ class Pointwise:
     def _evaluate(self, code: Code, pair: list[tuple[_Place, Value]]) -> None:
         """As one vector of twice the width, which LLVM splits into two interleaved streams."""
         lanes, vector = self._format.lanes, self._format.vector
-        loaded: dict[Expr, Value] = {}
+        first, second = (place.vectors for place, _ in pair)
+        loaded = {node: first[node].shuffle(second[node], range(2 * lanes)) for node in first}
         for matrix, (gates, _) in enumerate(self._reads):
             for gate, node in enumerate(gates):
                 if node:

@@ -15,7 +15,8 @@ from typing import ClassVar, NamedTuple
 
 from fusedrnn.cells.tracing import Cell
 from fusedrnn.jit.builder import Code
-from fusedrnn.jit.records import Flag, Int, Nested, Pointer, Record
+from fusedrnn.jit.expressions import Expr
+from fusedrnn.jit.records import Elements, Flag, Int, Nested, Pointer, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.batch import Rows
 from fusedrnn.kernels.product import Sweep
@@ -40,6 +41,12 @@ class TokenBuffer(Record):
     base = Pointer()
     stride = Int()
     whole = Flag()
+
+
+class Vector(Record):
+    """A parameter with a value for each unit, as the caller keeps it."""
+
+    values = Pointer()
 
 
 class Chunk(NamedTuple):
@@ -113,6 +120,9 @@ class TimeLoop(ABC):
                     self.run_chunk_phase(index, chunk, phase)
         with code.when(runs(final_phase)):
             self.finish()
+
+    def vectors(self, records: Elements[Vector]) -> dict[Expr, Value]:
+        return {node: records[index].values for index, node in enumerate(self.cell.vectors)}
 
     def time_of(self, step: Value) -> Value:
         return self.schedule.reverse.select(self.schedule.steps - 1 - step, step)

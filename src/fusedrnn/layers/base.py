@@ -49,6 +49,19 @@ class Recurrent(Generic[State]):
         return self._stack.directions == 2
 
     @property
+    def reverse(self) -> bool:
+        return self._stack.reverse
+
+    @property
+    def activations(self) -> tuple[tuple[Any, ...], ...] | None:
+        """None if they are the usual ones."""
+        return self._stack.activations or None
+
+    @property
+    def clip(self) -> float | None:
+        return self._stack.clip
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return self._dtype
 

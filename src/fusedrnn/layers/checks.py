@@ -13,6 +13,7 @@ from fusedrnn.backends.protocol import Array, Lengths
 
 Named: TypeAlias = tuple[str, Array]
 
+REQUESTS = ("write", "add", "null")
 _OVERLAP_EFFORT = 100_000
 
 

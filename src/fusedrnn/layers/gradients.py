@@ -13,8 +13,6 @@ from fusedrnn.layers.shapes import Shapes
 
 GradReq: TypeAlias = str | Mapping[str, str | Sequence[str] | Mapping[str, str]]
 
-_WORDS = ("write", "add", "null")
-
 
 @dataclass(eq=False, slots=True)
 class Gradients:
@@ -78,10 +76,10 @@ class Delivery:
         into = self._into
         for wanted, stand_in in zip(self._states, self._state_stand_ins, strict=False):
             if wanted:
-                _transfer(stand_in, wanted)
+                wanted.receive(stand_in)
         for name, wanted in self._parameters.items():
             if (written := self.requests.parameters[name]) is not wanted:
-                _transfer(written.array, wanted)
+                wanted.receive(written.array)
             if into.params.get(name) is None:
                 into.params[name] = wanted.array
         if self._x and into.x is None:
@@ -112,20 +110,12 @@ class Delivery:
         return Destination(self._given[-1][1], word == "add")
 
 
-def _transfer(gradient: Array, wanted: Destination) -> None:
-    if wanted.add:
-        with np.errstate(all="ignore"):
-            np.add(wanted.array, gradient, out=wanted.array)
-    else:
-        wanted.array[...] = gradient
-
-
 def _parse(
     grad_req: Any, parts: Sequence[str], states: int, names: Iterable[str]
 ) -> tuple[str, list[str], dict[str, str]]:
     """The words for x, each state and each parameter. Those outside `parts` are null, and the rest write by default."""
     if isinstance(grad_req, str):
-        grad_req = dict.fromkeys(parts, checks.choice("grad_req", grad_req, _WORDS))
+        grad_req = dict.fromkeys(parts, checks.choice("grad_req", grad_req, checks.REQUESTS))
     elif not isinstance(grad_req, Mapping):
         raise TypeError(f"grad_req must be 'write', 'add', 'null' or a dict of them, got {type(grad_req).__name__}")
     names = list(names) if "params" in parts else []
@@ -135,7 +125,7 @@ def _parse(
             raise ValueError(f"the keys of grad_req must be {expected}, got {key!r}")
 
     def word(key: str, value: Any) -> str:
-        return checks.choice(f"grad_req[{key!r}]", value, _WORDS)
+        return checks.choice(f"grad_req[{key!r}]", value, checks.REQUESTS)
 
     x, state, params = (grad_req.get(part, "write" if part in parts else "null") for part in ("x", "state", "params"))
     state_words = state if states == 2 and isinstance(state, tuple | list) and len(state) == 2 else [state] * states

@@ -1,20 +1,21 @@
 """GRU, LSTM and RNN, with torch.nn's arguments, parameter names, gate order and shapes."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fusedrnn.backends import BACKENDS, backend_name
+from fusedrnn.backends import BACKENDS, backend_name, shared_engine
 from fusedrnn.backends.protocol import Array, Stack
-from fusedrnn.layers import checks
+from fusedrnn.layers import checks, storage
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.layers.frozen import Frozen
+from fusedrnn.layers.options import Activations, checked_stack
 from fusedrnn.layers.parameters import Parameters, empty_arrays, initial_arrays
 from fusedrnn.layers.training import Trainable
 
-MOST_LAYERS = 4096
 _PICKLE_VERSION = 1
 
 
@@ -34,10 +35,19 @@ class Layer(Trainable[State]):
         self._bind(stack, batch_first, dropout, backend, initial_arrays(stack, random), random)
 
     def _bind(
-        self, stack: Stack, batch_first: bool, dropout: float, backend: str, arrays: dict[str, Array], random: Any
+        self,
+        stack: Stack,
+        batch_first: bool,
+        dropout: float,
+        backend: str,
+        arrays: dict[str, Array],
+        random: Any,
+        share_plans: bool = False,
     ) -> None:
         self._dropout, self._params, self._random = dropout, Parameters(arrays), random
-        super().__init__(stack, batch_first, backend, BACKENDS[backend](stack))
+        super().__init__(
+            stack, batch_first, backend, shared_engine(backend, stack) if share_plans else BACKENDS[backend](stack)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain types only, so that a pickle does not depend on how the package is laid out."""
@@ -83,6 +93,10 @@ class Layer(Trainable[State]):
         """Copy in every parameter, from arrays or CPU tensors. On an error nothing is changed."""
         self._params._load(mapping)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the parameters and options to a safetensors file, atomically. `fusedrnn.load` reads it."""
+        storage.write(path, storage.Saved(self._stack, self._batch_first, self._dropout, self._params._arrays))
+
     def freeze(self, precision: str | None = None) -> Frozen[State]:
         """A snapshot with its weights packed once, for the fastest inference. Later edits do not reach it."""
         if precision is not None:
@@ -102,26 +116,12 @@ class Layer(Trainable[State]):
             "bidirectional": False,
         }
         defaults |= {"proj_size": 0, "reset_after": True, "nonlinearity": "tanh", "backend": "native"}
+        defaults |= {"reverse": False, "activations": None, "clip": None, "peepholes": False, "coupled": False}
+        defaults |= {"state_clip": None, "state_clip_nan": False}
         options = {name: getattr(self, name, default) for name, default in defaults.items()}
-        changed = [f", {name}={value!r}" for name, value in options.items() if value != defaults[name]]
+        changed = [f", {name}={value!r}" for name, value in options.items() if value not in (defaults[name], None)]
         changed += [", dtype='float64'"] if self._stack.dtype == "float64" else []
         return f"{type(self).__name__}({self.input_size}, {self.hidden_size}{''.join(changed)})"
-
-
-def _stack(
-    cell: str, input_size: int, hidden_size: int, layers: int, bias: bool, both: bool, dtype: DTypeLike
-) -> Stack:
-    hidden_size = checks.integer("hidden_size", hidden_size, 1)
-    return Stack(
-        cell,
-        checks.integer("input_size", input_size, 1),
-        hidden_size,
-        hidden_size,
-        checks.integer("num_layers", layers, 1, MOST_LAYERS),
-        1 + checks.flag("bidirectional", both),
-        checks.flag("bias", bias),
-        checks.float_type(dtype),
-    )
 
 
 class GRU(Layer[Array]):
@@ -140,12 +140,16 @@ class GRU(Layer[Array]):
         bidirectional: bool = False,
         *,
         reset_after: bool = True,
+        reverse: bool = False,
+        activations: Activations | None = None,
+        clip: float | None = None,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         seed: int | None = None,
     ) -> None:
         cell = "gru" if checks.flag("reset_after", reset_after) else "gru_reset_before"
-        stack = _stack(cell, input_size, hidden_size, num_layers, bias, bidirectional, dtype)
+        sizes = (input_size, hidden_size, hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
+        stack = checked_stack(cell, *sizes, bias, dtype, reverse, activations, clip)
         self._configure(stack, batch_first, dropout, backend, seed)
 
     @property
@@ -169,18 +173,43 @@ class LSTM(Layer[tuple[Array, Array]]):
         bidirectional: bool = False,
         proj_size: int = 0,
         *,
+        reverse: bool = False,
+        activations: Activations | None = None,
+        clip: float | None = None,
+        peepholes: bool = False,
+        coupled: bool = False,
+        state_clip: tuple[float, float] | None = None,
+        state_clip_nan: bool = False,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         seed: int | None = None,
     ) -> None:
-        stack = _stack("lstm", input_size, hidden_size, num_layers, bias, bidirectional, dtype)
-        if width := checks.integer("proj_size", proj_size, 0, stack.hidden_size - 1):
-            stack = stack._replace(cell="lstm_projected", output_size=width)
+        width = checks.integer("proj_size", proj_size, 0, checks.integer("hidden_size", hidden_size, 1) - 1)
+        directions = 1 + checks.flag("bidirectional", bidirectional)
+        sizes = (input_size, hidden_size, width or hidden_size, num_layers, directions)
+        changes = (activations, clip, peepholes, coupled, state_clip, state_clip_nan)
+        stack = checked_stack("lstm_projected" if width else "lstm", *sizes, bias, dtype, reverse, *changes)
         self._configure(stack, batch_first, dropout, backend, seed)
 
     @property
     def proj_size(self) -> int:
         return self._stack.output_size if self._stack.cell == "lstm_projected" else 0
+
+    @property
+    def peepholes(self) -> bool:
+        return self._stack.peepholes
+
+    @property
+    def coupled(self) -> bool:
+        return self._stack.coupled
+
+    @property
+    def state_clip(self) -> tuple[float, float] | None:
+        return self._stack.state_clip
+
+    @property
+    def state_clip_nan(self) -> bool:
+        return self._stack.state_clip_nan
 
 
 class RNN(Layer[Array]):
@@ -199,14 +228,54 @@ class RNN(Layer[Array]):
         dropout: float = 0.0,
         bidirectional: bool = False,
         *,
+        reverse: bool = False,
+        activations: Activations | None = None,
+        clip: float | None = None,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         seed: int | None = None,
     ) -> None:
         cell = "rnn_" + checks.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
-        stack = _stack(cell, input_size, hidden_size, num_layers, bias, bidirectional, dtype)
+        if activations is not None and nonlinearity != "tanh":
+            raise ValueError(f"give nonlinearity or activations, not both: got {nonlinearity!r} and {activations!r}")
+        sizes = (input_size, hidden_size, hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
+        stack = checked_stack(cell, *sizes, bias, dtype, reverse, activations, clip)
         self._configure(stack, batch_first, dropout, backend, seed)
 
     @property
-    def nonlinearity(self) -> str:
-        return self._stack.cell.removeprefix("rnn_")
+    def nonlinearity(self) -> str | None:
+        """None if `activations` stands in its place."""
+        return None if self._stack.activations else self._stack.cell.removeprefix("rnn_")
+
+
+def layer_over(
+    stack: Stack,
+    arrays: Mapping[str, Array],
+    batch_first: bool = False,
+    dropout: float = 0,
+    backend: str | None = None,
+    share_plans: bool = False,
+) -> Layer[Any]:
+    """A layer whose parameters are these very arrays, where they are C-contiguous and of the stack's dtype.
+
+    `share_plans` is for a layer that lives for one call.
+    """
+    if (names := {parameter.name for parameter in stack.parameters()}) != arrays.keys():
+        raise ValueError(f"a parameter is missing or unexpected: {min(names ^ arrays.keys())!r}")
+    own = {}
+    for parameter in stack.parameters():
+        if (shape := arrays[parameter.name].shape) != parameter.shape:
+            raise ValueError(f"{parameter.name} must have shape {parameter.shape}, got {shape}")
+        own[parameter.name] = np.ascontiguousarray(arrays[parameter.name], stack.dtype)
+    layer: Layer[Any] = object.__new__({"gru": GRU, "lstm": LSTM, "rnn": RNN}[stack.kind])
+    options = (checks.flag("batch_first", batch_first), checks.probability("dropout", dropout), backend_name(backend))
+    layer._bind(stack, *options, own, np.random.default_rng(), share_plans)
+    return layer
+
+
+def load(path: str | os.PathLike[str], backend: str | None = None) -> Layer[Any]:
+    """A layer that `layer.save` wrote."""
+    backend = backend_name(backend)
+    with storage.opened(path) as saved:
+        layer = layer_over(saved.stack, saved.arrays, saved.batch_first, saved.dropout, "reference")
+    return layer_over(layer._stack, layer._params._arrays, layer.batch_first, layer.dropout, backend)

@@ -80,10 +80,15 @@ class ReferenceEngine:
             output = np.zeros((*x.shape[:2], stack.directions * stack.output_size), stack.dtype)
             for direction, half in enumerate(np.split(output, stack.directions, axis=2)):
                 states = [state[layer * stack.directions + direction] for state in final]
-                for time in range(lengths.max())[:: -1 if direction else 1]:
+                for time in range(lengths.max())[:: -1 if direction or stack.reverse else 1]:
                     rows = np.flatnonzero(lengths > time)
                     step = partial(
-                        STEPS[stack.cell], weights[layer, direction], x[time, rows], *(s[rows] for s in states)
+                        STEPS[stack.cell],
+                        stack,
+                        stack.activations_of(direction),
+                        weights[layer, direction],
+                        x[time, rows],
+                        *(s[rows] for s in states),
                     )
                     new_states, backward = step()
                     for state, new in zip(states, new_states, strict=True):
@@ -141,7 +146,9 @@ class ReferenceEngine:
                 for (lane, product, first_row), terms in deltas.items():
                     if (lane, product) == ((parameter.layer, parameter.direction), name):
                         delta = np.concatenate([term.delta for term in terms])
-                        part = delta.sum(0) if kind == "bias" else delta.T @ np.concatenate([t.operand for t in terms])
+                        part = (
+                            delta.sum(0) if kind != "weight" else delta.T @ np.concatenate([t.operand for t in terms])
+                        )
                         total[first_row : first_row + len(part)] = part
                 _deliver(total, requests.parameters[parameter.name])
 
@@ -168,4 +175,4 @@ def _padded(sequence: Array, lengths: Lengths | None) -> Array:
 def _deliver(result: Array, destination: Destination, lengths: Lengths | None = None) -> None:
     if lengths is not None and destination.array.ndim == 2:
         result = result[_running(lengths)]
-    destination.array[...] = destination.array + result if destination.add else result
+    destination.receive(result)

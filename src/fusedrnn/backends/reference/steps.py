@@ -1,20 +1,22 @@
 """One step of each cell, with its backward step written out by hand below it."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.reference.activations import activate, inside
 
 Weights = Mapping[str, Array]  # one direction of one layer, by kind
+Choices = tuple[tuple[Any, ...], ...]  # the activations
 States = tuple[Array, ...]
 
 
 class Term(NamedTuple):
     """One step's share of a product's parameter gradients: `delta.T @ operand`, and the sum of `delta`."""
 
-    name: str  # "ih", "hh" or "hr"
+    name: str  # "ih", "hh" or "hr"; or a peephole's gate, which has only the sum
     first_row: int
     operand: Array
     delta: Array
@@ -23,11 +25,6 @@ class Term(NamedTuple):
 # From the new states' gradients to those of x and of the old states
 Backward = Callable[..., tuple[Array, States, list[Term]]]
 Step = tuple[States, Backward]
-
-
-def _sigmoid(x: Array) -> Array:
-    result: Array = 1 / (1 + np.exp(-x))
-    return result
 
 
 def _linear(x: Array, w: Weights, name: str, rows: slice = slice(None)) -> Array:
@@ -41,16 +38,16 @@ def _gates(values: Array, count: int) -> Array:
     return values.reshape(len(values), count, -1).swapaxes(0, 1)
 
 
-def _gru(w: Weights, x: Array, h: Array) -> Step:
+def _gru(stack: Stack, choices: Choices, w: Weights, x: Array, h: Array) -> Step:
     x_r, x_z, x_n = _gates(_linear(x, w, "ih"), 3)
     h_r, h_z, h_n = _gates(_linear(h, w, "hh"), 3)
-    r, z = _sigmoid(x_r + h_r), _sigmoid(x_z + h_z)
-    n = np.tanh(x_n + r * h_n)
+    r, through_r = activate(choices[0], x_r + h_r, stack.clip)
+    z, through_z = activate(choices[0], x_z + h_z, stack.clip)
+    n, through_n = activate(choices[1], x_n + r * h_n, stack.clip)
 
     def backward(dh: Array) -> tuple[Array, States, list[Term]]:
-        dn = dh * (1 - z) * (1 - n * n)
-        dz = dh * (h - n) * z * (1 - z)
-        dr = dn * h_n * r * (1 - r)
+        dn, dz = through_n(dh * (1 - z)), through_z(dh * (h - n))
+        dr = through_r(dn * h_n)
         from_x, from_h = np.hstack([dr, dz, dn]), np.hstack([dr, dz, dn * r])
         terms = [Term("ih", 0, x, from_x), Term("hh", 0, h, from_h)]
         return from_x @ w["weight_ih"], (dh * z + from_h @ w["weight_hh"],), terms
@@ -58,52 +55,72 @@ def _gru(w: Weights, x: Array, h: Array) -> Step:
     return ((1 - z) * n + z * h,), backward
 
 
-def _gru_reset_before(w: Weights, x: Array, h: Array) -> Step:
+def _gru_reset_before(stack: Stack, choices: Choices, w: Weights, x: Array, h: Array) -> Step:
     upper, lower = slice(2 * h.shape[1]), slice(2 * h.shape[1], None)
     x_r, x_z, x_n = _gates(_linear(x, w, "ih"), 3)
     h_r, h_z = _gates(_linear(h, w, "hh", upper), 2)
-    r, z = _sigmoid(x_r + h_r), _sigmoid(x_z + h_z)
-    n = np.tanh(x_n + _linear(r * h, w, "hh", lower))
+    r, through_r = activate(choices[0], x_r + h_r, stack.clip)
+    z, through_z = activate(choices[0], x_z + h_z, stack.clip)
+    n, through_n = activate(choices[1], x_n + _linear(r * h, w, "hh", lower), stack.clip)
 
     def backward(dh: Array) -> tuple[Array, States, list[Term]]:
-        dn = dh * (1 - z) * (1 - n * n)
-        dz = dh * (h - n) * z * (1 - z)
+        dn, dz = through_n(dh * (1 - z)), through_z(dh * (h - n))
         d_reset = dn @ w["weight_hh"][lower]
-        from_x = np.hstack([d_reset * h * r * (1 - r), dz, dn])
+        from_x = np.hstack([through_r(d_reset * h), dz, dn])
         terms = [Term("ih", 0, x, from_x), Term("hh", 0, h, from_x[:, upper]), Term("hh", lower.start, r * h, dn)]
         return from_x @ w["weight_ih"], (dh * z + d_reset * r + from_x[:, upper] @ w["weight_hh"][upper],), terms
 
     return ((1 - z) * n + z * h,), backward
 
 
-def _lstm(w: Weights, x: Array, h: Array, c: Array) -> Step:
-    i, f, g, o = _gates(_linear(x, w, "ih") + _linear(h, w, "hh"), 4)
-    i, f, g, o = _sigmoid(i), _sigmoid(f), np.tanh(g), _sigmoid(o)
-    new_c = f * c + i * g
-    squashed = np.tanh(new_c)
+def _lstm(stack: Stack, choices: Choices, w: Weights, x: Array, h: Array, c: Array) -> Step:
+    def gate(name: str, total: Array, seen: Array) -> tuple[Array, Callable[[Array], Array]]:
+        peephole = w.get(f"peephole_{name}")
+        return activate(choices[0], total if peephole is None else total + peephole * seen, stack.clip)
+
+    sum_i, sum_f, sum_g, sum_o = _gates(_linear(x, w, "ih") + _linear(h, w, "hh"), 4)
+    i, through_i = gate("i", sum_i, c)
+    f, through_f = (1 - i, np.zeros_like) if stack.coupled else gate("f", sum_f, c)
+    g, through_g = activate(choices[1], sum_g, stack.clip)
+    new_c = unclipped = f * c + i * g
+    if stack.state_clip:
+        low, high = stack.state_clip
+        new_c = np.minimum((np.fmax if stack.state_clip_nan else np.maximum)(new_c, low), high)
+    o, through_o = gate("o", sum_o, new_c)
+    squashed, through_squash = activate(choices[2], new_c, None)
     wide = o * squashed
 
     def backward(dh: Array, dc: Array) -> tuple[Array, States, list[Term]]:
         terms = []
+
+        def through_peephole(name: str, delta: Array, seen: Array, so_far: Array) -> Array:
+            if f"peephole_{name}" not in w:
+                return so_far
+            terms.append(Term(name, 0, seen, delta * seen))
+            result: Array = so_far + delta * w[f"peephole_{name}"]
+            return result
+
         if "weight_hr" in w:
             terms.append(Term("hr", 0, wide, dh))
             dh = dh @ w["weight_hr"]
-        dc = dc + dh * o * (1 - squashed * squashed)
-        delta = np.hstack(
-            [dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g * g), dh * squashed * o * (1 - o)]
-        )
+        do = through_o(dh * squashed)
+        dc = through_peephole("o", do, new_c, dc + through_squash(dh * o))
+        if stack.state_clip:
+            dc = np.where(inside(unclipped, *stack.state_clip), dc, 0)
+        di, df = through_i(dc * (g - c if stack.coupled else g)), through_f(dc * c)
+        delta = np.hstack([di, df, through_g(dc * i), do])
+        dc = through_peephole("f", df, c, through_peephole("i", di, c, dc * f))
         terms += [Term("ih", 0, x, delta), Term("hh", 0, h, delta)]
-        return delta @ w["weight_ih"], (delta @ w["weight_hh"], dc * f), terms
+        return delta @ w["weight_ih"], (delta @ w["weight_hh"], dc), terms
 
     return (_linear(wide, w, "hr") if "weight_hr" in w else wide, new_c), backward
 
 
-def _rnn(w: Weights, x: Array, h: Array, relu: bool) -> Step:
-    total = _linear(x, w, "ih") + _linear(h, w, "hh")
-    new_h = np.maximum(total, 0) if relu else np.tanh(total)
+def _rnn(stack: Stack, choices: Choices, w: Weights, x: Array, h: Array) -> Step:
+    new_h, through = activate(choices[0], _linear(x, w, "ih") + _linear(h, w, "hh"), stack.clip)
 
     def backward(dh: Array) -> tuple[Array, States, list[Term]]:
-        delta = np.where(new_h <= 0, 0, dh) if relu else dh * (1 - new_h * new_h)
+        delta = through(dh)
         return delta @ w["weight_ih"], (delta @ w["weight_hh"],), [Term("ih", 0, x, delta), Term("hh", 0, h, delta)]
 
     return (new_h,), backward
@@ -114,6 +131,6 @@ STEPS: dict[str, Callable[..., Step]] = {
     "gru_reset_before": _gru_reset_before,
     "lstm": _lstm,
     "lstm_projected": _lstm,
-    "rnn_tanh": lambda w, x, h: _rnn(w, x, h, relu=False),
-    "rnn_relu": lambda w, x, h: _rnn(w, x, h, relu=True),
+    "rnn_tanh": _rnn,
+    "rnn_relu": _rnn,
 }

@@ -1,0 +1,191 @@
+"""A stack as one oneDNN primitive for each layer: its own stacks keep the two directions apart until the top."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fusedrnn.backends.onednn.library import library
+from fusedrnn.backends.onednn.primitives import DST, SRC, WORKSPACE
+from fusedrnn.backends.onednn.recurrent import ACTIVATIONS, BIAS, DIFF, MATRICES, PEEPHOLES, Problem, plan_for
+from fusedrnn.backends.onednn.weights import Weights, gradient_of
+from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack
+from fusedrnn.backends.reference.dropout import drop
+from fusedrnn.kernels.checksum import Checksum
+from fusedrnn.runtime.memory import Lease
+
+Gradients = dict[int, dict[int, Array]]  # of the parameters, by layer and argument
+
+
+class _Record(NamedTuple):
+    """One layer's training pass."""
+
+    problem: Problem
+    arrays: dict[int, Array]  # its inputs and results, by argument
+    workspace: Lease
+
+
+class _Tape(NamedTuple):
+    how: Recording
+    layers: list[_Record]
+
+
+class OneDnnEngine:
+    def __init__(self, stack: Stack, frozen: Context | None = None) -> None:
+        _refuse_what_it_lacks(stack)
+        self._stack, self._dnnl, self._listed = stack, library(), list(stack.parameters())
+        self._frozen = self._weights([array.copy() for array in frozen.parameters], keep=True) if frozen else None
+        self._checksum: Checksum | None = None
+
+    def infer(
+        self,
+        context: Context,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        y: Array,
+        final: Sequence[Array],
+        add: bool,
+    ) -> None:
+        self._run(context, x, initial, lengths, Destination(y, add), final, None)
+
+    def forward(
+        self,
+        context: Context,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        y: Array,
+        final: Sequence[Array],
+        how: Recording,
+    ) -> _Tape:
+        if how.recompute:
+            raise ValueError("oneDNN cannot recompute gates: leave out recompute, or use the native back end")
+        tape = _Tape(how, [])
+        self._run(context, x.copy(), [state.copy() for state in initial], lengths, Destination(y, False), final, tape)
+        return tape
+
+    def _run(
+        self,
+        context: Context,
+        x: Array,
+        initial: Sequence[Array],
+        lengths: Lengths | None,
+        output: Destination,
+        final: Sequence[Array],
+        tape: _Tape | None,
+    ) -> None:
+        if lengths is not None:
+            raise ValueError("oneDNN cannot take lengths or packed sequences: pad and mask, or use the native back end")
+        in_place = not (tape or output.add) and output.array.flags.c_contiguous and output.array.flags.aligned
+        x = np.require(x, requirements=("C", "A"))
+        with self._dnnl.threads(context.threads):
+            for layer, weights in enumerate(self._frozen or self._weights(context.parameters)):
+                problem = self._problem(x, context.threads)
+                plan, leases = plan_for(problem, "training" if tape else "inference"), list[Lease]()
+                on_top = layer == self._stack.layers - 1
+                y = output.array if on_top and in_place else np.empty(output.array.shape, np.float32)
+                arrays = {SRC: _dropped(x, layer, tape.how) if tape else x, DST: y}
+                for index, state in enumerate(self._of_layer(final, layer), 1):
+                    arrays[SRC + index] = self._of_layer(initial, layer)[index - 1] if initial else np.zeros_like(state)
+                    arrays[DST + index] = np.empty_like(state)
+
+                extra = weights.for_plan(plan, leases)
+                if tape:
+                    tape.layers.append(_Record(problem, arrays, Lease(plan.primitive.layout(WORKSPACE).size)))
+                    extra[WORKSPACE] = tape.layers[-1].workspace.memory
+                plan.primitive.run(arrays | extra)
+                for index, state in enumerate(self._of_layer(final, layer), 1):
+                    state[...] = arrays[DST + index]
+                x = y
+        if not in_place:
+            output.receive(x)
+
+    def backward(
+        self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> None:
+        self.backward_weights(context, tape, self.backward_data(context, tape, dy, dfinal, requests), requests)
+
+    def backward_data(
+        self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
+    ) -> Gradients:
+        """oneDNN has only a whole backward pass, so this computes the parameters' gradients too."""
+        gradients: Gradients = {}
+        dy = np.zeros_like(tape.layers[-1].arrays[DST]) if dy is None else np.require(dy, requirements=("C", "A"))
+        with self._dnnl.threads(tape.layers[0].problem.threads):
+            for layer, weights in reversed(list(enumerate(self._weights(context.parameters)))):
+                found = _differentiate(tape.layers[layer], weights, dy, self._of_layer(dfinal, layer))
+                for index, state in enumerate(self._of_layer(requests.state, layer), 1):
+                    state[...] = found[SRC + index]
+                dy, gradients[layer] = _dropped(found.pop(SRC), layer, tape.how), found
+        if requests.x:
+            requests.x.receive(dy)
+        return gradients
+
+    def backward_weights(self, context: Context, tape: _Tape, deltas: Gradients, requests: Requests) -> None:
+        for parameter in self._listed:
+            if destination := requests.parameters.get(parameter.name):
+                destination.receive(
+                    gradient_of(self._stack, parameter.kind, parameter.direction, deltas[parameter.layer])
+                )
+
+    def fingerprint(self, context: Context) -> bytes:
+        self._checksum = self._checksum or Checksum([array.nbytes for array in context.parameters], 1)
+        return self._checksum(context.parameters)
+
+    def _weights(self, arrays: Sequence[Array], keep: bool = False) -> list[Weights]:
+        stack = self._stack
+        layers: list[list[dict[str, Array]]] = [[{} for _ in range(stack.directions)] for _ in range(stack.layers)]
+        for parameter, array in zip(self._listed, arrays, strict=True):
+            layers[parameter.layer][parameter.direction][parameter.kind] = array
+        return [Weights(stack, directions, keep) for directions in layers]
+
+    def _of_layer(self, states: Sequence[Array], layer: int) -> list[Array]:
+        return [state[layer * self._stack.directions : (layer + 1) * self._stack.directions] for state in states]
+
+    def _problem(self, x: Array, threads: int) -> Problem:
+        stack, (steps, batch, width) = self._stack, x.shape
+        cell = (stack.cell, stack.activations_of(0)[0][0], stack.peepholes, stack.reverse, stack.directions)
+        return Problem(*cell, steps, batch, stack.gates, width, stack.hidden_size, stack.output_size, threads)
+
+
+def _differentiate(record: _Record, weights: Weights, dy: Array, dfinal: Sequence[Array]) -> dict[int, Array]:
+    """The gradients of one layer's inputs and parameters, by argument."""
+    plan, shapes, leases = plan_for(record.problem, "backward"), record.problem.shapes(), list[Lease]()
+
+    def leased(argument: int) -> Array:
+        leases.append(Lease(size := plan.primitive.layout(argument).size))
+        return leases[-1].memory[:size]
+
+    arrays = record.arrays | weights.for_plan(plan, leases) | {DIFF + DST: dy, WORKSPACE: leased(WORKSPACE)}
+    arrays[WORKSPACE][...] = record.workspace.memory[: len(arrays[WORKSPACE])]  # backward spoils it
+    found = {number: np.empty(shapes[number], np.float32) for number in (SRC, SRC + 1, SRC + 2) if number in shapes}
+    for index in range(1, len(found)):
+        arrays[DIFF + DST + index] = dfinal[index - 1] if dfinal else np.zeros(shapes[DST + index], np.float32)
+    # It adds to the parameters' gradients.
+    found |= {number: np.zeros(shapes[number], np.float32) for number in (BIAS, PEEPHOLES) if number in shapes}
+    for number in MATRICES.keys() & shapes.keys():
+        arrays[DIFF + number] = leased(DIFF + number)
+        arrays[DIFF + number].fill(0)
+
+    plan.primitive.run(arrays | {DIFF + number: array for number, array in found.items()})
+    for number in MATRICES.keys() & shapes.keys():
+        _, directions, columns, *rows = shapes[number]
+        found[number] = np.empty((directions, np.prod(rows), columns), np.float32)
+        plan.reorders[DIFF + number].run({SRC: arrays[DIFF + number], DST: found[number]})
+    return found
+
+
+def _dropped(values: Array, layer: int, how: Recording) -> Array:
+    with np.errstate(all="ignore"):
+        return drop(values, layer, how)
+
+
+def _refuse_what_it_lacks(stack: Stack) -> None:
+    known = {
+        "peepholes",
+        *["activations"] * (stack.kind == "rnn" and stack.activations in [((a,),) for a in ACTIVATIONS]),
+    }
+    lacking = [stack.dtype] if stack.dtype != "float32" else [name for name in stack.changes if name not in known]
+    if lacking:
+        raise ValueError(f"oneDNN cannot run a layer with {' or '.join(lacking)}: use the native back end")

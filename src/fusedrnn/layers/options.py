@@ -1,0 +1,108 @@
+"""Checks the description of a stack, whether it comes from a constructor, a file or another framework."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusedrnn.backends.protocol import Stack
+from fusedrnn.cells import EQUATIONS
+from fusedrnn.layers import checks
+
+MOST_LAYERS = 4096
+
+Activations: TypeAlias = Sequence[str | Sequence[Any]]
+
+# With their parameters' defaults, which are those of ONNX's operators of the same names
+ACTIVATIONS: dict[str, tuple[float, ...]] = {
+    "sigmoid": (),
+    "tanh": (),
+    "relu": (),
+    "affine": (1.0, 0.0),
+    "leaky_relu": (0.01,),
+    "thresholded_relu": (1.0,),
+    "scaled_tanh": (1.0, 1.0),
+    "hard_sigmoid": (0.2, 0.5),
+    "elu": (1.0,),
+    "softsign": (),
+    "softplus": (),
+}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def checked_stack(*values: Any, **named: Any) -> Stack:
+    """Takes `Stack`'s fields. Equal cells come out equal, however they were spelt."""
+    raw = Stack(*values, **named)
+    stack = Stack(
+        checks.choice("cell", raw.cell, EQUATIONS),
+        checks.integer("input_size", raw.input_size, 1),
+        hidden := checks.integer("hidden_size", raw.hidden_size, 1),
+        checks.integer("the output's width", raw.output_size, 1 if raw.cell == "lstm_projected" else hidden, hidden),
+        checks.integer("num_layers", raw.layers, 1, MOST_LAYERS),
+        checks.integer("directions", raw.directions, 1, 2),
+        checks.flag("bias", raw.bias),
+        checks.float_type(raw.dtype),
+        checks.flag("reverse", raw.reverse),
+        (),
+        _clip(raw.clip),
+        checks.flag("peepholes", raw.peepholes),
+        checks.flag("coupled", raw.coupled),
+        _state_clip(raw.state_clip),
+        checks.flag("state_clip_nan", raw.state_clip_nan),
+    )
+    if stack.reverse and stack.directions == 2:
+        raise ValueError("reverse must be False for a bidirectional layer, which runs both ways")
+    if stack.state_clip_nan and not (stack.state_clip and math.isfinite(stack.state_clip[0])):
+        raise ValueError(f"state_clip_nan needs a state_clip with a finite lower bound, got {stack.state_clip}")
+    if stack.kind != "lstm" and (stack.peepholes or stack.coupled or stack.state_clip):
+        raise ValueError(f"peepholes, coupled gates and state clipping are only for an LSTM, got {stack.cell}")
+    return stack if raw.activations is None else _with_activations(stack, raw.activations)
+
+
+def _with_activations(stack: Stack, given: Any) -> Stack:
+    count = len(stack.usual_activations)
+    given = [given] if isinstance(given, str) else given
+    if not isinstance(given, list | tuple) or len(given) not in (0, count, count * stack.directions):
+        expected = f"{count} activations" + f", or {2 * count} for the two directions" * (stack.directions == 2)
+        raise ValueError(f"activations must be a list of {expected}, got {given!r:.200}")
+    chosen = tuple(map(_activation, given))
+    chosen = chosen[:count] if chosen[:count] == chosen[count:] else chosen
+    if stack.kind == "rnn" and chosen in [(("tanh",),), (("relu",),)]:
+        return stack._replace(cell=f"rnn_{chosen[0][0]}")
+    return stack if chosen == stack.usual_activations else stack._replace(activations=chosen)
+
+
+def _activation(given: Any) -> tuple[Any, ...]:
+    name, *numbers = given if isinstance(given, list | tuple) and given else [given]
+    defaults = ACTIVATIONS[checks.choice("an activation", name, ACTIVATIONS)]
+    if len(numbers) > len(defaults):
+        raise ValueError(f"the activation {name!r} takes {len(defaults)} parameters, got {len(numbers)}")
+    return (name, *(_number(f"a parameter of {name!r}", n, 1e30) for n in numbers), *defaults[len(numbers) :])
+
+
+def _number(name: str, value: Any, largest: float = math.inf) -> float:
+    """Beyond float32's range it is infinite."""
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number, got {value!r:.80}")
+    value = value.item() if isinstance(value, np.generic) else value
+    if not -largest <= value <= largest:
+        raise ValueError(f"{name} must be from {-largest} to {largest}, got {value}")
+    return float(value) if -_LARGEST <= value <= _LARGEST else math.inf if value > 0 else -math.inf
+
+
+def _clip(value: Any) -> float | None:
+    if value is not None and not _number("clip", value) > 0:
+        raise ValueError(f"clip must be positive, or None, got {value}")
+    return None if value is None or math.isinf(_number("clip", value)) else float(value)
+
+
+def _state_clip(value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise TypeError(f"state_clip must be a pair (low, high), or None, got {value!r:.80}")
+    low, high = (_number("each bound of state_clip", bound) for bound in value)
+    if low > high:
+        raise ValueError(f"state_clip must have its lower bound first, got {value}")
+    return low, high
