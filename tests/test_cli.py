@@ -22,7 +22,7 @@ def fusedrnn_command(*arguments, **environment):
 
 def test_info(tmp_path):
     result = fusedrnn_command("info", FUSEDRNN_CACHE_DIR=str(tmp_path / "[bold]"), FUSEDRNN_NUM_THREADS="1")
-    for expected in [host_target().name, "1 of", "[bold] (0 kernels", "native (default), reference", "PyTorch"]:
+    for expected in [host_target().name, "1 of", "[bold] (0 kernels", "native (default), onednn, reference", "PyTorch"]:
         assert expected in result.stdout
 
 

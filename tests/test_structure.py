@@ -7,7 +7,21 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "src" / "fusedrnn"
-ROOMS = ["runtime", "jit", "cells", "kernels", "backends", "layers", "torch", "bench", "lm", "cli"]
+ROOMS = [
+    "runtime",
+    "jit",
+    "cells",
+    "kernels",
+    "backends",
+    "layers",
+    "torch",
+    "onnx",
+    "mxnet.py",
+    "keras.py",
+    "bench",
+    "lm",
+    "cli",
+]
 
 
 def imports(path):
@@ -20,7 +34,11 @@ def imports(path):
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_imports_go_down(room):
-    names = [name.split(".") for path in (PACKAGE / room).rglob("*.py") for name in imports(path)]
+    names = [
+        name.split(".")
+        for path in [*PACKAGE.glob(room)] * room.endswith(".py") or (PACKAGE / room).rglob("*.py")
+        for name in imports(path)
+    ]
     used = {name[1] if name[1:] else "layers" for name in names if name[0] == "fusedrnn"}
     assert used <= set(ROOMS[: ROOMS.index(room) + 1])
     assert room == "jit" or all(name[0] != "llvmlite" for name in names)
@@ -31,8 +49,9 @@ def test_the_reference_is_independent():
     assert {name.split(".")[2] for name in names if name.startswith("fusedrnn")} == {"protocol", "reference"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md", "docs/pytorch.md"])
-def test_examples_run(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md", "docs/pytorch.md", "docs/models.md"])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})

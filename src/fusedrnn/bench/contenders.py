@@ -1,22 +1,20 @@
 """Each library, called in its fastest way. A library is imported only in the process that times it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import fusedrnn
-from fusedrnn.bench.problem import GATES, Call, Problem
-
-_ONNX_GATE_ORDER = {"GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}
+from fusedrnn.bench.problem import Array, Call, Problem
 
 
 class Contender(NamedTuple):
     name: str
-    prepare: Callable[[Problem, int], Call]  # given a number of threads
+    prepare: Callable[[Any, int], Call]  # given a problem and a number of threads
     needs: tuple[str, ...] = ()  # only peers have needs, and only they are tried on one thread too
     trains: bool = True
 
@@ -59,37 +57,35 @@ def _pytorch(problem: Problem, threads: int) -> Call:
 
 
 def _onnx_model(problem: Problem) -> bytes:
+    from onnx import helper
+
+    from fusedrnn.onnx import nodes
+
+    layer = getattr(fusedrnn, problem.cell)(problem.width, problem.width, backend="reference")
+    layer.load_state_dict(problem.parameters())
+    node = helper.make_node(problem.cell, ["X", "W", "R", "B"], ["Y"], **nodes.attributes_of(layer._stack))
+    steps, batch, width = problem.steps, problem.batch, problem.width
+    return single_node_model(node, nodes.weights_of(layer, 0), (steps, batch, width), (steps, 1, batch, width))
+
+
+def single_node_model(node: Any, weights: Mapping[str, Array], x: tuple[int, ...], y: tuple[int, ...]) -> bytes:
+    """From X to Y, of these shapes."""
     from onnx import TensorProto, helper, numpy_helper
 
-    def reordered(kind: str) -> np.typing.NDArray[np.float32]:
-        gates = np.split(parameters[f"{kind}_l0"], GATES[problem.cell])
-        return np.concatenate([gates[gate] for gate in _ONNX_GATE_ORDER[problem.cell]])[None]
-
-    parameters = problem.parameters()
-    biases = np.concatenate([reordered("bias_ih"), reordered("bias_hh")], axis=1)
-    constants = {"W": reordered("weight_ih"), "R": reordered("weight_hh"), "B": biases}
-    variant = {"linear_before_reset": 1} if problem.cell == "GRU" else {}
-    graph = helper.make_graph(
-        [helper.make_node(problem.cell, ["X", *constants], ["Y"], hidden_size=problem.width, **variant)],
-        problem.cell,
-        [helper.make_tensor_value_info("X", TensorProto.FLOAT, (problem.steps, problem.batch, problem.width))],
-        [helper.make_tensor_value_info("Y", TensorProto.FLOAT, (problem.steps, 1, problem.batch, problem.width))],
-        [numpy_helper.from_array(array, name) for name, array in constants.items()],
-    )
-    return bytes(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8).SerializeToString()
-    )
+    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in {"X": x, "Y": y}.items())
+    graph = helper.make_graph([node], "node", *ends, [numpy_helper.from_array(a, name) for name, a in weights.items()])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    return bytes(model.SerializeToString())
 
 
-def _onnxruntime(problem: Problem, threads: int) -> Call:
+def onnxruntime_call(model: bytes, x: Array, y_shape: tuple[int, ...], threads: int) -> Call:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(_onnx_model(problem), options, providers=["CPUExecutionProvider"])
-    x = problem.sequence()
-    y = np.empty_like(x)[:, None]
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    y = np.empty(y_shape, np.float32)
     binding = session.io_binding()
     binding.bind_cpu_input("X", x)
     binding.bind_output("Y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
@@ -99,6 +95,11 @@ def _onnxruntime(problem: Problem, threads: int) -> Call:
         return [y]
 
     return infer
+
+
+def _onnxruntime(problem: Problem, threads: int) -> Call:
+    x = problem.sequence()
+    return onnxruntime_call(_onnx_model(problem), x, x[:, None].shape, threads)
 
 
 def _openvino(problem: Problem, threads: int) -> Call:

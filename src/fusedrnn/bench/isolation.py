@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusedrnn.bench.contenders import Contender
-from fusedrnn.bench.problem import Array, Call, Problem
+from fusedrnn.bench.problem import Array, Call, Sized
 
 _BLOCK_SECONDS = 0.03
 _ONE_THREAD_BELOW_GFLOP = 1
@@ -30,7 +30,7 @@ class Isolated:
         self._process.start()
         theirs.close()
 
-    def load(self, problem: Problem) -> list[Array]:
+    def load(self, problem: Sized) -> list[Array]:
         """Prepare it, run it once, and return the results."""
         return list(self._ask(problem))
 
@@ -43,7 +43,7 @@ class Isolated:
         self._process.join()
         self._pipe.close()
 
-    def _ask(self, request: Problem | None) -> Any:
+    def _ask(self, request: Sized | None) -> Any:
         try:
             self._pipe.send(request)
             answer = self._pipe.recv()
@@ -74,7 +74,7 @@ def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
         pipe.send(answer)
 
 
-def _best_threads(contender: Contender, problem: Problem, threads: int) -> int:
+def _best_threads(contender: Contender, problem: Sized, threads: int) -> int:
     if not contender.needs or threads == 1 or problem.gflop > _ONE_THREAD_BELOW_GFLOP:
         return threads
     return min((1, threads), key=lambda count: _time_block(contender.prepare(problem, count), least_calls=2))

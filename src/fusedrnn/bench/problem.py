@@ -1,7 +1,7 @@
 """One description drives both the check and the timing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,13 @@ Array: TypeAlias = NDArray[Any]
 Call: TypeAlias = Callable[[], Sequence[Any]]
 
 GATES = {"GRU": 3, "LSTM": 4}
+
+
+class Sized(Protocol):
+    """Whatever a contender is given to run."""
+
+    @property
+    def gflop(self) -> float: ...
 
 
 class Problem(NamedTuple):
@@ -40,11 +47,11 @@ class Problem(NamedTuple):
     def parameters(self) -> dict[str, Array]:
         rows, generator = GATES[self.cell] * self.width, np.random.default_rng(0)
         shapes = {"weight_ih": (rows, self.width), "weight_hh": (rows, self.width), "bias_ih": rows, "bias_hh": rows}
-        return {f"{kind}_l0": _uniform(generator, shape) * self.width**-0.5 for kind, shape in shapes.items()}
+        return {f"{kind}_l0": uniform(generator, shape) * self.width**-0.5 for kind, shape in shapes.items()}
 
     def sequence(self, seed: int = 1) -> Array:
-        return _uniform(np.random.default_rng(seed), (self.steps, self.batch, self.width))
+        return uniform(np.random.default_rng(seed), (self.steps, self.batch, self.width))
 
 
-def _uniform(generator: np.random.Generator, shape: Any) -> Array:
+def uniform(generator: np.random.Generator, shape: Any) -> Array:
     return np.asarray(generator.random(shape, np.float32) * 2 - 1)

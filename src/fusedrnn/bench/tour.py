@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
@@ -27,9 +27,10 @@ class Result(NamedTuple):
     seconds: dict[str, list[float]]  # by contender, a sample for each round
     faults: dict[str, str]  # why a contender has no time
 
-    def speed_up(self, name: str, over: str) -> float:
-        """Compared within each round, since the machine's speed drifts."""
-        return statistics.median(b / a for a, b in zip(self.seconds[name], self.seconds[over], strict=True))
+
+def speed_up(seconds: Mapping[str, Sequence[float]], name: str, over: str) -> float:
+    """Compared within each round, since the machine's speed drifts."""
+    return statistics.median(b / a for a, b in zip(seconds[name], seconds[over], strict=True))
 
 
 def run(problems: Sequence[Problem], contenders: Sequence[Contender], threads: int) -> Iterator[Result]:
@@ -48,7 +49,11 @@ def _race(problem: Problem, reference: Isolated, others: Sequence[Isolated]) -> 
             runners.append(other)
         except ContenderError as error:
             faults[other.name] = str(error)
+    return Result(problem, interleaved(runners), faults)
 
+
+def interleaved(runners: Sequence[Isolated]) -> dict[str, list[float]]:
+    """Times the problem that they have loaded."""
     seconds: dict[str, list[float]] = {runner.name: [] for runner in runners}
     deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
     for _ in range(_MOST_ROUNDS):
@@ -56,7 +61,7 @@ def _race(problem: Problem, reference: Isolated, others: Sequence[Isolated]) -> 
             seconds[runner.name].append(runner.time())
         if time.perf_counter() > deadline:
             break
-    return Result(problem, seconds, faults)
+    return seconds
 
 
 def _check(results: Sequence[Array], expected: Sequence[Array]) -> None:

@@ -13,6 +13,7 @@ import fusedrnn
 from fusedrnn.bench import tour
 from fusedrnn.bench.contenders import NATIVE, PEERS, REFERENCE
 from fusedrnn.bench.isolation import ContenderError
+from fusedrnn.cli.bench_model import model
 from fusedrnn.cli.info import cpu_name
 from fusedrnn.kernels.peak import peak_gflops
 
@@ -21,8 +22,15 @@ Inference uses a frozen layer. Training is forward and all gradients.
 GFLOP/s counts the input and recurrent products, three times in training."""
 
 
-def bench() -> None:
+app = typer.Typer()
+app.command()(model)
+
+
+@app.callback(invoke_without_command=True)
+def bench(context: typer.Context) -> None:
     """Time GRU and LSTM on a few shapes, beside unfused NumPy and the peers that are installed."""
+    if context.invoked_subcommand:
+        return
     console, errors = (Console(markup=False, highlight=False, stderr=stderr) for stderr in (False, True))
     threads, peers = fusedrnn.get_num_threads(), [peer for peer in PEERS if peer.installed]
     results, peak = [], 0.0
@@ -67,6 +75,8 @@ def _table(results: Sequence[tour.Result], rivals: Sequence[str], peak: float) -
             figures = [f"{seconds * 1e3:.{2 if seconds < 0.1 else 0}f}", f"{rate:.0f}", f"{rate / peak:.0%}"]
             for name in rivals:
                 missing = "failed" if name in result.faults else "-"
-                figures.append(f"{result.speed_up(NATIVE.name, name):.2f}x" if name in result.seconds else missing)
+                figures.append(
+                    f"{tour.speed_up(result.seconds, NATIVE.name, name):.2f}x" if name in result.seconds else missing
+                )
         table.add_row(problem.cell, problem.label, f"{problem.steps},{problem.batch},{problem.width}", *figures)
     return table

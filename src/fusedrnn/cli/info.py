@@ -8,6 +8,7 @@ from rich.table import Table
 
 import fusedrnn
 from fusedrnn.backends import BACKENDS, backend_name
+from fusedrnn.backends.onednn.library import library
 from fusedrnn.bench.contenders import PEERS
 from fusedrnn.jit import cache
 from fusedrnn.jit.compiler import LLVM_VERSION
@@ -29,6 +30,7 @@ def info() -> None:
         "Threads": f"{fusedrnn.get_num_threads()} of {system.usable_cpus()} usable",
         "Cache": _describe_cache(cache.directory()),
         "Back ends": ", ".join(f"{name} (default)" if name == chosen else name for name in BACKENDS),
+        "oneDNN": _describe_onednn(),
         "Peers": ", ".join(peer.name for peer in PEERS if peer.installed) or "none installed",
     }
     table = Table.grid(padding=(0, 2))
@@ -37,6 +39,13 @@ def info() -> None:
     for row in rows.items():
         table.add_row(*row)
     Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def _describe_onednn() -> str:
+    try:
+        return library().version
+    except ImportError as error:
+        return str(error)
 
 
 def _describe_cache(folder: Path) -> str:

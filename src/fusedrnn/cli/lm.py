@@ -1,8 +1,7 @@
 """`fusedrnn lm`. PyTorch is imported only once a command runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from fusedrnn.cli.errors import plain_errors
 from fusedrnn.lm.settings import Impl, Mode, Optimiser, Sentences, Settings, UserError
 
 if TYPE_CHECKING:
@@ -24,24 +24,7 @@ def _option(panel: str, help: str, **more: Any) -> Any:
     return typer.Option(help=help, rich_help_panel=panel, **more)
 
 
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except ModuleNotFoundError as error:
-        message = f"this needs {error.name}, which the extra `lm` installs: pip install '.[lm]'"
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
-            raise
-        message = "there is not enough memory: lower --hidden, --embedding, --vocabulary or --batch-size"
-    else:
-        return
-    typer.echo(f"fusedrnn: {message}", err=True)
-    raise typer.Exit(1)
+_plain_errors = partial(plain_errors, "lm", UserError, "--hidden, --embedding, --vocabulary or --batch-size")
 
 
 @app.command()

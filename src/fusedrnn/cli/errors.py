@@ -1,0 +1,29 @@
+"""A user's mistake gets a line, and no traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+
+@contextmanager
+def plain_errors(extra: str, mistake: type[Exception], to_save_memory: str = "") -> Iterator[None]:
+    """`extra` has the packages that the command needs."""
+    try:
+        yield
+    except mistake as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except ModuleNotFoundError as error:
+        message = f"this needs {error.name}, which the extra `{extra}` installs: pip install '.[{extra}]'"
+    except ImportError as error:
+        message = str(error)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" not in str(error):  # as PyTorch's allocators say it
+            raise
+        message = f"there is not enough memory{to_save_memory and f': lower {to_save_memory}'}"
+    else:
+        return
+    typer.echo(f"fusedrnn: {message}", err=True)
+    raise typer.Exit(1)

@@ -1,0 +1,111 @@
+"""ONNX's interface for running models. Recurrent nodes run on our layers, and any others on its reference operators."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from fusedrnn.backends import backend_name
+from fusedrnn.backends.protocol import Array
+from fusedrnn.layers.base import Recurrent
+from fusedrnn.onnx import loading, nodes
+
+
+class _Recurrent(OpRun):  # type: ignore[misc]
+    op_domain, backend = "", "native"
+    _frozen: tuple[list[Array], Recurrent[Any]] | None = None
+
+    def _run(self, *arrays: Array | None, **_: Any) -> tuple[Array, ...]:
+        inputs = {role: array for role, array in zip(nodes.INPUTS, arrays, strict=False) if array is not None}
+        try:
+            layer = self._layer({role: np.asarray(inputs[role]) for role in nodes.WEIGHTS if role in inputs})
+            return _call(layer, inputs, paired=self.onnx_node.op_type == "LSTM")
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self.onnx_node.op_type} node {nodes.name_of(self.onnx_node)!r}: {error}") from None
+
+    def _layer(self, weights: Mapping[str, Array]) -> Recurrent[Any]:
+        """Weights are packed once only if nothing can change them."""
+        arrays, known = list(weights.values()), self._frozen
+        if known and list(map(id, known[0])) == list(map(id, arrays)):
+            return known[1]
+        layer = nodes.to_layer(self.onnx_node, weights, self.backend, share_plans=True)
+        if not all(map(_immutable, arrays)):
+            return layer
+        self._frozen = known = (arrays, layer.freeze())
+        return known[1]
+
+
+def _immutable(memory: Any) -> bool:
+    return _immutable(memory.base) if isinstance(memory, np.ndarray) else isinstance(memory, bytes)
+
+
+def _call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> tuple[Array, ...]:
+    x, lengths = np.asarray(inputs["X"]), inputs.get("sequence_lens")
+    if x.ndim != 3 or "float" not in x.dtype.name or (x.dtype == np.float64) != (layer.dtype == np.float64):
+        raise ValueError(f"X must have 3 dimensions and W's type, got {x.dtype} {x.shape}")
+
+    def swapped(state: Array) -> Array:
+        return state.swapaxes(0, 1) if layer.batch_first else state
+
+    directions = 1 + layer.bidirectional
+    zeros = np.zeros((directions, x.shape[0 if layer.batch_first else 1], layer.hidden_size), layer.dtype)
+    roles = ("initial_h", "initial_c")[: 1 + paired]
+    initial = [swapped(np.asarray(inputs[role], layer.dtype)) if role in inputs else zeros for role in roles]
+    y, final = layer(x.astype(layer.dtype, copy=False), tuple(initial) if paired else initial[0], lengths)
+
+    states = final if paired else (final,)
+    for state in states if lengths is not None else ():
+        state[:, np.asarray(lengths) == 0] = 0  # as ONNX Runtime has it
+    y = y.reshape(*y.shape[:2], directions, layer.hidden_size)
+    results = (y if layer.batch_first else y.swapaxes(1, 2), *map(swapped, states))
+    return tuple(np.ascontiguousarray(result, x.dtype) for result in results)
+
+
+class _Prepared(base.BackendRep):  # type: ignore[misc]
+    def __init__(self, model: onnx.ModelProto, backend: str) -> None:
+        operators = [type(name, (_Recurrent,), {"backend": backend}) for name in nodes.OPERATORS]
+        self._evaluator = ReferenceEvaluator(model, new_ops=operators)
+        defaults = {tensor.name for tensor in model.graph.initializer}
+        self._inputs = [value.name for value in model.graph.input if value.name not in defaults]
+        self._outputs = base.namedtupledict("Outputs", [value.name for value in model.graph.output])
+
+    def run(self, inputs: Array | Sequence[Array] | Mapping[str, Array]) -> Any:
+        """The inputs in order, or by name. The outputs can be taken either way."""
+        if not isinstance(inputs, Mapping):
+            arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
+            if len(arrays) != len(self._inputs):
+                raise ValueError(f"inputs must be the {len(self._inputs)} arrays {self._inputs}, got {len(arrays)}")
+            inputs = dict(zip(self._inputs, arrays, strict=True))
+        for name in self._inputs - inputs.keys():
+            raise ValueError(f"inputs must have {name!r}, got {list(inputs)}")
+        return self._outputs(*self._evaluator.run(None, dict(inputs)))
+
+
+class Backend(base.Backend):  # type: ignore[misc]
+    """`backend=` chooses ours, as for a layer."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device == "CPU"
+
+    @classmethod
+    def prepare(cls, model: Any, device: str = "CPU", backend: str | None = None, **_: Any) -> _Prepared:
+        """Other keywords are dropped, since ONNX's test runner passes its tolerances here."""
+        if not cls.supports_device(device):
+            raise ValueError(f"device must be 'CPU', got {device!r}")
+        return _Prepared(loading.read(model), backend_name(backend))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+    ) -> Any:
+        ends = (
+            [onnx.helper.make_empty_tensor_value_info(n) for n in names if n] for names in (node.input, node.output)
+        )
+        opset = onnx.helper.make_opsetid("", options.pop("opset_version", onnx.defs.onnx_opset_version()))
+        model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ends), opset_imports=[opset])
+        return cls.prepare(model, device, **options).run(inputs)

@@ -1,0 +1,76 @@
+"""Walks a model's graphs, and works out the values that depend on none of its inputs."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from fusedrnn.backends.protocol import Array
+
+MOST_ELEMENTS = 1 << 28  # of a value that is made from a shape
+
+_NOT_CONSTANT = ("Random", "Multinomial", "Bernoulli", "Dropout")
+
+
+class Scope:
+    """The names that one graph can see."""
+
+    def __init__(self, graph: onnx.GraphProto, opsets: Mapping[str, int], outer: "Scope | None" = None) -> None:
+        self._graph, self._opsets, self._outer = graph, opsets, outer
+        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self._producers = {name: node for node in graph.node for name in node.output}
+        self._inputs = {value.name for value in graph.input}
+        self._known: dict[str, Array] = {}
+
+    def walk(self) -> Iterator[tuple[onnx.NodeProto, "Scope"]]:
+        """Every node, in subgraphs too."""
+        for node in self._graph.node:
+            yield node, self
+            for graph in _subgraphs(node):
+                yield from Scope(graph, self._opsets, self).walk()
+
+    def value(self, name: str) -> Array:
+        """Raises ValueError if it is not a constant. An input with an initializer counts as one."""
+        if name not in self._known:
+            if name in self._initializers:
+                self._known[name] = numpy_helper.to_array(self._initializers[name])
+            elif name in self._producers:
+                self._evaluate(self._producers[name])
+            elif self._outer and name not in self._inputs:
+                return self._outer.value(name)
+            else:
+                raise ValueError(f"it depends on {name!r}, which is not a constant")
+        return self._known[name]
+
+    def _evaluate(self, node: onnx.NodeProto) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        if node.op_type.startswith(_NOT_CONSTANT) or _subgraphs(node):
+            raise ValueError(f"it comes from a {node.op_type} node, which is not evaluated")
+        inputs = {name: self.value(name) for name in node.input if name}
+        try:
+            if _elements_made(node, [inputs[name] for name in node.input if name]) > MOST_ELEMENTS:
+                raise ValueError(f"its result would have more than {MOST_ELEMENTS:,} elements")
+            results = ReferenceEvaluator(_as_graph(node), opsets=dict(self._opsets)).run(None, inputs)
+        except Exception as error:  # the evaluator's operators raise whatever NumPy does
+            raise ValueError(f"it comes from a {node.op_type} node that cannot be evaluated: {error}") from None
+        self._known |= {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
+
+
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for a in node.attribute for graph in [*a.graphs, *[a.g] * a.HasField("g")]]
+
+
+def _elements_made(node: onnx.NodeProto, inputs: list[Array]) -> float:
+    if node.op_type in ("ConstantOfShape", "Expand", "Tile"):
+        return float(np.prod(inputs[-1], dtype=np.float64)) * (inputs[0].size if node.op_type == "Tile" else 1)
+    return abs((float(inputs[1]) - float(inputs[0])) / float(inputs[2])) if node.op_type == "Range" else 0
+
+
+def _as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
+    inputs, outputs = (
+        [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (node.input, node.output)
+    )
+    return onnx.helper.make_graph([node], "node", inputs, outputs)

@@ -1,0 +1,89 @@
+"""A layer for every recurrent node of a model."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import inliner
+
+from fusedrnn.backends import backend_name
+from fusedrnn.backends.protocol import Array
+from fusedrnn.layers import checks
+from fusedrnn.layers.live import Layer
+from fusedrnn.onnx import nodes
+from fusedrnn.onnx.constants import Scope
+
+_LARGEST_FILE = 2 << 30  # protobuf's own limit
+
+
+class Found(NamedTuple):
+    name: str
+    node: onnx.NodeProto
+    weights: dict[str, Array]
+    layer: Layer[Any] | None
+    fault: str = ""  # why there is no layer
+
+
+def load(
+    path: str | os.PathLike[str] | onnx.ModelProto, backend: str | None = None, *, strict: bool = True
+) -> dict[str, Layer[Any]]:
+    """A layer for each RNN, GRU and LSTM node, by its name, or by its first output's if it has none.
+
+    Nodes that cannot be loaded are named in a ValueError, or without `strict` in a warning.
+    """
+    checks.flag("strict", strict)
+    found = list(find(read(path), backend_name(backend)))
+    if faults := [f"{item.node.op_type} node {item.name!r}: {item.fault}" for item in found if item.fault]:
+        if strict:
+            raise ValueError(f"cannot load the {'; the '.join(faults)}. With strict=False the others are loaded")
+        warnings.warn(f"left out the {'; the '.join(faults)}", stacklevel=2)
+    return {item.name: item.layer for item in found if item.layer}
+
+
+def read(path: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
+    """With its functions inlined."""
+    try:
+        if isinstance(path, onnx.ModelProto):
+            model = path
+        elif Path(path).stat().st_size > _LARGEST_FILE:
+            raise ValueError("it is larger than 2 GiB")
+        else:
+            model = onnx.load(Path(path), format="protobuf")
+        if not (model.HasField("graph") and model.opset_import):
+            raise ValueError("it has no graph or no operator set")
+        return inliner.inline_local_functions(model) if model.functions else model
+    except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        source = "the model" if isinstance(path, onnx.ModelProto) else path
+        raise ValueError(f"{source} is cut off, damaged, or not a whole ONNX model: {error}") from None
+
+
+def find(model: onnx.ModelProto, backend: str) -> Iterator[Found]:
+    opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+    taken: set[str] = set()
+    for node, scope in Scope(model.graph, opsets).walk():
+        if nodes.is_recurrent(node):
+            name, repeat = nodes.name_of(node), 1
+            while name in taken:
+                name = f"{nodes.name_of(node)}#{(repeat := repeat + 1)}"
+            taken.add(name)
+            try:
+                weights = _weights(node, scope)
+                yield Found(name, node, weights, nodes.to_layer(node, weights, backend))
+            except (ValueError, TypeError) as error:
+                yield Found(name, node, {}, None, str(error))
+
+
+def _weights(node: onnx.NodeProto, scope: Scope) -> dict[str, Array]:
+    weights = {}
+    for role, name in zip(nodes.INPUTS, node.input, strict=False):
+        if name and role in nodes.WEIGHTS:
+            try:
+                weights[role] = scope.value(name)
+            except (ValueError, RecursionError) as error:
+                reason = "its graph has a cycle, or is too deep" if isinstance(error, RecursionError) else error
+                raise ValueError(f"{role} is not known, for {reason}") from None
+    return weights

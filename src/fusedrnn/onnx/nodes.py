@@ -1,0 +1,153 @@
+"""One node's attributes and weights as a layer, and the other way round."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.layers import checks
+from fusedrnn.layers.live import Layer, layer_over
+from fusedrnn.layers.options import ACTIVATIONS, checked_stack
+
+OPERATORS = ("RNN", "GRU", "LSTM")
+INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+WEIGHTS = ("W", "R", "B", "P")
+
+_OUR_GATES = {"rnn": "h", "gru": "rzn", "lstm": "ifgo"}
+_THEIR_GATES = {"rnn": "h", "gru": "zrn", "lstm": "iofg"}
+_THEIR_NAMES = {name: name.title().replace("_", "") for name in ACTIVATIONS}
+_ATTRIBUTES = {"activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout"}
+_OWN_ATTRIBUTES = {"RNN": [], "GRU": ["linear_before_reset"], "LSTM": ["input_forget"]}
+
+
+def is_recurrent(node: onnx.NodeProto) -> bool:
+    return node.op_type in OPERATORS and node.domain in ("", "ai.onnx")
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def to_layer(
+    node: onnx.NodeProto, weights: Mapping[str, Array], backend: str | None, share_plans: bool = False
+) -> Layer[Any]:
+    """`weights` has W and R, and perhaps B and P. The layer has copies."""
+    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
+    # Versions before 7 say with `output_sequence` whether Y is wanted.
+    for unknown in attributes.keys() - {*_ATTRIBUTES, *_OWN_ATTRIBUTES[node.op_type], "output_sequence"}:
+        raise ValueError(f"it has the unknown attribute {unknown!r}")
+    for name in ("W", "R"):
+        if name not in weights or weights[name].ndim != 3:
+            raise ValueError(f"{name} must have 3 dimensions, got {weights[name].shape if name in weights else None}")
+    stack = _stack(node.op_type, attributes, weights)
+
+    rows, hidden = stack.gates * stack.hidden_size, stack.hidden_size
+    shapes = {"W": (rows, stack.input_size), "R": (rows, hidden), "B": (2 * rows,), "P": (3 * hidden,)}
+    for name, array in weights.items():
+        if array.shape != (stack.directions, *shapes[name]):
+            raise ValueError(f"{name} must have shape {(stack.directions, *shapes[name])}, got {array.shape}")
+        if "float" not in array.dtype.name:
+            raise ValueError(f"{name} must be of floats, got {array.dtype}")
+
+    parts = {"weight_ih": weights["W"], "weight_hh": weights["R"]}
+    if stack.bias:
+        parts["bias_ih"], parts["bias_hh"] = np.split(weights["B"], 2, axis=1)
+    parts = {kind: _regated(array, _THEIR_GATES[stack.kind], _OUR_GATES[stack.kind]) for kind, array in parts.items()}
+    if stack.peepholes:
+        parts |= {f"peephole_{g}": part.copy() for g, part in zip("iof", np.split(weights["P"], 3, 1), strict=True)}
+    arrays = {parameter.name: parts[parameter.kind][parameter.direction] for parameter in stack.parameters()}
+    return layer_over(stack, arrays, _switch(attributes, "layout"), 0, backend, share_plans)
+
+
+def _stack(operator: str, attributes: Mapping[str, Any], weights: Mapping[str, Array]) -> Stack:
+    cell = {"RNN": "rnn_tanh", "LSTM": "lstm"}.get(operator)
+    direction = checks.choice(
+        "direction", attributes.get("direction", "forward"), ("forward", "reverse", "bidirectional")
+    )
+    hidden, directions = attributes.get("hidden_size", weights["R"].shape[2]), 1 + (direction == "bidirectional")
+    activations = _activations(attributes)
+    if operator == "RNN" and len(activations) == 2:  # the specification's default has two, whatever the direction
+        activations = activations[:directions]
+    return checked_stack(
+        cell or ("gru" if _switch(attributes, "linear_before_reset") else "gru_reset_before"),
+        *(weights["W"].shape[2], hidden, hidden, 1, directions),
+        bias="B" in weights,
+        dtype="float64" if weights["W"].dtype == np.float64 else "float32",
+        reverse=direction == "reverse",
+        activations=activations or None,
+        clip=attributes.get("clip"),
+        peepholes="P" in weights,
+        coupled=_switch(attributes, "input_forget"),
+    )
+
+
+def _activations(attributes: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    """Alphas and betas are used up, in order, by the activations that take one."""
+    supplies = [iter(attributes.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
+    ours = {theirs.lower(): name for name, theirs in _THEIR_NAMES.items()}
+    chosen = []
+    for theirs in attributes.get("activations", []):
+        if (name := ours.get(str(theirs).lower())) is None:
+            raise ValueError(
+                f"it has the activation {theirs!r}, which is not one of {', '.join(_THEIR_NAMES.values())}"
+            )
+        chosen.append((name, *map(next, supplies, ACTIVATIONS[name])))
+    return chosen
+
+
+def _switch(attributes: Mapping[str, Any], name: str) -> bool:
+    return bool(checks.integer(name, attributes.get(name, 0), 0, 1))
+
+
+def _value(attribute: onnx.AttributeProto) -> Any:
+    def decoded(value: Any) -> Any:
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    value = onnx.helper.get_attribute_value(attribute)
+    return list(map(decoded, value)) if isinstance(value, list) else decoded(value)
+
+
+def _regated(array: Array, old: str, new: str) -> Array:
+    """Gates lie along the second axis."""
+    gates = np.split(array, len(old), axis=1)
+    return np.concatenate([gates[old.index(gate)] for gate in new], axis=1)
+
+
+def attributes_of(stack: Stack) -> dict[str, Any]:
+    for name, present in {"proj_size": stack.cell == "lstm_projected", "state_clip": stack.state_clip}.items():
+        if present:
+            raise ValueError(f"ONNX's LSTM has nothing like {name}, which this layer has")
+    direction = "bidirectional" if stack.directions == 2 else "reverse" if stack.reverse else "forward"
+    chosen = [choice for index in range(stack.directions) for choice in stack.activations_of(index)]
+    attributes = {
+        "hidden_size": stack.hidden_size,
+        "direction": direction,
+        "activations": [_THEIR_NAMES[name] for name, *_ in chosen],
+        "activation_alpha": [choice[1] for choice in chosen if choice[1:]],
+        "activation_beta": [choice[2] for choice in chosen if choice[2:]],
+        "clip": stack.clip,
+        "linear_before_reset": int(stack.cell == "gru"),
+        "input_forget": int(stack.coupled),
+    }
+    return {name: value for name, value in attributes.items() if value}
+
+
+def weights_of(layer: Layer[Any], number: int) -> dict[str, Array]:
+    """Of one layer of the stack."""
+    stack, suffixes = layer._stack, ("", "_reverse")[: layer._stack.directions]
+
+    def both(kind: str) -> Array:
+        absent = np.zeros(stack.hidden_size, stack.dtype)  # a coupled forget gate has no peephole
+        return np.stack([layer.params.get(f"{kind}_l{number}{suffix}", absent) for suffix in suffixes])
+
+    def regated(kind: str) -> Array:
+        return _regated(both(kind), _OUR_GATES[stack.kind], _THEIR_GATES[stack.kind])
+
+    weights = {"W": regated("weight_ih"), "R": regated("weight_hh")}
+    if stack.bias:
+        weights["B"] = np.hstack([regated("bias_ih"), regated("bias_hh")])
+    if stack.peepholes:
+        weights["P"] = np.hstack([both(f"peephole_{gate}") for gate in "iof"])
+    return weights
