@@ -1,6 +1,6 @@
 """Measures the figures in docs/performance.md that `fusedrnn bench` does not. Linux only; needs PyTorch.
 
-python benchmarks/figures.py start-up overhead unfused parts ragged denormals memory scaling between cells lm-step onednn
+python benchmarks/figures.py NAME...
 """
 
 import argparse

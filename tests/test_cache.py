@@ -106,7 +106,7 @@ def test_a_failed_write_leaves_nothing_behind(compilations, monkeypatch):
         path.touch()
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(cache.Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr(cache.Path, "replace", fill_the_disk)
     assert UNIT._object_code()
     assert list(cache.directory().iterdir()) == []
 

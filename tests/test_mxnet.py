@@ -79,7 +79,8 @@ def test_the_vector_is_read_at_every_call_and_copied_by_to_layer():
         ({"lstm_state_clip_min": 0}, "given together"),
         ({"mode": "gru", "projection_size": 2}, "only for mode 'lstm'"),
         ({"p": 2}, "p must be from 0 to 1"),
-        ({"size": 2}, "unexpected keyword"),
+        ({"size": 2}, "the RNN operator got an unexpected keyword"),
+        ({"lstm_state_clip_nan": True}, "needs lstm_state_clip_min"),
     ],
 )
 def test_bad_attributes(changes, message):
@@ -96,6 +97,7 @@ def test_bad_requests_and_layers():
         (lambda: mxnet.rnn_backward(tape, dy, grad_req={"x": "null"}), "the keys of grad_req"),
         (lambda: mxnet.rnn_backward(tape, [dy, dy]), "each of the 1 outputs"),
         (lambda: mxnet.rnn(*inputs[:3], **attributes), "state_cell must be given"),
+        (lambda: mxnet.rnn(*inputs[:3], inputs[3][:1], **attributes), "state_cell must have shape"),
         (lambda: mxnet.from_layer(fusedrnn.GRU(2, 2, reset_after=False)), "reset_after=False"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -159,6 +159,43 @@ def branching_model():
     return model_of(steps, feed, ["out"], {"R": np.full((1, 1, 1), 0.25, "f")}), feed
 
 
+def test_a_function_with_a_default_attribute_and_another_opset():
+    model, feed = random_node("GRU", absent=("sequence_lens", "initial_h"), clip=0.3)
+    inner = onnx.NodeProto.FromString(model.graph.node[0].SerializeToString())
+    del inner.input[4:]
+    inner.attribute.append(onnx.AttributeProto(name="linear_before_reset", ref_attr_name="after", type="INT"))
+    opsets, defaults = [helper.make_opsetid("", 15)], [helper.make_attribute("after", 1)]
+    model.functions.append(helper.make_function("own", "F", inner.input, inner.output, [inner], opsets, None, defaults))
+    model.graph.node[0].CopyFrom(helper.make_node("F", inner.input, inner.output, domain="own"))
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    model.ir_version = 9
+    assert [(layer.reset_after, layer.clip > 0) for layer in load(model).values()] == [(True, True)]
+    assert_close(Backend.run_model(model, feed), runtime(model, feed))
+
+
+def test_quantised_weights_load_and_a_quantised_operator_is_named():
+    steps = [
+        helper.make_node("DequantizeLinear", ["Q", "scale"], ["W"]),
+        helper.make_node("RNN", ["X", "W", "W"], ["Y"]),
+        helper.make_node("DynamicQuantizeLSTM", ["X"], ["Z"], domain="com.microsoft"),
+    ]
+    model = model_of(steps, {"X": np.float32(0)}, ["Y"], {"Q": np.full((1, 1, 1), 3, "i1"), "scale": np.float32(0.5)})
+    with pytest.warns(UserWarning, match="DynamicQuantizeLSTM node 'Z'"):
+        assert load(model, strict=False)["Y"].params["weight_hh_l0"].item() == 1.5
+
+
+def test_the_back_end_refuses_other_operators_options_and_inputs():
+    model, feed = random_node("RNN")
+    with pytest.raises(TypeError, match="got 'backnd'"):
+        Backend.prepare(model, backnd="onednn")
+    with pytest.raises(ValueError, match="got 'h0'"):
+        Backend.run_model(model, feed | {"h0": feed["initial_h"]})
+    model.graph.node.append(helper.make_node("Softmax", ["Y"], ["P"]))
+    assert not Backend.is_compatible(model)
+    with pytest.raises(ValueError, match="cannot run Softmax"):
+        Backend.prepare(model)
+
+
 def test_subgraphs_and_computed_weights():
     model, feed = branching_model()
     assert {name: layer.params["weight_ih_l0"].item() for name, layer in load(model).items()} == {"Y": 0.5, "Y#2": 0.5}
@@ -174,6 +211,7 @@ def test_subgraphs_and_computed_weights():
         ([("ConstantOfShape", ["huge"])], {}, "more than 268,435,456 elements"),
         ([("Identity", ["R"])], {"activations": ["Gelu"]}, "the activation 'Gelu'"),
         ([("Identity", ["R"])], {"hidden_size": 10**9}, "W must have shape"),
+        ([("Identity", ["R"])], {"activation_alpha": [0.3]}, "that no activation takes"),
         ([("Identity", ["R"])], {"layout": 2}, "layout must be from 0 to 1"),
         ([("Identity", ["R"])], {"zoneout": 0.5}, "unknown attribute 'zoneout'"),
     ],

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import CELLS, Case, assert_same_bits
+from support import CELLS, Case, assert_same_bits, linux_only
 
 import fusedrnn
 
@@ -68,6 +68,16 @@ def test_bad_files(contents, message, tmp_path):
     (tmp_path / "layer").write_bytes(contents)
     with pytest.raises(ValueError, match=message):
         fusedrnn.load(tmp_path / "layer")
+
+
+@linux_only
+def test_saving_follows_a_link_and_keeps_permissions(tmp_path):
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    fusedrnn.GRU(2, 3).save(tmp_path / "link")
+    assert (fusedrnn.load(tmp_path / "real").hidden_size, (tmp_path / "real").stat().st_mode & 0o777) == (3, 0o600)
+    with pytest.raises(IsADirectoryError):
+        fusedrnn.GRU(2, 3).save(tmp_path)
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):

@@ -34,6 +34,10 @@ def from_weights(
     for "hard_sigmoid".
     """
     halves = _directions(weights)
+    if keras_version is not None:
+        checks.integer("keras_version", keras_version, 2, 3)
+    if checks.flag("go_backwards", go_backwards) and len(halves) == 2:
+        raise ValueError("go_backwards must be False for the weights of a Bidirectional")
     kernel, recurrent, *bias = halves[0]
     hidden = len(recurrent)
     if not hidden or kernel.shape[1] % hidden or kernel.shape[1] // hidden not in _KINDS:
@@ -50,7 +54,7 @@ def from_weights(
     activations = {"rnn_tanh": [candidate], "lstm": [gate, candidate, candidate]}.get(cell, [gate, candidate])
     dtype = "float64" if kernel.dtype == np.float64 else "float32"
     sizes = (len(kernel), hidden, hidden, 1, len(halves))
-    stack = checked_stack(cell, *sizes, bool(bias), dtype, checks.flag("go_backwards", go_backwards), activations)
+    stack = checked_stack(cell, *sizes, bool(bias), dtype, go_backwards, activations)
 
     arrays = {}
     for suffix, (kernel, recurrent, *bias) in zip(("_l0", "_l0_reverse"), halves, strict=False):

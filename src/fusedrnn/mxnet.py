@@ -116,10 +116,13 @@ def to_layer(
     lstm_state_clip_min: float | None = None,
     lstm_state_clip_max: float | None = None,
     lstm_state_clip_nan: bool = False,
+    state_outputs: bool = False,
+    use_sequence_length: bool = False,
     backend: str | None = None,
     _borrow: bool = False,
 ) -> Layer[Any]:
-    """A layer with a copy of the flat vector's values."""
+    """A layer with a copy of the flat vector's values. It always returns its states, and takes lengths."""
+    checks.flag("state_outputs", state_outputs), checks.flag("use_sequence_length", use_sequence_length)
     cell = checks.choice("mode", mode, ("rnn_relu", "rnn_tanh", "lstm", "gru"))
     hidden = output = checks.integer("state_size", state_size, 1)
     if projection_size is not None:
@@ -129,6 +132,10 @@ def to_layer(
     bounds = (lstm_state_clip_min, lstm_state_clip_max)
     if bounds.count(None) == 1:
         raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max must be given together, got {bounds}")
+    if cell[:4] != "lstm" and None not in bounds:
+        raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max are only for mode 'lstm', got mode {mode!r}")
+    if checks.flag("lstm_state_clip_nan", lstm_state_clip_nan) and None in bounds:
+        raise ValueError("lstm_state_clip_nan needs lstm_state_clip_min and lstm_state_clip_max")
     if not isinstance(parameters, np.ndarray):
         raise TypeError(f"parameters must be a NumPy array, got {type(parameters).__name__}")
 
@@ -171,9 +178,15 @@ def _prepare(
         raise ValueError(f"data must have shape (T, N, input_size), got {np.shape(data)}")
     if checks.flag("use_sequence_length", use_lengths) != (lengths is not None):
         raise ValueError("sequence_length must be given with use_sequence_length=True, and only then")
-    layer = to_layer(parameters, np.shape(data)[2], **attributes, _borrow=True)
+    try:
+        layer = to_layer(parameters, np.shape(data)[2], **attributes, _borrow=True)
+    except TypeError as error:
+        raise TypeError(str(error).replace("to_layer()", "the RNN operator")) from None
     if (layer._stack.kind == "lstm") != (cell is not None):
         raise ValueError(f"state_cell must be given with mode 'lstm', and only then, got mode {attributes['mode']!r}")
+    checks.array("data", data, layer.dtype)
+    for name, array, width in zip(("state", "state_cell"), (state, cell), layer._stack.state_widths, strict=False):
+        checks.array(name, array, layer.dtype, (layer.num_layers * layer._stack.directions, data.shape[1], width))
     # MXNet's arrays are float32 unless they are told otherwise.
     if isinstance(lengths, np.ndarray) and lengths.dtype.kind == "f" and all(n.is_integer() for n in lengths.flat):
         lengths = lengths.clip(-1, len(data) + 1).astype(np.int64)

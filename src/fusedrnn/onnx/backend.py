@@ -1,4 +1,4 @@
-"""ONNX's interface for running models. Recurrent nodes run on our layers, and any others on its reference operators."""
+"""ONNX's interface for running models. Recurrent nodes run on our layers, and what joins them on its own operators."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +13,10 @@ from fusedrnn.backends import backend_name
 from fusedrnn.backends.protocol import Array
 from fusedrnn.layers.base import Recurrent
 from fusedrnn.onnx import loading, nodes
+from fusedrnn.onnx.constants import SIMPLE_OPERATORS, as_graph, every_node
+
+_KNOWN = {*nodes.OPERATORS, *SIMPLE_OPERATORS, "If"}
+_RUNNERS_OPTIONS = {"rtol", "atol", "opset_version"}  # which ONNX's test runner passes on
 
 
 class _Recurrent(OpRun):  # type: ignore[misc]
@@ -65,12 +69,20 @@ def _call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> t
     return tuple(np.ascontiguousarray(result, x.dtype) for result in results)
 
 
+def _unknown_operators(model: onnx.ModelProto) -> str:
+    found = {n.op_type for n in every_node(model.graph.node) if n.op_type not in _KNOWN or n.domain}
+    return ", ".join(sorted(found))
+
+
 class _Prepared(base.BackendRep):  # type: ignore[misc]
     def __init__(self, model: onnx.ModelProto, backend: str) -> None:
+        if unknown := _unknown_operators(model):
+            raise ValueError(f"this back end is for recurrent nodes and what joins them, and cannot run {unknown}")
         operators = [type(name, (_Recurrent,), {"backend": backend}) for name in nodes.OPERATORS]
         self._evaluator = ReferenceEvaluator(model, new_ops=operators)
         defaults = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [value.name for value in model.graph.input if value.name not in defaults]
+        self._accepted = {value.name for value in model.graph.input}
         self._outputs = base.namedtupledict("Outputs", [value.name for value in model.graph.output])
 
     def run(self, inputs: Array | Sequence[Array] | Mapping[str, Array]) -> Any:
@@ -82,6 +94,8 @@ class _Prepared(base.BackendRep):  # type: ignore[misc]
             inputs = dict(zip(self._inputs, arrays, strict=True))
         for name in self._inputs - inputs.keys():
             raise ValueError(f"inputs must have {name!r}, got {list(inputs)}")
+        for name in inputs.keys() - self._accepted:
+            raise ValueError(f"inputs must be among {sorted(self._accepted)}, got {name!r}")
         return self._outputs(*self._evaluator.run(None, dict(inputs)))
 
 
@@ -93,8 +107,13 @@ class Backend(base.Backend):  # type: ignore[misc]
         return device == "CPU"
 
     @classmethod
-    def prepare(cls, model: Any, device: str = "CPU", backend: str | None = None, **_: Any) -> _Prepared:
-        """Other keywords are dropped, since ONNX's test runner passes its tolerances here."""
+    def is_compatible(cls, model: Any, device: str = "CPU", **_: Any) -> bool:
+        return cls.supports_device(device) and not _unknown_operators(loading.read(model))
+
+    @classmethod
+    def prepare(cls, model: Any, device: str = "CPU", backend: str | None = None, **options: Any) -> _Prepared:
+        for name in options.keys() - _RUNNERS_OPTIONS:
+            raise TypeError(f"the only option is backend, got {name!r}")
         if not cls.supports_device(device):
             raise ValueError(f"device must be 'CPU', got {device!r}")
         return _Prepared(loading.read(model), backend_name(backend))
@@ -103,9 +122,6 @@ class Backend(base.Backend):  # type: ignore[misc]
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
     ) -> Any:
-        ends = (
-            [onnx.helper.make_empty_tensor_value_info(n) for n in names if n] for names in (node.input, node.output)
-        )
         opset = onnx.helper.make_opsetid("", options.pop("opset_version", onnx.defs.onnx_opset_version()))
-        model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ends), opset_imports=[opset])
+        model = onnx.helper.make_model(as_graph(node), opset_imports=[opset])
         return cls.prepare(model, device, **options).run(inputs)

@@ -1,6 +1,6 @@
 """Walks a model's graphs, and works out the values that depend on none of its inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -10,7 +10,14 @@ from fusedrnn.backends.protocol import Array
 
 MOST_ELEMENTS = 1 << 28  # of a value that is made from a shape
 
-_NOT_CONSTANT = ("Random", "Multinomial", "Bernoulli", "Dropout")
+# What onnx's reference operators are trusted with. Some others, such as BatchNormalization and Softmax, are
+# silently wrong at older opsets.
+SIMPLE_OPERATORS = frozenset(
+    """Abs Add And Cast CastLike Concat Constant ConstantOfShape DequantizeLinear Div Equal Exp Expand Flatten Gather
+    Gemm Greater Identity Less MatMul Mul Neg Not Or Pow QuantizeLinear Range ReduceL2 ReduceSum Relu Reshape Shape
+    Sigmoid Size Slice Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
+)
+_FIRST_QUANTISING_OPSET = 19  # that onnx can evaluate; it only adds to the earlier ones
 
 
 class Scope:
@@ -46,16 +53,27 @@ class Scope:
     def _evaluate(self, node: onnx.NodeProto) -> None:
         from onnx.reference import ReferenceEvaluator
 
-        if node.op_type.startswith(_NOT_CONSTANT) or _subgraphs(node):
+        if node.op_type not in SIMPLE_OPERATORS:
             raise ValueError(f"it comes from a {node.op_type} node, which is not evaluated")
         inputs = {name: self.value(name) for name in node.input if name}
         try:
             if _elements_made(node, [inputs[name] for name in node.input if name]) > MOST_ELEMENTS:
                 raise ValueError(f"its result would have more than {MOST_ELEMENTS:,} elements")
-            results = ReferenceEvaluator(_as_graph(node), opsets=dict(self._opsets)).run(None, inputs)
+            opsets = dict(self._opsets)
+            if node.op_type.endswith("uantizeLinear"):
+                opsets[""] = max(opsets[""], _FIRST_QUANTISING_OPSET)
+            results = ReferenceEvaluator(as_graph(node), opsets=opsets).run(None, inputs)
         except Exception as error:  # the evaluator's operators raise whatever NumPy does
             raise ValueError(f"it comes from a {node.op_type} node that cannot be evaluated: {error}") from None
         self._known |= {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
+
+
+def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their subgraphs."""
+    for node in steps:
+        yield node
+        for graph in _subgraphs(node):
+            yield from every_node(graph.node)
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -68,7 +86,7 @@ def _elements_made(node: onnx.NodeProto, inputs: list[Array]) -> float:
     return abs((float(inputs[1]) - float(inputs[0])) / float(inputs[2])) if node.op_type == "Range" else 0
 
 
-def _as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
+def as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
     inputs, outputs = (
         [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (node.input, node.output)

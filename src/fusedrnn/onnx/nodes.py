@@ -94,6 +94,8 @@ def _activations(attributes: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                 f"it has the activation {theirs!r}, which is not one of {', '.join(_THEIR_NAMES.values())}"
             )
         chosen.append((name, *map(next, supplies, ACTIVATIONS[name])))
+    if any(any(supply) for supply in supplies):  # some exporters pad with zeros
+        raise ValueError("it has an activation_alpha or activation_beta that no activation takes")
     return chosen
 
 

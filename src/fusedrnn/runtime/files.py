@@ -1,20 +1,30 @@
 """Writing a file so that readers, and a crash, see the whole of it or none."""
 
+import errno
 import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 
 
 def write_atomically(path: Path, contents: bytes, durable: bool = True) -> None:
-    """Unless `durable`, a power cut may leave the file damaged."""
-    temporary = path.with_name(f"{path.name[:200]}.{os.urandom(8).hex()}.tmp")
+    """A link is followed, and an old file's permissions are kept. Unless `durable`, a power cut may damage it."""
+    target = Path(os.path.realpath(path))
+    temporary = target.parent / f"{target.name[:50]}.{os.urandom(8).hex()}.tmp"
     try:
+        if target.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if target.exists() and not target.is_file():  # a pipe or a device cannot be replaced
+            target.write_bytes(contents)
+            return
         with open(temporary, "xb") as file:
+            with suppress(FileNotFoundError):
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
             file.write(contents)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        temporary.replace(path)
+        temporary.replace(target)
     except OSError as error:
         raise type(error)(error.errno, error.strerror, str(path)) from None
     finally:
