@@ -5,8 +5,7 @@ import re
 import pytest
 from support import CELLS, Case, assert_gradients_match_reference, assert_matches_reference
 
-from fusedrnn.cells import EQUATIONS
-from fusedrnn.cells.tracing import trace
+from fusedrnn.cells.variants import cell_for
 from fusedrnn.jit import compiler
 from fusedrnn.jit.targets import TARGETS
 from fusedrnn.kernels.backward import backward_unit
@@ -73,7 +72,7 @@ def test_no_tile_spills_a_vector(name):
 def test_kernels_call_nothing_outside_themselves(name):
     """A call of fmaf or memcpy would be slow, or fail to link."""
     target = TARGETS[name]
-    cell, format = trace(EQUATIONS["lstm"]), Format(target, "float32")
+    cell, format = cell_for("lstm"), Format(target, "float32")
     units = [team_unit(target), forward_unit(cell, format), backward_unit(cell, format)]
     units += [product_unit(format), movement_unit(format), training_unit(format)]
     ours = {symbol for unit in units for symbol in re.findall(r"define \S+ @(\w+)", unit.ir())}
