@@ -1,6 +1,7 @@
 """A stack as one oneDNN primitive for each layer: its own stacks keep the two directions apart until the top."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ class _Record(NamedTuple):
 
     problem: Problem
     arrays: dict[int, Array]  # its inputs and results, by argument
-    workspace: Lease
+    workspaces: list[Lease]  # one, until a backward pass takes it and spoils it
 
 
 class _Tape(NamedTuple):
@@ -92,8 +93,8 @@ class OneDnnEngine:
 
                 extra = weights.for_plan(plan, leases)
                 if tape:
-                    tape.layers.append(_Record(problem, arrays, Lease(plan.primitive.layout(WORKSPACE).size)))
-                    extra[WORKSPACE] = tape.layers[-1].workspace.memory
+                    tape.layers.append(_Record(problem, arrays, [Lease(plan.primitive.layout(WORKSPACE).size)]))
+                    extra[WORKSPACE] = tape.layers[-1].workspaces[0].memory
                 plan.primitive.run(arrays | extra)
                 for index, state in enumerate(self._of_layer(final, layer), 1):
                     state[...] = arrays[DST + index]
@@ -157,8 +158,8 @@ def _differentiate(record: _Record, weights: Weights, dy: Array, dfinal: Sequenc
         leases.append(Lease(size := plan.primitive.layout(argument).size))
         return leases[-1].memory[:size]
 
-    arrays = record.arrays | weights.for_plan(plan, leases) | {DIFF + DST: dy, WORKSPACE: leased(WORKSPACE)}
-    arrays[WORKSPACE][...] = record.workspace.memory[: len(arrays[WORKSPACE])]  # backward spoils it
+    workspace = _take_workspace(record, weights)
+    arrays = record.arrays | weights.for_plan(plan, leases) | {DIFF + DST: dy, WORKSPACE: workspace.memory}
     found = {number: np.empty(shapes[number], np.float32) for number in (SRC, SRC + 1, SRC + 2) if number in shapes}
     for index in range(1, len(found)):
         arrays[DIFF + DST + index] = dfinal[index - 1] if dfinal else np.zeros(shapes[DST + index], np.float32)
@@ -174,6 +175,17 @@ def _differentiate(record: _Record, weights: Weights, dy: Array, dfinal: Sequenc
         found[number] = np.empty((directions, np.prod(rows), columns), np.float32)
         plan.reorders[DIFF + number].run({SRC: arrays[DIFF + number], DST: found[number]})
     return found
+
+
+def _take_workspace(record: _Record, weights: Weights) -> Lease:
+    """A second backward pass repeats the forward one, which spares the first a large copy."""
+    with suppress(IndexError):
+        return record.workspaces.pop()
+    plan, leases = plan_for(record.problem, "training"), list[Lease]()
+    workspace = Lease(plan.primitive.layout(WORKSPACE).size)
+    results = {number: np.empty_like(array) for number, array in record.arrays.items() if number >= DST}
+    plan.primitive.run(record.arrays | results | weights.for_plan(plan, leases) | {WORKSPACE: workspace.memory})
+    return workspace
 
 
 def _dropped(values: Array, layer: int, how: Recording) -> Array:
