@@ -1,6 +1,5 @@
 """Bad arguments raise, name the cause, and reach no generated code."""
 
-import pickle
 
 import numpy as np
 import pytest
@@ -113,8 +112,6 @@ def test_nothing_is_silently_ignored():
         layer.freeze(precision="float64")
     with pytest.raises(KeyError, match="weight_hh_l1"):
         layer.params["weight_hh_l1"] = np.zeros((12, 4))
-    with pytest.raises(TypeError, match="pickle the live layer"):
-        pickle.dumps(layer.freeze())
 
 
 def test_the_argument_wins_over_the_environment(monkeypatch, no_kernels):

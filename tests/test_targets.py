@@ -10,11 +10,11 @@ from fusedrnn.jit import compiler
 from fusedrnn.jit.targets import TARGETS
 from fusedrnn.kernels.backward import backward_unit
 from fusedrnn.kernels.forward import forward_unit
-from fusedrnn.kernels.product import depth_block, product_unit
+from fusedrnn.kernels.product import product_unit, tiles_for
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.team import team_unit
-from fusedrnn.kernels.tiles import tallest_tiles
+from fusedrnn.kernels.tiles import depth_block
 
 
 def around(size):
@@ -24,7 +24,7 @@ def around(size):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_tile(target, dtype):
     """A plain RNN has one gate, so its width gives any number of strips."""
-    tallest, lanes = tallest_tiles(target), Format(target, dtype).lanes
+    tallest, lanes = tiles_for(Format(target, dtype)).tallest, Format(target, dtype).lanes
     for strips in range(1, max(tallest) + 2):
         for batch in [*range(1, max(tallest.values()) + 1), *around(max(tallest.values()))[2:], 25, 37]:
             assert_matches_reference(Case("rnn_tanh", 2, batch, hidden=strips * lanes, dtype=dtype))
@@ -60,7 +60,7 @@ def test_no_tile_spills_a_vector(name):
     target = TARGETS[name]
     assembly = compiler.assembly(product_unit(Format(target, "float32")).ir(), target)
     tiles = dict(re.findall(r"^(tile_\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL))
-    assert len(tiles) == sum(tallest_tiles(target).values())
+    assert len(tiles) == sum(tiles_for(Format(target, "float32")).tallest.values())
     arithmetic = {"avx512": r"vfmadd\w+ps.*%zmm", "avx2": r"vfmadd\w+ps.*%ymm", "neon": r"fmla\s+v", "plain": "mulps"}
     spill = r"(st|ld)[rp]\s+q.*\[sp" if name == "neon" else r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)"
     for symbol, body in tiles.items():

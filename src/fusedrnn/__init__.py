@@ -3,12 +3,17 @@
 import importlib
 from types import ModuleType
 
+from fusedrnn.layers.frozen import Frozen
 from fusedrnn.layers.gradients import Gradients
 from fusedrnn.layers.live import GRU, LSTM, RNN, load
+from fusedrnn.layers.stream import Stream
 from fusedrnn.runtime.threads import get_num_threads, set_num_threads
 
-__all__ = ["GRU", "LSTM", "RNN", "Gradients", "get_num_threads", "load", "set_num_threads"]
+__all__ = ["GRU", "LSTM", "RNN", "Frozen", "Gradients", "Stream", "get_num_threads", "load", "set_num_threads"]
 __version__ = "0.1.0"
+
+# Pickles name these, and must not depend on how the package is laid out.
+Frozen.__module__ = Stream.__module__ = __name__
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack
+from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack, Steps, Stored
 from fusedrnn.cells.tracing import Cell
 from fusedrnn.cells.variants import Variant, cell_for
 from fusedrnn.jit.targets import host_target
@@ -16,16 +16,19 @@ from fusedrnn.kernels.checksum import Checksum
 from fusedrnn.kernels.forward_pass import ForwardCall, forward_job
 from fusedrnn.kernels.job import Job
 from fusedrnn.kernels.layout import Form, Layout, Training
-from fusedrnn.kernels.network import Network, Snapshot, take_snapshot
+from fusedrnn.kernels.network import Network
 from fusedrnn.kernels.packing import ABSENT
 from fusedrnn.kernels.planner import Machine
+from fusedrnn.kernels.snapshot import Snapshot
+from fusedrnn.kernels.step_pass import StepCall, step_job
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.transfer import ADD, WRITE
 from fusedrnn.runtime import system
 from fusedrnn.runtime.memory import Lease
 
 _JOBS_KEPT = 512  # of each kind, for each engine; a few kilobytes each
-_UNUSED = np.zeros(1, np.int64)
+_UNUSED = _FORWARDS = np.zeros(1, np.int64)
+_BACKWARDS = np.ones(1, np.int64)
 
 
 class _Tape(NamedTuple):
@@ -48,7 +51,7 @@ def _cell(stack: Stack, direction: int) -> Cell:
 
 
 class NativeEngine:
-    def __init__(self, stack: Stack, frozen: Context | None = None) -> None:
+    def __init__(self, stack: Stack, frozen: Sequence[Stored] | None = None) -> None:
         listed = list(stack.parameters())
         network = Network(
             tuple(_cell(stack, direction) for direction in range(stack.directions)),
@@ -62,15 +65,14 @@ class NativeEngine:
             tuple((parameter.kind, parameter.layer, parameter.direction) for parameter in listed),
         )
         self._names = [parameter.name for parameter in listed]
-        snapshot = take_snapshot(network, *frozen) if frozen else None
+        self._frozen = snapshot = Snapshot(network, frozen) if frozen else None
+        network = snapshot.network if snapshot else network
         self._snapshot: Array = snapshot.memory if snapshot else _UNUSED
         self._stack, self._vectors = stack, list(network.cell.vectors.values())
-        self._frozen_vectors: list[Array] = []
-        if frozen and any(map(network.is_never_packed, network.parameters)):
-            pairs = zip(network.parameters, frozen.parameters, strict=True)
-            self._frozen_vectors = [array.copy() if network.is_never_packed(key) else _UNUSED for key, array in pairs]
+        self._frozen_vectors = snapshot.vectors if snapshot and (self._vectors or stack.skip_input) else []
         self._no_states = (_UNUSED,) * len(stack.state_widths)
         self._forward = lru_cache(_JOBS_KEPT)(partial(_plan_forward, network, snapshot))
+        self._step = lru_cache(_JOBS_KEPT)(step_job)
         self._backward = lru_cache(_JOBS_KEPT)(BackwardPass)
         sizes = [math.prod(parameter.shape) * network.format.scalar.size for parameter in listed]
         self._checksum = lru_cache(8)(partial(Checksum, sizes))
@@ -103,6 +105,18 @@ class NativeEngine:
         """For many calls with these shapes and strides. It takes x, y, final and initial states, and parameters."""
         job = self._forward(_extent(x, None), threads, None, x.strides, y.strides, has_state, False)[1]
         return partial(job.run, self._snapshot, _UNUSED, _UNUSED)
+
+    def frozen_parameters(self) -> Sequence[Stored]:
+        return self._frozen.parameters() if self._frozen else ()
+
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+        job = self._step(self._frozen, StepCall(len(x), x.strides, y.strides), Machine(threads, system.l2_bytes()))
+        run, snapshot = job.run, self._snapshot
+
+        def way(*rest: Array) -> Callable[[Array, Array], None]:
+            return lambda x, y: run(snapshot, x, y, *rest)
+
+        return way(_FORWARDS, *new, *old, *self._frozen_vectors), way(_BACKWARDS, *old, *new, *self._frozen_vectors)
 
     def forward(
         self,

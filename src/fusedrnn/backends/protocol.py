@@ -1,13 +1,18 @@
 """What a layer asks of a back end. Arguments are checked before they get here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fusedrnn.kernels.snapshot import Stored as Stored
+
 Array: TypeAlias = NDArray[Any]
 Lengths: TypeAlias = NDArray[np.int64]
+# Each takes x and y: the first steps from the old states to the new, and the second back.
+Steps: TypeAlias = tuple[Callable[[Array, Array], None], Callable[[Array, Array], None]]
 
 _GATES = {"gru": 3, "lstm": 4, "rnn": 1}
 
@@ -173,7 +178,30 @@ class Engine(Protocol):
     def fingerprint(self, context: Context) -> bytes:
         """A checksum of the parameters."""
 
+    def frozen_parameters(self) -> Sequence[Stored]:
+        """What a frozen engine was made from. The caller may not change them."""
+
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+        """For a frozen engine of one forward direction, and an x and y of one step, with these shapes and strides."""
+
 
 class Backend(Protocol):
-    def __call__(self, stack: Stack, frozen: Context | None = None) -> Engine:
-        """A frozen engine copies the parameters now, and only infers."""
+    def __call__(self, stack: Stack, frozen: Sequence[Stored] | None = None) -> Engine:
+        """A frozen engine copies the parameters now, and only infers. It may refuse a lower precision."""
+
+
+def steps_by_inference(engine: Engine, threads: int, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+    """For an engine that has nothing quicker."""
+
+    def step(before: Sequence[Array], after: Sequence[Array], x: Array, y: Array) -> None:
+        engine.infer(Context((), threads), x[None], before, None, y[None], after, False)
+
+    return partial(step, old, new), partial(step, new, old)
+
+
+def full_copies(stack: Stack, frozen: Sequence[Stored], backend: str) -> list[Array]:
+    """For an engine that has no lower precision."""
+    arrays = [value.copy() for value in frozen if isinstance(value, np.ndarray) and value.dtype == stack.dtype]
+    if len(arrays) < len(frozen):
+        raise ValueError(f"the {backend} back end keeps weights only in {stack.dtype}: use the native one")
+    return arrays

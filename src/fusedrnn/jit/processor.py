@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusedrnn.jit.builder import VOID, Code
-from fusedrnn.jit.values import INT, INT32
+from fusedrnn.jit.values import INT, INT32, Type, Value
 
 _MXCSR = 0x9FC0  # exceptions masked, round to nearest, denormals flushed on the way in and out
 _FPCR = 1 << 24  # the same on AArch64
@@ -16,6 +16,17 @@ def pause(code: Code) -> None:
         code.intrinsic("x86.sse2.pause", VOID)
     elif code.target.architecture == "aarch64":
         code.intrinsic("aarch64.hint", VOID, code.constant(1, INT32))
+
+
+def widened(bits: Value, code: Code) -> Value:
+    """Finite float16 numbers, given as 16-bit integers, in float32. LLVM's own fallback is a library call."""
+    if code.target.architecture == "aarch64" or code.target.has("f16c"):
+        return bits.viewed_as("half").to_float()
+    wide = bits.resize(Type("i32", bits.type.lanes))
+    magnitude = wide & 0x7FFF
+    normal = (magnitude << 13) + (127 - 15 << 23)
+    subnormal = (magnitude.to_float() * 2.0**-24).viewed_as("i32")
+    return ((magnitude < 0x400).select(subnormal, normal) | wide & 1 << 31).viewed_as("float")
 
 
 @contextmanager

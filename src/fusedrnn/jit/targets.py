@@ -23,6 +23,9 @@ class Target(NamedTuple):
     def architecture(self) -> str:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     def on_host(self) -> "Target":
         """This tiling, in the instructions of the CPU that we are running on."""
         host = host_target()
@@ -32,9 +35,9 @@ class Target(NamedTuple):
 TARGETS = {
     target.name: target
     for target in [
-        Target("avx512", 64, 32, "x86_64-unknown-linux-gnu", "skylake-avx512"),
-        Target("avx2", 32, 16, "x86_64-unknown-linux-gnu", "haswell"),
-        Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "neoverse-n1"),
+        Target("avx512", 64, 32, "x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+f16c,+avx512bw"),
+        Target("avx2", 32, 16, "x86_64-unknown-linux-gnu", "haswell", "+avx2,+f16c"),
+        Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod"),
         # Sixteen registers, less those that a separate multiply and add use up.
         Target("plain", 16, 12, "x86_64-unknown-linux-gnu", "x86-64"),
     ]

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-_BITS = {"i1": 1, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64, "ptr": 64}
 
 
 class Type(NamedTuple):
@@ -24,7 +24,7 @@ class Type(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.element in ("float", "double")
+        return self.element in ("half", "float", "double")
 
     @property
     def size(self) -> int:
@@ -184,6 +184,25 @@ class Value:
         name = f"fmuladd.{self.type.suffix}"
         return self.code.intrinsic(name, self.type, self, self.like(factor), self.like(addend))
 
+    def absolute(self) -> Value:
+        return self.code.intrinsic(f"fabs.{self.type.suffix}", self.type, self)
+
+    def square_root(self) -> Value:
+        return self.code.intrinsic(f"sqrt.{self.type.suffix}", self.type, self)
+
+    def shifted_keeping_sign(self, bits: int) -> Value:
+        """To the right."""
+        return self.code.emit(self.type, f"ashr {self}, {self.like(bits).name}")
+
+    def to_float(self) -> Value:
+        """A 32-bit integer or a float16, as a float32."""
+        to = Type("float", self.type.lanes)
+        return self.code.emit(to, f"{'fpext' if self.type.is_float else 'sitofp'} {self} to {to}")
+
+    def viewed_as(self, element: str) -> Value:
+        """The same bits, cut into lanes of that type."""
+        return self.bitcast(Type(element, self.type.size // Type(element).size))
+
     def bitcast(self, to: Type) -> Value:
         return self.code.emit(to, f"bitcast {self} to {to}")
 
@@ -197,6 +216,9 @@ class Value:
         vector = Type(self.type.element, lanes)
         first = self.code.emit(vector, f"insertelement {vector} poison, {self}, i32 0")
         return self.code.emit(vector, f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+
+    def lane(self, index: int) -> Value:
+        return self.code.emit(self.type.scalar, f"extractelement {self}, i32 {index}")
 
     def shuffle(self, other: Value, picks: Sequence[int]) -> Value:
         """Lanes picked from this vector followed by `other`."""

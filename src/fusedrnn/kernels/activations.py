@@ -53,8 +53,7 @@ def _exponential(x: Value, factor: int, exact_tail: bool) -> tuple[Value, Value,
 def sigmoid(x: Value) -> Value:
     """Through the nearer limit's distance, so that a result near 1 is rounded only once."""
     # At the clamp the scale's exponent field is 0, and so is the distance.
-    magnitude = x.code.intrinsic(f"fabs.{x.type.suffix}", x.type, x)
-    clamped = magnitude.at_most(_FLOATS[x.type.element].exponent_bias * _LN2)
+    clamped = x.absolute().at_most(_FLOATS[x.type.element].exponent_bias * _LN2)
     scale, m, r = _exponential(clamped, factor=-1, exact_tail=True)
     distance = scale * m / scale.times_plus(m, m - r)
     return (x.bitcast(x.type.as_integer) < 0).select(distance, 1 - distance)
@@ -67,7 +66,7 @@ def tanh(x: Value) -> Value:
 
 def softplus(x: Value) -> Value:
     """relu(x) + log(1 + e^-|x|). That logarithm is 2 atanh(z), whose series is short, since z is at most 1/3."""
-    distance = sigmoid(-x.code.intrinsic(f"fabs.{x.type.suffix}", x.type, x))
+    distance = sigmoid(-x.absolute())
     z, series = distance / (2 - distance), x.like(0)
     for power in reversed(range(_FLOATS[x.type.element].mantissa_bits // 3 + 1)):
         series = series.times_plus(z * z, 2 / (2 * power + 1))

@@ -20,9 +20,9 @@ from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Matrix
 from fusedrnn.kernels.packing import ABSENT, PACK_REVERSE, UNPACK
 from fusedrnn.kernels.planner import backward_plan, column_parts, even_items, threads_worth_waking
-from fusedrnn.kernels.product import depth_block
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer
+from fusedrnn.kernels.tiles import depth_block
 from fusedrnn.kernels.timeloop import TokenBuffer
 from fusedrnn.kernels.transfer import ADD, WRITE, View
 from fusedrnn.kernels.weights import Weights

@@ -15,9 +15,9 @@ The states before even and odd steps lie one above the other, as do their sums, 
 
 from fusedrnn.jit.records import Int, Nested, Record
 from fusedrnn.jit.values import Value
+from fusedrnn.kernels.operation import Operation
 from fusedrnn.kernels.product import Size, Sweep, multiply
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
-from fusedrnn.kernels.weights import Weights
 
 
 class Bands(Record):
@@ -31,24 +31,26 @@ class Bands(Record):
                 address = self.sums.strips.from_strip(strip).from_row(row, format).base
                 self.code.store(self.code.constant(0, format.vector), address)
 
-    def apply(self, format: Format, result: Strips, weights: Weights, step: Value, band: Span, gates: Span) -> None:
-        """As `Weights.apply` on this step's state, for some strips of a band's gates."""
-        code, rows, odd = self.code, self.rows, (step & 1).differs(0)
+    def apply(self, format: Format, result: Strips, operation: Operation, step: Value, band: Span, gates: Span) -> None:
+        """As `Operation.apply` on this step's state, for some strips of a band's gates."""
+        code, rows, odd, weights = self.code, self.rows, (step & 1).differs(0), operation.weights
         sums, own_row, sweep = self.sums.strips.from_strip(gates.begin), rows * (step & 1), Sweep(False, False)
         begin, end = band.times(format.lanes)
         end = end.at_most(weights.depth)
 
         def factors(columns: Span, first_row: Value | int) -> tuple[Strips, Strips]:
             states = self.states.strips.from_strip(columns.begin // format.lanes).from_row(first_row, format)
-            return states, weights.matrix.strips.from_strip(gates.begin).from_row(columns.begin, format)
+            base, stride = weights.matrix.strips.from_strip(gates.begin)
+            return states, Strips(base + columns.begin * operation.row_bytes, stride)
 
         shared = Span(odd.select(end, 0), odd.select(weights.depth, begin))
         with code.when(shared.length > 0):
             size = Size(rows * 2, gates.length, shared.length)
-            multiply(code, format, sums, *factors(shared, 0), size, sweep, add=True)
+            multiply(code, format, sums, *factors(shared, 0), size, sweep, add=True, at=operation.product)
         own = Span(begin, step.equals(0).select(weights.depth, end))  # the first step has had nothing done for it
         bias = weights.bias + gates.begin * format.vector.size
-        multiply(code, format, result, *factors(own, own_row), Size(rows, gates.length, own.length), sweep, bias=bias)
+        size = Size(rows, gates.length, own.length)
+        multiply(code, format, result, *factors(own, own_row), size, sweep, bias=bias, at=operation.product)
 
         for strip in code.range(0, gates.length):
             for row in code.walk(0, rows, 1):

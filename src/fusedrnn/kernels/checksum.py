@@ -56,7 +56,7 @@ def _absorb(total: Value, words: Value) -> Value:
 
 def _define(module: Module) -> None:
     with module.function(_TASK) as code:
-        address, arrays, _, _, item, items, _ = code.arguments
+        address, arrays, _, _, item, items, *_ = code.arguments
         piece, zero = _Piece(code, address, arrays), code.constant(0)
         source, whole = piece.source, piece.size // _VECTOR.size
         tail = code.first_lanes(piece.size % _VECTOR.size // INT32.size, _VECTOR.lanes)

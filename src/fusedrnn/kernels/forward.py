@@ -25,32 +25,16 @@ from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.bands import Bands
 from fusedrnn.kernels.dropout import Dropout, drop
-from fusedrnn.kernels.in_place import InPlace
+from fusedrnn.kernels.operation import Operation
 from fusedrnn.kernels.pointwise import Pointwise
-from fusedrnn.kernels.product import Sweep, product_unit
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.skipped_product import SkippedProduct
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
 from fusedrnn.kernels.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer, Vector
 from fusedrnn.kernels.transfer import ZERO, Array, gather, scatter
-from fusedrnn.kernels.weights import Weights
 
 FORWARD_PHASES = ChunkPhases(opening=2, closing=0)
-
-
-class Operation(Record):
-    """One of the cell's products."""
-
-    weights = Nested(Weights)  # only its sizes, if they are read in place
-    in_place = Nested(InPlace)
-    prefetch = Flag()
-
-    def apply(self, format: Format, result: Strips, operand: Strips, rows: Value, strips: Span, sweep: Sweep) -> None:
-        with self.code.when(self.in_place.present):
-            self.in_place.apply(format, result, operand, rows, strips, sweep.backwards)
-        with self.code.when(~self.in_place.present):
-            self.weights.apply(format, result, operand, rows, strips, sweep)
 
 
 class State(Record):
@@ -76,6 +60,7 @@ class Forward(Record):
     input_gates = Nested(TokenBuffer)
     skipped = Nested(SkippedProduct)  # if it is present, it replaces the first operation
     bands = Nested(Bands)
+    operand_offset = Int()  # in the workspace, of the room for a quantised operand
     operations = Many(Operation)  # as in `Cell.products`
     vectors = Many(Vector)  # as in `Cell.vectors`
     states = Many(State)
@@ -86,7 +71,7 @@ class Forward(Record):
 def forward_unit(cell: Cell, format: Format, training: bool = False) -> Unit:
     """Its task has the same name."""
     name = f"{'forward' if training else 'infer'}_{cell.name}_{format.suffix}"
-    needs = (product_unit(format), training_unit(format) if training else movement_unit(format))
+    needs = (training_unit(format) if training else movement_unit(format),)
     return Unit(name, format.target, partial(_define, name=name, cell=cell, format=format, training=training), needs)
 
 
@@ -150,8 +135,13 @@ class _ForwardLoop(TimeLoop):
             skipped.apply(self.format, gates, x, chunk.tokens.length, self.own[0])
         with self.code.when(~skipped.present):
             strips = self.own[0].times(len(self.cell.input_product.gates))
-            sweep = self.sweep(phase, operation.prefetch)
-            operation.apply(self.format, gates.from_strip(strips.begin), x, chunk.tokens.length, strips, sweep)
+            sweep, rows = self.sweep(phase, operation.prefetch), chunk.tokens.length
+            operand = self._prepared(operation, x, rows)
+            operation.apply(self.format, gates.from_strip(strips.begin), operand, rows, strips, sweep)
+
+    def _prepared(self, operation: Operation, operand: Strips, rows: Value) -> Strips:
+        """Each thread quantises a phase's operand for itself, which is quicker than a further barrier."""
+        return operation.prepared(operand, rows, self.workspace.base + self.args.operand_offset, self.again)
 
     def run_stage(self, number: int, step: Value, chunk: Chunk, phase: Value) -> None:
         args, cell, stage = self.args, self.cell, self.cell.stages[number]
@@ -177,15 +167,15 @@ class _ForwardLoop(TimeLoop):
                 begin.value, end.value = self.band(step, operation.weights.units).part(self.item, self.items)
             own = Span(begin.value, end.value)
 
+        operand = self._prepared(operation, values[stage.product.operand], tokens.length)
         for block in self.blocks(own, phase):
             strips, sweep = block.times(len(stage.product.gates)), self.sweep(phase, operation.prefetch)
-            operand = values[stage.product.operand]
             with self.code.when(~banded):
                 operation.apply(self.format, self.workspace, operand, tokens.length, strips, sweep)
             if self.can_band:
                 with self.code.when(banded):
                     band = self.band(step, operation.weights.units)
-                    args.bands.apply(self.format, self.workspace, operation.weights, step, band, strips)
+                    args.bands.apply(self.format, self.workspace, operation, step, band, strips)
 
             equations = Pointwise(self.code, self.format, f"stage{number}")
             equations.provide(stage.product.results, self.workspace.from_strip(-strips.begin))

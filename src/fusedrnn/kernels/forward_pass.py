@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from fusedrnn.jit.records import Words
 from fusedrnn.kernels.bands import Bands
-from fusedrnn.kernels.forward import FORWARD_PHASES, Forward, Operation, State, forward_unit
-from fusedrnn.kernels.in_place import InPlace
+from fusedrnn.kernels.forward import FORWARD_PHASES, Forward, State, forward_unit
 from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
-from fusedrnn.kernels.network import Matrix, Slots, Snapshot
+from fusedrnn.kernels.network import Matrix, Slots
+from fusedrnn.kernels.operation import in_place_operation, operand_bytes, packed_operation
 from fusedrnn.kernels.planner import packing_pays, threads_worth_waking
+from fusedrnn.kernels.snapshot import Snapshot
 from fusedrnn.kernels.transfer import ADD, WRITE, View
 from fusedrnn.runtime import debug
 
@@ -38,6 +39,7 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
     sequences = [x, *layout.between_layers(scratch), y]
     parameters, layer_floor = network.parameter_slots(layout.first_free_slot), scratch.top
 
+    block_bytes = layout.workspace_bytes(layout.plans, len(network.cell.input_product.gates))
     waves: list[list[Chain]] = []
     for layer, plan in enumerate(layout.plans):
         debug.log(f"{network.cell.name} layer {layer}, T={layout.steps} N={layout.batch}, forward: {plan}")
@@ -46,26 +48,30 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
         if packs[layer]:
             placed = network.place_weights(layer, scratch, SCRATCH_SLOT)
             waves.append(network.packing_wave(layer, parameters, placed, threads))
-        direction_floor = scratch.top
+        direction_floor, bands = scratch.top, plan.bands if placed else 1
         for direction in range(network.directions):
             if not (direction and plan.split.together):
                 scratch.rewind(direction_floor)
                 waves.append([])
             operations = [
-                Operation.pack(
-                    weights=placed[direction][index] if placed else shape.unplaced(),
-                    in_place=InPlace.blank()
-                    if placed
-                    else network.in_place(Matrix(layer, direction, index), parameters),
-                    prefetch=plan.prefetch[index],
-                )
+                packed_operation(layout.format, shape, placed[direction][index], plan.prefetch[index])
+                if placed
+                else in_place_operation(shape, network.in_place(Matrix(layer, direction, index), parameters))
                 for index, shape in enumerate(layout.works[layer].weights)
             ]
             waves[-1] += (
-                _chain(layout, call, scratch, lane, operations, sequences, parameters, plan.bands if placed else 1)
+                _chain(layout, call, scratch, lane, operations, sequences, parameters, bands, block_bytes)
                 for lane in layout.lanes(layer, direction)
             )
-    return Job(waves, threads, scratch, layout.workspace_bytes(layout.plans, len(network.cell.input_product.gates)))
+    return Job(waves, threads, scratch, block_bytes + _operand_room(layout))
+
+
+def _operand_room(layout: Layout) -> int:
+    return max(
+        operand_bytes(shape, layout.rows(Lane(layer, 0, 0)) * (1 if index else plan.chunk_steps))
+        for layer, plan in enumerate(layout.plans)
+        for index, shape in enumerate(layout.works[layer].weights)
+    )
 
 
 def _chain(
@@ -77,6 +83,7 @@ def _chain(
     sequences: Sequence[View],
     parameters: Slots,
     bands: int,
+    block_bytes: int,
 ) -> Chain:
     network, format, cell, plan = layout.network, layout.format, layout.cell(lane), layout.plans[lane.layer]
     rows, on_top = layout.rows(lane), lane.layer == network.layers - 1
@@ -107,6 +114,7 @@ def _chain(
         input_gates=layout.chunk_buffer(scratch, lane, plan, layout.works[lane.layer].weights[0].strips(format)),
         skipped=network.skipped_product(lane.layer, lane.direction, parameters),
         bands=banding,
+        operand_offset=block_bytes,
         operations=operations,
         vectors=network.vectors(lane.layer, lane.direction, parameters),
         states=[state(index) for index in range(len(cell.states))],

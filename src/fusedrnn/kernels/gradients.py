@@ -124,7 +124,7 @@ def _define_add_strips(module: Module, format: Format) -> None:
 def _define_addition(module: Module, format: Format) -> None:
     lanes, row_bytes = format.lanes, format.vector.size
     with module.function(addition_task(format)) as code:
-        address, arrays, _, _, item, items, workspace = code.arguments
+        address, arrays, _, _, item, items, workspace, _ = code.arguments
         addition, zero = Addition(code, address, arrays), code.constant(0)
         buffer, strips = (
             Strips(workspace, code.constant(row_bytes)),

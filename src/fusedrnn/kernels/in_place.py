@@ -21,7 +21,7 @@ class InPlace(Record):
     depth = Int()
 
     def apply(self, format: Format, result: Strips, operand: Strips, rows: Value, strips: Span, back: Operand) -> None:
-        """As `Weights.apply`."""
+        """As `Operation.apply`."""
         self.code.call(_signature(format), self.address, self.arrays, *result, *operand, rows, *strips, back)
 
 

@@ -15,8 +15,9 @@ from fusedrnn.jit.records import WORD, Address, Words
 from fusedrnn.kernels.batch import Slicing, first_rows
 from fusedrnn.kernels.dropout import dropout_words
 from fusedrnn.kernels.job import Chain, Scratch
-from fusedrnn.kernels.network import SNAPSHOT_SLOT, Network
+from fusedrnn.kernels.network import Network
 from fusedrnn.kernels.planner import Machine, Plan, Work, plan_layers
+from fusedrnn.kernels.snapshot import SNAPSHOT_SLOT
 from fusedrnn.kernels.strips import Buffer
 from fusedrnn.kernels.timeloop import ChunkPhases, Schedule, TokenBuffer
 from fusedrnn.kernels.transfer import View

@@ -1,16 +1,14 @@
 """A stack of layers as the kernels see it: the shapes of its weights, and the chains that pack them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from fusedrnn.cells.tracing import Cell
 from fusedrnn.jit.records import Address, Words
 from fusedrnn.kernels.in_place import InPlace
-from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
+from fusedrnn.kernels.job import Chain
 from fusedrnn.kernels.packing import ABSENT, PACK, Packing, packing_task
-from fusedrnn.kernels.planner import even_items, threads_worth_waking
+from fusedrnn.kernels.planner import even_items
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.skipped_product import SkippedProduct
 from fusedrnn.kernels.strips import Format
@@ -20,7 +18,6 @@ from fusedrnn.kernels.weights import WeightShape
 from fusedrnn.runtime import memory
 
 _PACKED_BYTES_PER_CYCLE = 3
-SNAPSHOT_SLOT = FIRST_SLOT
 
 Key = tuple[str, int, int]  # a parameter's kind, layer and direction
 Slots = Mapping[Key, tuple[int, int]]  # where parameters or their gradients are: a slot, and WRITE or ADD
@@ -45,6 +42,7 @@ class Network(NamedTuple):
     reverse: bool  # the only direction runs from the end
     skip_input: bool  # layer 0 has no input weights
     parameters: tuple[Key, ...]  # in the order in which a call is given them
+    precisions: tuple[tuple[str, ...], ...] = ()  # by layer and product, as in `WeightShape`; or none at all
 
     @property
     def cell(self) -> Cell:
@@ -69,14 +67,8 @@ class Network(NamedTuple):
         if not self.skips_input(layer):
             return SkippedProduct.blank()
         _, (bias, mode) = self._locate(Matrix(layer, direction, 0), slots)
-        gates, units, _ = self.weight_shapes(layer)[0]
+        gates, units, *_ = self.weight_shapes(layer)[0]
         return SkippedProduct.pack(present=True, bias=bias, has_bias=mode != ABSENT, gates=gates, units=units)
-
-    def is_never_packed(self, key: Key) -> bool:
-        """Such a parameter is not in a snapshot."""
-        kind, layer, direction = key
-        skipped = self.skips_input(layer) and key in self.keys(Matrix(layer, direction, 0))
-        return skipped or kind in self.cell.vectors.values()
 
     def input_width(self, layer: int) -> int:
         return self.directions * self.output_size if layer else self.input_size
@@ -93,8 +85,9 @@ class Network(NamedTuple):
                 len(product.gates),
                 self.output_size if product.projection else self.hidden_size,
                 depths.get(product.operand, self.hidden_size),
+                self.precisions[layer][index] if self.precisions else "",
             )
-            for product in self.cell.products
+            for index, product in enumerate(self.cell.products)
         )
 
     def keys(self, matrix: Matrix) -> tuple[Key, Key]:
@@ -115,7 +108,7 @@ class Network(NamedTuple):
     def in_place(self, matrix: Matrix, slots: Slots) -> Words:
         (weight, _), (bias, bias_mode) = self._locate(matrix, slots)
         shape = self.weight_shapes(matrix.layer)[matrix.product]
-        return InPlace.pack(present=True, weight=weight, bias=bias, has_bias=bias_mode != ABSENT, **shape._asdict())
+        return InPlace.pack(present=True, weight=weight, bias=bias, has_bias=bias_mode != ABSENT, **shape.sizes)
 
     def _locate(self, matrix: Matrix, slots: Slots) -> list[tuple[Address, int]]:
         """Where the product's gates begin in its weight and in its bias, each with its mode."""
@@ -146,26 +139,9 @@ class Network(NamedTuple):
             weight_mode=weight_mode,
             bias=bias,
             bias_mode=bias_mode,
-            **shape._asdict(),
+            **shape.sizes,
             count=len(packed),
             packed=packed,
         )
         unit = movement_unit(format) if task == PACK else training_unit(format)
         return Chain(unit.address(packing_task(task, format).name), arguments, cycles, items=items, shares=shares)
-
-
-class Snapshot(NamedTuple):
-    """Weights that were packed once. A job finds `memory` in SNAPSHOT_SLOT."""
-
-    memory: memory.Bytes
-    layers: Sequence[Placed]
-
-
-def take_snapshot(network: Network, parameters: Sequence[NDArray[Any]], most_threads: int) -> Snapshot:
-    arena, slots = memory.Arena(), network.parameter_slots(SNAPSHOT_SLOT + 1)
-    layers = [network.place_weights(layer, arena, SNAPSHOT_SLOT) for layer in range(network.layers)]
-    snapshot = Snapshot(memory.allocate(arena.size), layers)
-    threads = threads_worth_waking(sum(map(network.packing_cycles, range(network.layers))), most_threads)
-    waves = [network.packing_wave(layer, slots, placed, threads) for layer, placed in enumerate(layers)]
-    Job(waves, threads, Scratch()).run(snapshot.memory, *parameters)
-    return snapshot

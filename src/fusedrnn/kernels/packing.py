@@ -93,7 +93,7 @@ class _Band(NamedTuple):
 @contextmanager
 def _for_each_band(module: Module, format: Format, name: str) -> Iterator[_Band]:
     with module.function(packing_task(name, format)) as code:
-        address, arrays, _, _, item, items, _ = code.arguments
+        address, arrays, _, _, item, items, *_ = code.arguments
         packing, lanes, spare = Packing(code, address, arrays), format.lanes, code.stack(format.vector, format.lanes)
         gates, units = packing.gates, packing.units
         for unit_strip in code.range(*Span(code.constant(0), units.divided_up(lanes)).part(item, items)):

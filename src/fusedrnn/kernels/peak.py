@@ -32,7 +32,7 @@ def peak_gflops(threads: int, samples: int = 12) -> float:
 
 def _define(module: Module, name: str, format: Format, count: int) -> None:
     with module.function(TASK._replace(name=name)) as code:
-        arguments, *_, workspace = code.arguments
+        arguments, *_, workspace, _ = code.arguments
         sums = [code.variable(index, format.vector) for index in range(count)]
         for _ in code.walk(0, code.load(INT, arguments), 1):
             for total in sums:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from fusedrnn.kernels.product import cycles_for_each_k
+from fusedrnn.kernels.product import cycles_for_each_k, tiles_for
 from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.tiles import Tiles
 from fusedrnn.kernels.weights import WeightShape
 
 _L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 32, 8
@@ -22,6 +23,7 @@ _PACKING_CYCLES, _IN_PLACE_CYCLES, _SUM_ACROSS_CYCLES = 5, 0.2, 2  # for a vecto
 _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
 _EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
 _WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
+_HAND_OVER_CYCLES = 3000  # to a helper that is awake
 _ITEM_CYCLES = 15_000  # a smaller item is not worth a claim
 _STEP_ITEM_CYCLES = 60_000  # these also cut tiles short
 _MOST_ITEMS_PER_SHARE = 32
@@ -95,10 +97,36 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
     return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
 
 
+def plan_steps(format: Format, machine: Machine, layers: Sequence[Work]) -> list[Plan]:
+    """For a stream. Its helpers are usually still awake, and where they are not, the job's race finds that out."""
+    choices = []
+    for threads in _thread_counts(machine.threads):
+        own = machine._replace(threads=threads)
+        best = [
+            min((_stream_cycles(format, own, w, s, len(layers)), s) for s in _splits(format, own, w)) for w in layers
+        ]
+        choices.append((sum(cycles for cycles, _ in best) + _HAND_OVER_CYCLES * (threads - 1) ** 0.5, best))
+    return [
+        (plan := _refine(format, machine, work, split))._replace(
+            items=split.shares, chain_cycles=cycles * split.shares, prefetch=plan.prefetch[:1] * len(work.weights)
+        )
+        for work, (cycles, split) in zip(layers, min(choices)[1], strict=True)
+    ]
+
+
+def _stream_cycles(format: Format, machine: Machine, work: Work, split: Split, layers: int) -> float:
+    rows, shapes = math.ceil(work.batch / split.slices), work.weights
+    cached = min(1, _L2_USABLE * machine.l2_bytes / layers / _own_bytes(format, shapes, split))
+    return sum(_product_cycles(format, rows, shape, split, cached) for shape in shapes) + sum(
+        rows * _own_strips(format, shape, split) * _EQUATION_CYCLES + _phase_cycles(format, rows, shape, split)
+        for shape in shapes[1:]
+    )
+
+
 def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan, save_memory: bool) -> Plan:
     """The forward pass's split, which the tape is laid out for. Its products have one gate and are much deeper."""
     split, rows = forward.split, math.ceil(work.batch / forward.split.slices)
-    smallest = _smallest_block(format, rows, gates=1)
+    smallest = _smallest_block(tiles_for(format), rows, gates=1)
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
     fits = _fits(format, machine, work.weights * 2, split)  # with their gradients
     room_for_panels = 4 * smallest * work.weights[1].reverse(format).depth * format.vector.size <= machine.l2_bytes
@@ -145,12 +173,16 @@ def _thread_counts(most: int) -> list[int]:
 
 
 def _estimates(format: Format, machine: Machine, work: Work) -> Iterator[tuple[float, Split]]:
+    for split in _splits(format, machine, work):
+        yield _chain_cycles(format, machine, work, split) * (1 if split.together else work.directions), split
+
+
+def _splits(format: Format, machine: Machine, work: Work) -> Iterator[Split]:
     unit_strips = format.strips(work.weights[0].units)
     for together in {False, work.directions > 1 and machine.threads > 1}:
         threads = machine.threads // work.directions if together else machine.threads
         for slices in {min(work.batch, count) for count in range(1, threads + 1) if threads % count == 0}:
-            split = Split(together, slices, min(unit_strips, threads // slices))
-            yield _chain_cycles(format, machine, work, split) * (1 if together else work.directions), split
+            yield Split(together, slices, min(unit_strips, threads // slices))
 
 
 def _own_strips(format: Format, shape: WeightShape, split: Split) -> int:
@@ -158,7 +190,7 @@ def _own_strips(format: Format, shape: WeightShape, split: Split) -> int:
 
 
 def _own_bytes(format: Format, shapes: Sequence[WeightShape], split: Split) -> int:
-    return sum(_own_strips(format, shape, split) * shape.depth for shape in shapes) * format.vector.size
+    return sum(_own_strips(format, shape, split) * shape.strip_bytes(format) for shape in shapes)
 
 
 def _fits(format: Format, machine: Machine, shapes: Sequence[WeightShape], split: Split) -> bool:
@@ -188,7 +220,8 @@ def _product_cycles(format: Format, rows: int, shape: WeightShape, split: Split,
     """`cached` is the part of the weights that is found in the L2 cache."""
     if shape.skipped:
         return rows * _own_strips(format, shape, split) * _SKIPPED_PRODUCT_CYCLES
-    arithmetic = cycles_for_each_k(format.target, rows, _own_strips(format, shape, split)) * shape.depth
+    tiles = tiles_for(format, shape.precision)
+    arithmetic = cycles_for_each_k(tiles, rows, _own_strips(format, shape, split)) * shape.depth
     fetching = _own_bytes(format, [shape], split) * (cached / _L2_BYTES_PER_CYCLE + (1 - cached) / _L3_BYTES_PER_CYCLE)
     return max(arithmetic, fetching) + min(arithmetic, fetching) / 4
 
@@ -228,7 +261,7 @@ def _chain_cycles(format: Format, machine: Machine, work: Work, split: Split) ->
 def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
     rows, chunk_steps = math.ceil(work.batch / split.slices), _chunk_steps(format, machine, work, split)
     threads = (work.directions if split.together else 1) * split.slices * split.shares
-    smallest = _smallest_block(format, rows, work.weights[1].gates)
+    smallest = _smallest_block(tiles_for(format, work.weights[1].precision), rows, work.weights[1].gates)
     block = smallest * max(1, _WORKSPACE_BYTES // (smallest * rows * work.weights[0].gates * format.vector.size))
 
     # With several items in a share, a thread that is ahead can relieve one that is behind.
@@ -249,13 +282,15 @@ def _bands(format: Format, machine: Machine, work: Work, split: Split) -> int:
     rows, own_bytes = math.ceil(work.batch / split.slices), _own_bytes(format, work.weights[1:], split)
     if len(work.weights) > 2 or work.ragged or work.steps < _FEWEST_BANDED_STEPS or rows > _MOST_BANDED_ROWS:
         return 1
+    if work.weights[1].precision == "int8":  # rounding a state would magnify the bands' other order of sums
+        return 1
     beyond_l2, beyond_l3 = own_bytes > _BANDED_FROM_L2S * machine.l2_bytes, own_bytes * split.shares > _L3_BYTES
     return _BANDS if beyond_l2 and (rows == 1 or beyond_l3) else 1
 
 
 @lru_cache(maxsize=1024)
-def _smallest_block(format: Format, rows: int, gates: int) -> int:
+def _smallest_block(tiles: Tiles, rows: int, gates: int) -> int:
     """The fewest strips of units that fill good tiles, and give the equations several vectors to overlap."""
     sizes = range(math.ceil(max(4 / rows, 3 / gates)), _LARGEST_BLOCK + 1)
-    costs = {size: cycles_for_each_k(format.target, rows, size * gates) / size for size in sizes}
+    costs = {size: cycles_for_each_k(tiles, rows, size * gates) / size for size in sizes}
     return min(size for size in sizes if costs[size] <= 1.04 * min(costs.values()))

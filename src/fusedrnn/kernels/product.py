@@ -14,10 +14,10 @@ from typing import NamedTuple
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD
-from fusedrnn.jit.targets import Target
 from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
+from fusedrnn.kernels.byte_tiles import ByteTiles
 from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
-from fusedrnn.kernels.tiles import TILE, Tile, define_tile, depth_unit, tallest_tiles
+from fusedrnn.kernels.tiles import TILE, FloatTiles, Tile, Tiles
 
 _BOUND_BY_MEMORY = 4  # with no more rows than this, there is no arithmetic for a prefetch to hide behind
 _PERIOD = 12  # beyond two of these, the best panel for a number of rows or strips is taken to repeat
@@ -48,64 +48,76 @@ def multiply(
     *,
     bias: Operand = 0,
     add: Operand = False,
+    at: Value | None = None,
 ) -> None:
-    """`bias` is an address or null. With `add`, the result is added to C. The depth is at least 1."""
-    code.call(_signature(format), *c, *a, *b, *size, bias, add, *sweep)
+    """`bias` is an address or null. With `add`, the result is added to C. The depth is at least 1.
 
-
-def product_unit(format: Format) -> Unit:
-    return Unit(_signature(format).name, format.target, partial(_define, format=format))
-
-
-def depth_block(format: Format) -> int:
-    """KC. The L1 cache would allow more, but rounding error grows with the length of a running sum."""
-    return min(128, (4 << 10) // format.target.vector_bytes)
-
-
-def cycles_for_each_k(target: Target, rows: int, strips: int) -> float:
-    """An estimate, for operands that are in cache."""
-    sample_rows, sample_strips = min(rows, 2 * _PERIOD), min(strips, _PERIOD)
-    return _best_panel(target, sample_rows, sample_strips)[0] * rows / sample_rows * strips / sample_strips
+    `at` is a `product_address`, for a B whose precision is not compiled in.
+    """
+    code.call(_signature(tiles_for(format)), *c, *a, *b, *size, bias, add, *sweep, at=at)
 
 
 @cache
-def _best_panel(target: Target, rows: int, strips: int) -> tuple[float, int]:
+def tiles_for(format: Format, precision: str = "") -> Tiles:
+    """`precision` is B's, if it is lower than the format's: "float16" or "int8"."""
+    return ByteTiles(format) if precision == "int8" else FloatTiles(format, half=precision == "float16")
+
+
+def product_unit(format: Format, precision: str = "") -> Unit:
+    tiles = tiles_for(format, precision)
+    return Unit(_signature(tiles).name, format.target, partial(_define, tiles=tiles))
+
+
+@cache
+def product_address(format: Format, precision: str) -> int:
+    unit = product_unit(format, precision)
+    return unit.address(unit.name)
+
+
+def cycles_for_each_k(tiles: Tiles, rows: int, strips: int) -> float:
+    """An estimate, for operands that are in cache."""
+    sample_rows, sample_strips = min(rows, 2 * _PERIOD), min(strips, _PERIOD)
+    return _best_panel(tiles, sample_rows, sample_strips)[0] * rows / sample_rows * strips / sample_strips
+
+
+@cache
+def _best_panel(tiles: Tiles, rows: int, strips: int) -> tuple[float, int]:
     """The cycles for each k to cover `rows` x `strips`, and the NR to start with."""
     choices = []
-    for width, tallest in tallest_tiles(target).items():
+    for width, tallest in tiles.tallest.items():
         if width <= strips:
             count = -(-rows // tallest)
             short, tall_count = divmod(rows, count)
-            cycles = tall_count * Tile(short + 1, width).cycles + (count - tall_count) * Tile(short, width).cycles
-            choices.append((cycles + _best_panel(target, rows, strips - width)[0], width))
+            cycles = tall_count * tiles.cycles(Tile(short + 1, width))
+            cycles += (count - tall_count) * tiles.cycles(Tile(short, width))
+            choices.append((cycles + _best_panel(tiles, rows, strips - width)[0], width))
     return min(choices, key=lambda choice: (choice[0], -choice[1]), default=(0, 0))  # leftovers come last
 
 
-def _signature(format: Format) -> Signature:
-    return Signature(f"product_{format.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, BOOL, BOOL, BOOL))
+def _signature(tiles: Tiles) -> Signature:
+    return Signature(f"product_{tiles.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, BOOL, BOOL, BOOL))
 
 
-def _define(module: Module, format: Format) -> None:
-    target, row_bytes = format.target, format.vector.size
-    tallest = tallest_tiles(target)
+def _define(module: Module, tiles: Tiles) -> None:
+    row_bytes, tallest = tiles.format.vector.size, tiles.tallest
     heights = max(tallest.values()) + 1
     grid = [Tile(rows, strips) for strips in range(max(tallest) + 1) for rows in range(heights)]
-    tiles = [tile for tile in grid if 0 < tile.rows <= tallest.get(tile.strips, 0)]
-    for tile in tiles:
-        define_tile(module, format, tile)
-    module.table("tiles", [tile.signature(format) if tile in tiles else 0 for tile in grid])
+    compiled = [tile for tile in grid if 0 < tile.rows <= tallest.get(tile.strips, 0)]
+    for tile in compiled:
+        tiles.define(module, tile)
+    module.table("tiles", [tiles.signature(tile) if tile in compiled else 0 for tile in grid])
     module.table("tallest", [tallest.get(strips, 0) for strips in range(max(tallest) + 1)])
     sides = range(_TABLE_SIDE)
-    module.table("widths", [rows and _best_panel(target, rows, strips)[1] for rows in sides for strips in sides])
+    module.table("widths", [rows and _best_panel(tiles, rows, strips)[1] for rows in sides for strips in sides])
 
-    with module.function(_signature(format)) as code:
+    with module.function(_signature(tiles)) as code:
         c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, add, backwards, prefetch = (
             code.arguments
         )
         with code.when(rows.equals(0)):
             code.leave()
-        depth = unpadded_depth.divided_up(depth_unit(format)) * depth_unit(format)
-        block = _even_block(code, format, depth)
+        depth = unpadded_depth.divided_up(tiles.depth_unit) * tiles.depth_unit
+        block = _even_block(code, tiles, depth)
         widths = code.symbol("widths") + _table_index(rows) * (_TABLE_SIDE * WORD)
 
         done = code.variable(0)
@@ -125,21 +137,22 @@ def _define(module: Module, format: Format) -> None:
                 short.value, tall_count.value = rows // count.value, rows % count.value
             runs = [
                 (short.value + 1, tall_count.value, code.constant(0)),
-                (short.value, count.value - tall_count.value, tall_count.value * (short.value + 1) * row_bytes),
+                (short.value, count.value - tall_count.value, tall_count.value * (short.value + 1)),
             ]
 
             ahead, pace = code.variable(b_panel + backwards.select(-width, width) * b_stride), code.variable(0)
             with code.when(prefetch & (rows > _BOUND_BY_MEMORY)):
-                pace.value = (width * row_bytes).divided_up(count.value).at_most(CACHE_LINE)
+                pace.value = (width * tiles.b_row_bytes).divided_up(count.value).at_most(CACHE_LINE)
 
             for k in code.walk(0, depth, block):
                 span = (depth - k).at_most(block)
                 addend = ((k + block >= depth) & bias.differs(0)).select(bias + first * row_bytes, 0)
-                a_block, b_block = a + (k // format.lanes) * a_stride, b_panel + k * row_bytes
-                for tile_rows, tiles_down, offset in runs:
+                a_block, b_block = a + k // tiles.a_columns * a_stride, b_panel + tiles.b_rows(k) * tiles.b_row_bytes
+                for tile_rows, tiles_down, row in runs:
                     with code.when(tiles_down > 0):
                         function = code.load(PTR, code.symbol("tiles") + (width * heights + tile_rows) * WORD)
-                        operands = (c_panel + offset, c_stride, a_block + offset, a_stride, b_block, b_stride)
+                        c_tile, a_tile = c_panel + row * row_bytes, a_block + row * tiles.a_row_bytes
+                        operands = (c_tile, c_stride, a_tile, a_stride, b_block, b_stride)
                         code.call(
                             TILE,
                             *operands,
@@ -151,17 +164,17 @@ def _define(module: Module, format: Format) -> None:
                             pace.value,
                             at=function,
                         )
-                        ahead.value += pace.value * span * tiles_down
+                        ahead.value += pace.value * tiles.b_rows(span) * tiles_down
 
 
 def _table_index(count: Value) -> Value:
     return (count < _TABLE_SIDE).select(count, (count - 1) % _PERIOD + (_PERIOD + 1))
 
 
-def _even_block(code: Code, format: Format, depth: Value) -> Value:
+def _even_block(code: Code, tiles: Tiles, depth: Value) -> Value:
     """Close to KC, in whole strips of A, and leaving no sliver at the end."""
-    ideal = depth_block(format)
+    ideal = tiles.depth_block
     block, count = code.variable(depth), (depth + ideal // 2) // ideal
     with code.when(count > 1):
-        block.value = depth.divided_up(count * format.lanes) * format.lanes
+        block.value = depth.divided_up(count * tiles.a_columns) * tiles.a_columns
     return block.value

@@ -13,11 +13,12 @@ runs each chain as one.
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.processor import denormals_flushed, pause
 from fusedrnn.jit.records import Int, Many, Pointer, RawPointer, Record
-from fusedrnn.jit.values import BOOL, INT, PTR, Value
+from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.runtime.memory import ALIGNMENT
 
-# The chain's arguments, the call's arrays, first and last phase (exclusive), item, items, the thread's own workspace
-TASK = Signature("task", (PTR, PTR, INT, INT, INT, INT, PTR))
+# The chain's arguments, the call's arrays, first and last phase (exclusive), item, items, the thread's own workspace,
+# and whether that is still as another item of the same phase left it
+TASK = Signature("task", (PTR, PTR, INT, INT, INT, INT, PTR, BOOL))
 # The leg, the call's arrays, the thread's number, its team, whether no other thread can come
 WORK = Signature("work", (PTR, PTR, INT, PTR, BOOL))
 # A counter, the value to wait for, the thread's number, its team. Defined with the team, as is the next.
@@ -102,15 +103,15 @@ def define_scheduler(module: Module) -> None:
         chain = Chain(code, address, arrays)
         done, items, shares = chain.counters, chain.items, chain.shares
 
-        def run(begin: Value, end: Value, item: Value | int, items: Value | int) -> None:
-            code.call(TASK, chain.arguments, arrays, begin, end, item, items, workspace, at=chain.task)
+        def run(begin: Value, end: Value, item: Value | int, items: Value | int, again: Operand) -> None:
+            code.call(TASK, chain.arguments, arrays, begin, end, item, items, workspace, again, at=chain.task)
 
         with code.when(solo | items.equals(1)):  # nothing to share: the first to come runs it all
             with (
                 code.when(code.call(DISMISSED, thread, team).equals(0)),
                 code.when(code.replace(done + ALIGNMENT, 0, 1)),
             ):
-                run(chain.begin, chain.end, 0, 1)
+                run(chain.begin, chain.end, 0, 1, False)
                 code.release(chain.total, done)
             code.leave()
 
@@ -133,7 +134,8 @@ def define_scheduler(module: Module) -> None:
                     index = ticket - phases_done * size
                     stop_claiming_if(index >= size)
                     with code.when(code.replace(claims, ticket, ticket + 1)):
-                        run(phase, phase + 1, backwards.select(last - 1 - index, first + index), items)
+                        item = backwards.select(last - 1 - index, first + index)
+                        run(phase, phase + 1, item, items, taken.value + finished.value > 0)
                         finished.value += 1
                 with code.when(finished.value > 0):
                     code.fetch_add(done, finished.value)

@@ -53,8 +53,12 @@ class Format(NamedTuple):
         return self.strips(columns) * self.lanes
 
     def stride(self, rows: int) -> int:
-        """An odd number of cache lines, so that neighbouring strips do not fight over one cache set."""
-        return (-(-rows * self.target.vector_bytes // CACHE_LINE) | 1) * CACHE_LINE
+        return odd_lines(rows * self.target.vector_bytes)
+
+
+def odd_lines(size: int) -> int:
+    """Rounded up to an odd number of cache lines, so that neighbouring strips do not fight over one cache set."""
+    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
 
 
 class Strips(NamedTuple):

@@ -32,7 +32,7 @@ class Schedule(Record):
     band_bits = Int()  # a step of one stage has 2 to this power of bands: see bands.py
     reverse = Flag()  # time runs from the end
     rows = Nested(Rows)
-    block = Int()  # strips of units that are done together; an item's last block also takes what is left over
+    block = Int()  # strips of units that are done together
     workspace_stride = Int()
 
 
@@ -67,12 +67,21 @@ class ChunkPhases(NamedTuple):
         return -(-steps // chunk_steps) * sum(self) + steps * step_phases + 1
 
 
+def blocks_of(code: Code, own: Span, block: Value, backwards: Value) -> Iterator[Span]:
+    """Loops over them. The last also takes what is left over."""
+    count = (own.length // block).at_least(own.length.at_most(1))
+    for visited in code.range(0, count):
+        index = backwards.select(count - 1 - visited, visited)
+        begin = own.begin + index * block
+        yield Span(begin, index.equals(count - 1).select(own.end, begin + block))
+
+
 class TimeLoop(ABC):
     phases: ClassVar[ChunkPhases]
     turn: Value  # in `run_stage`, how many of the step's bands are done
 
     def __init__(self, code: Code, cell: Cell, format: Format, schedule: Schedule) -> None:
-        _, _, self._begin, self._end, self.item, self.items, workspace = code.arguments
+        _, _, self._begin, self._end, self.item, self.items, workspace, self.again = code.arguments
         self.code, self.cell, self.format, self.schedule, self.rows = code, cell, format, schedule, schedule.rows
         self.workspace = Strips(workspace, schedule.workspace_stride)
 
@@ -158,12 +167,7 @@ class TimeLoop(ABC):
         return Sweep(goes_backwards(phase, len(self.cell.stages)), prefetch)
 
     def blocks(self, own: Span, phase: Value) -> Iterator[Span]:
-        block = self.schedule.block
-        count = (own.length // block).at_least(own.length.at_most(1))
-        for visited in self.code.range(0, count):
-            index = goes_backwards(phase, len(self.cell.stages)).select(count - 1 - visited, visited)
-            begin = own.begin + index * block
-            yield Span(begin, index.equals(count - 1).select(own.end, begin + block))
+        return blocks_of(self.code, own, self.schedule.block, goes_backwards(phase, len(self.cell.stages)))
 
     def places_of(self, chunk: Chunk) -> Span:
         """The chunk's places in the padded (T, rows) grid, numbered by step and then by row."""

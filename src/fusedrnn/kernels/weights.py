@@ -11,9 +11,8 @@ and the same bias.
 from typing import NamedTuple
 
 from fusedrnn.jit.records import Address, Int, Nested, Pointer, Record, Words
-from fusedrnn.jit.values import Value
-from fusedrnn.kernels.product import Size, Sweep, multiply
-from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
+from fusedrnn.kernels.product import tiles_for
+from fusedrnn.kernels.strips import Buffer, Format, odd_lines
 from fusedrnn.runtime.memory import Arena
 
 
@@ -23,16 +22,16 @@ class Weights(Record):
     units = Int()
     depth = Int()
 
-    def apply(self, format: Format, result: Strips, operand: Strips, rows: Value, strips: Span, sweep: Sweep) -> None:
-        """The bias plus `operand` times some strips of the matrix, written from the result's first strip on."""
-        matrix, bias = self.matrix.strips.from_strip(strips.begin), self.bias + strips.begin * format.vector.size
-        multiply(self.code, format, result, operand, matrix, Size(rows, strips.length, self.depth), sweep, bias=bias)
-
 
 class WeightShape(NamedTuple):
     gates: int
     units: int
     depth: int
+    precision: str = ""  # "float16" or "int8", if it is lower than the format's
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"gates": self.gates, "units": self.units, "depth": self.depth}
 
     @property
     def skipped(self) -> bool:
@@ -46,19 +45,31 @@ class WeightShape(NamedTuple):
         return WeightShape(1, self.depth, self.strips(format) * format.lanes)
 
     def packed_bytes(self, format: Format) -> int:
-        return self.strips(format) * self._stride(format)
+        return self.strips(format) * self.stride(format)
+
+    def strip_bytes(self, format: Format) -> int:
+        """Without the padding."""
+        tiles = tiles_for(format, self.precision)
+        return tiles.b_rows(self.depth) * tiles.b_row_bytes
 
     def place(self, format: Format, arena: Arena, slot: int, reverse: bool = False) -> Words:
         """Reserves room for the packed matrix and bias, and returns their `Weights`."""
         shape = self.reverse(format) if reverse else self
         matrix = Address(slot, arena.reserve(shape.packed_bytes(format)))
         bias = Address(slot, arena.reserve(self.strips(format) * format.vector.size))
-        buffer = Buffer.pack(base=matrix, stride=shape._stride(format))
+        buffer = Buffer.pack(base=matrix, stride=shape.stride(format))
         return Weights.pack(matrix=buffer, bias=bias, units=shape.units, depth=shape.depth)
+
+    @staticmethod
+    def offsets(placed: Words) -> tuple[int, int]:
+        """Of the matrix and the bias, from what `place` returned."""
+        _, matrix, _, _, bias, *_ = placed
+        return matrix, bias
 
     def unplaced(self) -> Words:
         """For a kernel that reads only the sizes."""
         return Weights.pack(matrix=Buffer.blank(), bias=Address(0), units=self.units, depth=self.depth)
 
-    def _stride(self, format: Format) -> int:
-        return format.stride(format.padded(self.depth))
+    def stride(self, format: Format) -> int:
+        columns = tiles_for(format, self.precision).a_columns
+        return odd_lines(self._replace(depth=-(-self.depth // columns) * columns).strip_bytes(format))

@@ -142,6 +142,24 @@ def lengths(value: Any, steps: int, batch: int) -> Lengths:
     return result
 
 
+def rows(value: Any, batch: int) -> Lengths:
+    """Indices, from one index, a sequence of them, or a mask."""
+    unmasked("rows", value)
+    try:
+        given = np.array(np.asarray(value), ndmin=1)
+    except (TypeError, ValueError, RuntimeError):
+        given = np.array([None])
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
+        raise TypeError(f"rows must be a sequence of indices or of {batch} booleans, got {value!r:.80}")
+    if given.dtype == bool:
+        if len(given) != batch:
+            raise ValueError(f"rows as a mask must have {batch} booleans, got {len(given)}")
+        return np.flatnonzero(given)
+    if (outside := given[(given < 0) | (given >= batch)]).size:
+        raise ValueError(f"rows must be from 0 to {batch - 1}, got {outside[0]}")
+    return given.astype(np.int64)
+
+
 def countable(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
     """NumPy's own error for a size beyond 64 bits is a ValueError."""
     if math.prod(filter(None, shape)) * np.dtype(dtype).itemsize > sys.maxsize:

@@ -1,22 +1,60 @@
 """Layers whose weights were packed once."""
 
-from typing import NoReturn
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
 
-from fusedrnn.backends.protocol import Engine, Stack
+from fusedrnn.backends import BACKENDS, backend_name
+from fusedrnn.backends.protocol import Stack, Stored
+from fusedrnn.kernels.snapshot import precision_of
+from fusedrnn.layers import storage
 from fusedrnn.layers.base import Recurrent, State
+from fusedrnn.layers.options import constructor_call
+from fusedrnn.layers.stream import Stream
+
+_PICKLE_VERSION = 1
 
 
 class Frozen(Recurrent[State]):
     """What `layer.freeze()` returns. It is called like the layer, and may be shared by any number of threads."""
 
-    __slots__ = ("_origin",)
+    __slots__ = ("_precision", "_precisions")
 
-    def __init__(self, stack: Stack, batch_first: bool, backend: str, engine: Engine, origin: str) -> None:
+    def __init__(
+        self, stack: Stack, batch_first: bool, backend: str, precision: str, parameters: Mapping[str, Stored]
+    ) -> None:
+        engine = BACKENDS[backend](stack, [parameters[parameter.name] for parameter in stack.parameters()])
         super().__init__(stack, batch_first, backend, engine)
-        self._origin = origin
+        self._precision = precision
+        self._precisions = {p.name: precision_of(parameters[p.name]) for p in stack.parameters() if len(p.shape) == 2}
+
+    @property
+    def precision(self) -> str:
+        """The one that was asked for."""
+        return self._precision
+
+    @property
+    def precisions(self) -> Mapping[str, str]:
+        """Of each weight matrix, by name. One that `precision` would have spoilt is kept wider."""
+        return MappingProxyType(self._precisions)
+
+    def stream(self, batch_size: int = 1) -> Stream[State]:
+        """Takes a step or a chunk at a time, and holds the state in between. It shares these weights."""
+        return Stream(self, batch_size)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights, in their own precision, to a safetensors file that `fusedrnn.load` reads on any CPU."""
+        storage.write(path, self._saved())
+
+    def _saved(self) -> storage.Saved:
+        names = (parameter.name for parameter in self._stack.parameters())
+        parameters = dict(zip(names, self._engine.frozen_parameters(), strict=True))
+        return storage.Saved(self._stack, self._batch_first, 0, parameters, self._precision)
 
     def __repr__(self) -> str:
-        return f"{self._origin}.freeze()"
+        layer = constructor_call(self._stack.kind.upper(), self._stack, self._batch_first, 0, self._backend)
+        return f"{layer}.freeze({'' if self._precision == self._stack.dtype else repr(self._precision)})"
 
     def __copy__(self) -> "Frozen[State]":
         return self
@@ -24,5 +62,13 @@ class Frozen(Recurrent[State]):
     def __deepcopy__(self, memo: object) -> "Frozen[State]":
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a frozen layer is packed for this CPU and cannot be pickled: pickle the live layer instead")
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain types only, and nothing that was packed for this CPU."""
+        tensors, metadata = storage.flattened(self._saved())
+        return {"version": _PICKLE_VERSION, "backend": self._backend, "tensors": tensors, "metadata": metadata}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _PICKLE_VERSION:
+            raise ValueError(f"this pickle has version {state['version']}, and needs a newer fusedrnn")
+        stack, batch_first, _, parameters, precision = storage.restored(state["tensors"], state["metadata"])
+        Frozen.__init__(self, stack, batch_first, backend_name(state["backend"]), str(precision), parameters)

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from typing import Any, Literal, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusedrnn.backends import BACKENDS, backend_name, shared_engine
 from fusedrnn.backends.protocol import Array, Stack
 from fusedrnn.layers import checks, storage
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.layers.frozen import Frozen
-from fusedrnn.layers.options import Activations, checked_stack
+from fusedrnn.layers.options import Activations, checked_stack, constructor_call
 from fusedrnn.layers.parameters import Parameters, checked_arrays, empty_arrays, initial_arrays
+from fusedrnn.layers.precisions import checked_precision, lowered
 from fusedrnn.layers.training import Trainable
 
 _PICKLE_VERSION = 1
@@ -98,30 +99,28 @@ class Layer(Trainable[State]):
         storage.write(path, storage.Saved(self._stack, self._batch_first, self._dropout, self._params._arrays))
 
     def freeze(self, precision: str | None = None) -> Frozen[State]:
-        """A snapshot with its weights packed once, for the fastest inference. Later edits do not reach it."""
-        if precision is not None:
-            checks.choice("precision", precision, [self._stack.dtype])
-        engine = BACKENDS[self._backend](self._stack, frozen=self._context())
-        return Frozen(self._stack, self._batch_first, self._backend, engine, repr(self))
+        """A snapshot with its weights packed once, for the fastest inference. Later edits do not reach it.
+
+        precision: of the weight matrices. The layer's dtype, or for a float32 layer "float16" or "int8".
+        """
+        precision = checked_precision(self._stack, precision)
+        parameters = lowered(self._stack, self._live_arrays(), precision)
+        return Frozen(self._stack, self._batch_first, self._backend, precision, parameters)
+
+    def precision_error(
+        self, precision: str, x: Array, state: State | None = None, lengths: ArrayLike | None = None
+    ) -> float:
+        """The error of `freeze(precision)` on this input: the RMS of the outputs' difference, over that of ours."""
+        exact, rough = (layer(x, state, lengths)[0].astype(np.float64) for layer in (self, self.freeze(precision)))
+        with np.errstate(all="ignore"):
+            difference = np.linalg.norm(rough - exact)
+            return float(difference and difference / np.linalg.norm(exact))
 
     def _live_arrays(self) -> Mapping[str, Array]:
         return self._params._arrays
 
     def __repr__(self) -> str:
-        defaults: dict[str, object] = {
-            "num_layers": 1,
-            "bias": True,
-            "batch_first": False,
-            "dropout": 0,
-            "bidirectional": False,
-        }
-        defaults |= {"proj_size": 0, "reset_after": True, "nonlinearity": "tanh", "backend": "native"}
-        defaults |= {"reverse": False, "activations": None, "clip": None, "peepholes": False, "coupled": False}
-        defaults |= {"state_clip": None, "state_clip_nan": False, "skip_input": False}
-        options = {name: getattr(self, name, default) for name, default in defaults.items()}
-        changed = [f", {name}={value!r}" for name, value in options.items() if value not in (defaults[name], None)]
-        changed += [", dtype='float64'"] if self._stack.dtype == "float64" else []
-        return f"{type(self).__name__}({self.input_size}, {self.hidden_size}{''.join(changed)})"
+        return constructor_call(type(self).__name__, self._stack, self._batch_first, self._dropout, self._backend)
 
 
 class GRU(Layer[Array]):
@@ -271,7 +270,9 @@ def layer_over(
     return layer
 
 
-def load(path: str | os.PathLike[str], backend: str | None = None) -> Layer[Any]:
-    """A layer that `layer.save` wrote."""
-    saved = storage.read(path)
-    return layer_over(saved.stack, saved.arrays, saved.batch_first, saved.dropout, backend)
+def load(path: str | os.PathLike[str], backend: str | None = None) -> Any:
+    """What `save` wrote: a live layer, or a frozen one."""
+    stack, batch_first, dropout, parameters, precision = storage.read(path)
+    if precision:
+        return Frozen(stack, batch_first, backend_name(backend), precision, parameters)
+    return layer_over(stack, parameters, batch_first, dropout, backend)

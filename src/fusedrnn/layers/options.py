@@ -65,6 +65,25 @@ def checked_stack(*values: Any, **named: Any) -> Stack:
     return stack if raw.activations is None else _with_activations(stack, raw.activations)
 
 
+def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float, backend: str) -> str:
+    """With only the options that differ from their defaults."""
+    options: dict[str, object] = {
+        "num_layers": stack.layers if stack.layers > 1 else None,
+        "bias": None if stack.bias else False,
+        "batch_first": batch_first or None,
+        "dropout": dropout or None,
+        "bidirectional": stack.directions == 2 or None,
+        "proj_size": stack.output_size if stack.cell == "lstm_projected" else None,
+        "reset_after": False if stack.cell == "gru_reset_before" else None,
+        "nonlinearity": "relu" if stack.cell == "rnn_relu" and not stack.activations else None,
+        "backend": None if backend == "native" else backend,
+    }
+    options |= {field: getattr(stack, field) or None for field in Stack._field_defaults}
+    options["dtype"] = "float64" if stack.dtype == "float64" else None
+    changed = "".join(f", {option}={value!r}" for option, value in options.items() if value is not None)
+    return f"{name}({stack.input_size}, {stack.hidden_size}{changed})"
+
+
 def _with_activations(stack: Stack, given: Any) -> Stack:
     count = len(stack.usual_activations)
     given = [given] if isinstance(given, str) else given

@@ -26,12 +26,16 @@ def initial_arrays(stack: Stack, generator: "np.random.Generator") -> dict[str, 
 
 def checked_arrays(stack: Stack, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """In the stack's order. Those that are C-contiguous and of its dtype are not copied."""
+    check_shapes(stack, arrays)
+    return {p.name: np.ascontiguousarray(arrays[p.name], stack.dtype) for p in stack.parameters()}
+
+
+def check_shapes(stack: Stack, arrays: Mapping[str, Array]) -> None:
     if (names := {parameter.name for parameter in stack.parameters()}) != arrays.keys():
         raise ValueError(f"a parameter is missing or unexpected: {min(names ^ arrays.keys())!r}")
     for parameter in stack.parameters():
         if (shape := arrays[parameter.name].shape) != parameter.shape:
             raise ValueError(f"{parameter.name} must have shape {parameter.shape}, got {shape}")
-    return {p.name: np.ascontiguousarray(arrays[p.name], stack.dtype) for p in stack.parameters()}
 
 
 class Parameters(Mapping[str, Array]):

@@ -1,34 +1,42 @@
-"""Saved layers: safetensors files, with the options as JSON in their metadata."""
+"""Saved layers: safetensors files, with the options as JSON in their metadata.
+
+A frozen layer's file also names its precision. An int8 matrix has a second tensor, `<name>.scales`.
+"""
 
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.kernels.quantising import Quantised, groups_in
 from fusedrnn.layers import checks
 from fusedrnn.layers.options import checked_stack
-from fusedrnn.layers.parameters import checked_arrays
+from fusedrnn.layers.parameters import check_shapes
+from fusedrnn.layers.precisions import check_stored, checked_precision
 from fusedrnn.runtime.files import write_atomically
 
-_FORMAT, _VERSION = "fusedrnn layer", 1
-_DTYPES = {"float32": "F32", "float64": "F64"}
+_LIVE, _FROZEN = "fusedrnn layer", "fusedrnn frozen layer"
+_VERSIONS = {_LIVE: 1, _FROZEN: 1}
+_DTYPES = {"F32": "float32", "F64": "float64", "F16": "float16", "I8": "int8"}
+_SCALES = ".scales"
 
 
 class Saved(NamedTuple):
     stack: Stack
     batch_first: bool
     dropout: float
-    arrays: Mapping[str, Array]
+    parameters: Mapping[str, Any]  # arrays, or for a frozen layer anything `Stored`
+    precision: str | None = None  # None for a live layer
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     from safetensors.numpy import save
 
-    options = saved.stack._asdict() | {"batch_first": saved.batch_first, "dropout": saved.dropout}
-    metadata = {"format": _FORMAT, "version": str(_VERSION), "options": json.dumps(options)}
-    write_atomically(Path(path), save(dict(saved.arrays), metadata))
+    write_atomically(Path(path), save(*flattened(saved)))
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
@@ -38,21 +46,54 @@ def read(path: str | os.PathLike[str]) -> Saved:
     Path(path).open("rb").close()  # for the usual errors
     try:
         with safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != _FORMAT:
-                raise ValueError("it is a safetensors file, but layer.save did not write it")
-            if int(metadata["version"]) > _VERSION:
-                raise ValueError(f"it has format version {metadata['version']}, and needs a newer fusedrnn")
-            options = dict(json.loads(metadata["options"]))
-            batch_first = checks.flag("batch_first", options.pop("batch_first"))
-            dropout = checks.probability("dropout", options.pop("dropout"))
-            stack, names = checked_stack(**options), file.keys()
+            metadata, names = file.metadata() or {}, file.keys()
+            stack = _description(metadata).stack
             for name in names:
-                if (dtype := file.get_slice(name).get_dtype()) != _DTYPES[stack.dtype]:
+                dtype = file.get_slice(name).get_dtype()
+                if dtype not in _DTYPES or (metadata["format"] == _LIVE and _DTYPES[dtype] != stack.dtype):
                     raise ValueError(f"{name} must be {stack.dtype}, got {dtype}")
-            arrays = checked_arrays(stack, {name: file.get_tensor(name).copy() for name in names})
-            return Saved(stack, batch_first, dropout, arrays)
+            return restored({name: file.get_tensor(name).copy() for name in names}, metadata)
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off, damaged, or not a safetensors file: {error}") from None
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as a saved layer: {error}") from None
+
+
+def flattened(saved: Saved) -> tuple[dict[str, Array], dict[str, str]]:
+    """Tensors and metadata."""
+    tensors: dict[str, Array] = {}
+    for name, value in saved.parameters.items():
+        tensors |= {name: value.values, name + _SCALES: value.scales} if isinstance(value, Quantised) else {name: value}
+    options = saved.stack._asdict() | {"batch_first": saved.batch_first, "dropout": saved.dropout}
+    format = _LIVE if saved.precision is None else _FROZEN
+    metadata = {"format": format, "version": str(_VERSIONS[format]), "options": json.dumps(options)}
+    return tensors, metadata | ({"precision": saved.precision} if saved.precision else {})
+
+
+def restored(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Saved:
+    """The inverse of `flattened`, with every check."""
+    saved, arrays = _description(metadata), dict(tensors)
+    scales = {name: arrays.pop(name + _SCALES, None) for name, array in tensors.items() if array.dtype == np.int8}
+    check_shapes(saved.stack, arrays)
+    parameters: dict[str, Any] = arrays
+    for name, found in scales.items():
+        shape = (len(arrays[name]), groups_in(arrays[name].shape[-1]))
+        if arrays[name].ndim != 2 or found is None or found.dtype != np.float32 or found.shape != shape:
+            raise ValueError(f"{name} is int8, so it must be a matrix with float32 scales of shape {shape}")
+        parameters[name] = Quantised(arrays[name], found)
+    check_stored(saved.stack, parameters, saved.precision or saved.stack.dtype)
+    return saved._replace(parameters=parameters)
+
+
+def _description(metadata: Mapping[str, str]) -> Saved:
+    """Without the parameters."""
+    if (format := metadata.get("format")) not in _VERSIONS:
+        raise ValueError("it is a safetensors file, but layer.save did not write it")
+    if int(metadata["version"]) > _VERSIONS[format]:
+        raise ValueError(f"it has format version {metadata['version']}, and needs a newer fusedrnn")
+    options = dict(json.loads(metadata["options"]))
+    batch_first = checks.flag("batch_first", options.pop("batch_first"))
+    dropout = checks.probability("dropout", options.pop("dropout"))
+    stack = checked_stack(**options)
+    precision = checked_precision(stack, metadata["precision"]) if format == _FROZEN else None
+    return Saved(stack, batch_first, dropout, {}, precision)

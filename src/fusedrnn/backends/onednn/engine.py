@@ -10,7 +10,19 @@ from fusedrnn.backends.onednn.library import library
 from fusedrnn.backends.onednn.primitives import DST, SRC, WORKSPACE, Primitive
 from fusedrnn.backends.onednn.recurrent import ACTIVATIONS, BIAS, DIFF, MATRICES, PEEPHOLES, Problem, plan_for
 from fusedrnn.backends.onednn.weights import Weights, gradient_of
-from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack
+from fusedrnn.backends.protocol import (
+    Array,
+    Context,
+    Destination,
+    Lengths,
+    Recording,
+    Requests,
+    Stack,
+    Steps,
+    Stored,
+    full_copies,
+    steps_by_inference,
+)
 from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.kernels.checksum import Checksum
 from fusedrnn.runtime.memory import Lease
@@ -32,11 +44,18 @@ class _Tape(NamedTuple):
 
 
 class OneDnnEngine:
-    def __init__(self, stack: Stack, frozen: Context | None = None) -> None:
+    def __init__(self, stack: Stack, frozen: Sequence[Stored] | None = None) -> None:
         _refuse_what_it_lacks(stack)
         self._stack, self._dnnl, self._listed = stack, library(), list(stack.parameters())
-        self._frozen = self._weights([array.copy() for array in frozen.parameters], keep=True) if frozen else None
+        self._copies = full_copies(stack, frozen or (), "onednn")
+        self._frozen = self._weights(self._copies, keep=True) if frozen else None
         self._checksum: Checksum | None = None
+
+    def frozen_parameters(self) -> Sequence[Stored]:
+        return self._copies
+
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+        return steps_by_inference(self, threads, old, new)
 
     def infer(
         self,

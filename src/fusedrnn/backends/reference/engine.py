@@ -8,7 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack
+from fusedrnn.backends.protocol import (
+    Array,
+    Context,
+    Destination,
+    Lengths,
+    Recording,
+    Requests,
+    Stack,
+    Steps,
+    Stored,
+    full_copies,
+    steps_by_inference,
+)
 from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.backends.reference.steps import STEPS, Backward, Step, Term
 
@@ -27,8 +39,14 @@ class _Tape(NamedTuple):
 
 
 class ReferenceEngine:
-    def __init__(self, stack: Stack, frozen: Context | None = None) -> None:
-        self._stack, self._frozen = stack, [array.copy() for array in frozen.parameters] if frozen else None
+    def __init__(self, stack: Stack, frozen: Sequence[Stored] | None = None) -> None:
+        self._stack, self._frozen = stack, full_copies(stack, frozen or (), "reference")
+
+    def frozen_parameters(self) -> Sequence[Stored]:
+        return self._frozen
+
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+        return steps_by_inference(self, threads, old, new)
 
     def infer(
         self,

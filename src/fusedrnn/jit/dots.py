@@ -1,0 +1,88 @@
+"""Dot products of bytes, in whichever instructions the target has. Every form gives the same sums.
+
+A 32-bit lane holds four bytes. Lane by lane, a run of steps sums their products: of *weights*, stored with `bias`
+added, and signed *factors*. The sum begins at a correction for that bias.
+
+Without a dot product instruction, the first two and the last two bytes are summed apart, in 16 bits that may wrap
+around on the way. So the caller promises that each of those two sums ends within 16 bits, and that the magnitudes
+of two such neighbouring factors add up to at most 128, which keeps x86's multiplication from saturating.
+"""
+
+from abc import ABC, abstractmethod
+
+from fusedrnn.jit.targets import Target
+from fusedrnn.jit.values import Type, Value
+
+
+class ByteDot(ABC):
+    """All values are vectors of 32-bit integers."""
+
+    bias = 128
+
+    def correction(self, first: Value, last: Value) -> Value:
+        """What a sum begins at, given the totals of the factors' first two bytes and of their last two."""
+        return (first + last) * -self.bias
+
+    @abstractmethod
+    def step(self, total: Value, weights: Value, factors: Value) -> Value: ...
+
+    def finish(self, total: Value) -> Value:
+        return total
+
+
+class _Vnni(ByteDot):
+    def step(self, total: Value, weights: Value, factors: Value) -> Value:
+        return total.code.intrinsic(f"x86.avx512.vpdpbusd.{8 * total.type.size}", total.type, total, weights, factors)
+
+
+class _Neon(ByteDot):
+    bias = 0
+
+    def step(self, total: Value, weights: Value, factors: Value) -> Value:
+        operands = (total, weights.viewed_as("i8"), factors.viewed_as("i8"))
+        return total.code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, *operands)
+
+
+class _Halves(ByteDot):
+    """For any CPU."""
+
+    def correction(self, first: Value, last: Value) -> Value:
+        return first * -self.bias & 0xFFFF | last * -self.bias << 16
+
+    def step(self, total: Value, weights: Value, factors: Value) -> Value:
+        return (total.viewed_as("i16") + self._pairs(weights, factors)).viewed_as("i32")
+
+    def _pairs(self, weights: Value, factors: Value) -> Value:
+        weights, factors = weights.viewed_as("i16"), factors.viewed_as("i16")
+        low, high = (factors << 8).shifted_keeping_sign(8), factors.shifted_keeping_sign(8)
+        return (weights & 0xFF) * low + (weights >> 8) * high
+
+    def finish(self, total: Value) -> Value:
+        return (total << 16).shifted_keeping_sign(16) + total.shifted_keeping_sign(16)
+
+
+class _X86Halves(_Halves):
+    """Two instructions for each step, where a sum in 32 bits would need three, two of them multiplications."""
+
+    def __init__(self, bytes_to_words: str, words_to_lanes: str) -> None:
+        self._bytes_to_words, self._words_to_lanes = bytes_to_words, words_to_lanes
+
+    def _pairs(self, weights: Value, factors: Value) -> Value:
+        words = Type("i16", 2 * weights.type.lanes)
+        return weights.code.intrinsic(self._bytes_to_words, words, weights.viewed_as("i8"), factors.viewed_as("i8"))
+
+    def finish(self, total: Value) -> Value:
+        words = total.viewed_as("i16")
+        return total.code.intrinsic(self._words_to_lanes, total.type, words, words.like(1))
+
+
+def byte_dot(target: Target) -> ByteDot:
+    """An instruction that the CPU lacks would end the process, so only the target's features count."""
+    size = target.vector_bytes
+    if target.has("avx512vnni") or (target.has("avxvnni") and size <= 32):
+        return _Vnni()
+    if size == 64 and target.has("avx512bw"):
+        return _X86Halves("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
+    if size == 32 and target.has("avx2"):
+        return _X86Halves("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
+    return _Neon() if size == 16 and target.has("dotprod") else _Halves()

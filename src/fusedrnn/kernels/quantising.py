@@ -1,0 +1,150 @@
+"""Rounds both factors of a product to bytes: the weights once, and the other operand as it comes.
+
+Along the depth, each row is cut into *groups* of 32 numbers with a scale of their own. A group's *halves* are the
+first two and the last two of every four. The scale is the least that keeps each half's Euclidean norm within a
+limit, and the two limits multiply to less than 2^15. By the Cauchy-Schwarz inequality a half's dot product then
+fits in 16 bits, as jit/dots.py needs. For bell-shaped numbers that costs less than a bit.
+
+Every target rounds alike, so a layer has the same error on any CPU.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.jit.builder import Module, Signature
+from fusedrnn.jit.dots import byte_dot
+from fusedrnn.jit.library import Unit
+from fusedrnn.jit.values import INT, PTR, Type, Value
+from fusedrnn.kernels.strips import Format
+
+GROUP = 32
+_LARGEST = 127
+_WEIGHT_NORM, _OPERAND_NORM = 200, 163
+_ROUNDING_NORM = 2  # the most that rounding adds to a half's norm
+
+# A quantised operand has a strip for each group, and each row of that is: the bytes, the scale, the correction.
+SCALE_OFFSET, CORRECTION_OFFSET, ROW_BYTES = GROUP, GROUP + 4, GROUP + 8
+
+# The result, with `rows * ROW_BYTES` as its stride; the operand and its stride; rows; depth
+QUANTISE = Signature("quantise", (PTR, PTR, INT, INT, INT))
+
+_HUGE, _TINY = 1e36, 1e-30  # a group's magnitude is held between these, so that its scale has an inverse
+_TO_INTEGER = 1.5 * 2**23  # adding this rounds, and leaves the integer in the low bits
+
+
+class Quantised(NamedTuple):
+    """A matrix that stands for each value times the scale of its group."""
+
+    values: NDArray[np.int8]  # (rows, depth)
+    scales: NDArray[np.float32]  # (rows, groups)
+
+    def widened(self) -> NDArray[np.float32]:
+        return self.values * self.scales.repeat(GROUP, axis=1)[:, : self.values.shape[1]]
+
+    def is_sound(self) -> bool:
+        """Whether the kernels' sums can be trusted with it."""
+        squares = _squared_norms(in_groups(self.values, np.float32))
+        return bool(squares.max() <= _WEIGHT_NORM**2 and np.isfinite(self.scales).all())
+
+
+def groups_in(depth: int) -> int:
+    return -(-depth // GROUP)
+
+
+def in_groups(matrix: NDArray[Any], dtype: type[np.generic]) -> NDArray[Any]:
+    """A copy of shape (rows, groups, GROUP), padded with zeros."""
+    rows, depth = matrix.shape
+    padded = np.zeros((rows, groups_in(depth) * GROUP), dtype)
+    padded[:, :depth] = matrix
+    return padded.reshape(rows, -1, GROUP)
+
+
+def _squared_norms(groups: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Of the larger half."""
+    fours = groups.reshape(*groups.shape[:2], -1, 4)
+    sums = np.einsum("rgqk,rgqk->krg", fours, fours)
+    larger: NDArray[np.float32] = np.maximum(sums[0] + sums[1], sums[2] + sums[3])
+    return larger
+
+
+def quantised(matrix: NDArray[np.float32]) -> Quantised:
+    """Of finite weights."""
+    groups = in_groups(matrix, np.float32)
+    largest = np.abs(groups).max(axis=2).clip(_TINY)
+    groups /= largest[..., None]
+    # With a little to spare for the rounding of these very sums
+    steps = np.maximum(1 / _LARGEST, np.sqrt(_squared_norms(groups)) / (_WEIGHT_NORM - _ROUNDING_NORM - 0.01))
+    values = np.rint(groups / steps[..., None]).astype(np.int8).reshape(len(matrix), -1)[:, : matrix.shape[1]]
+    return Quantised(np.ascontiguousarray(values), steps * largest)
+
+
+def quantiser_unit(format: Format) -> Unit:
+    name = f"quantise_{format.suffix}"
+    return Unit(name, format.target, partial(_define, name=name, format=format))
+
+
+@cache
+def quantiser_address(format: Format) -> int:
+    unit = quantiser_unit(format)
+    return unit.address(unit.name)
+
+
+def _define(module: Module, name: str, format: Format) -> None:
+    lanes, vector = format.lanes, format.vector
+    with module.function(QUANTISE._replace(name=name)) as code:
+        first_result, operand, stride, rows, depth = code.arguments
+        zeros, strips, result = code.stack(vector), depth.divided_up(lanes), code.variable(first_result)
+        code.store(code.constant(0, vector), zeros)
+        for first in code.walk(0, strips, GROUP // lanes):
+            sources = [
+                ((real := first + index < strips).select(operand + (first + index) * stride, zeros), real.select(1, 0))
+                for index in range(GROUP // lanes)
+            ]
+            for offset in code.range(0, rows * vector.size, vector.size):
+                parts = [code.load(vector, base + offset * moves) for base, moves in sources]
+                while len(parts) > 1:
+                    pairs = zip(parts[::2], parts[1::2], strict=True)
+                    parts = [low.shuffle(high, range(2 * low.type.lanes)) for low, high in pairs]
+                integers, scale = _rounded(parts[0])
+                totals = _folded(integers, operator.add, down_to=4)
+                totals += _swapped(totals, 1)
+                correction = byte_dot(format.target).correction(totals.lane(0), totals.lane(2))
+                code.store(integers.resize(Type("i8", GROUP)), result.value)
+                code.store(scale, result.value + SCALE_OFFSET)
+                code.store(correction, result.value + CORRECTION_OFFSET)
+                result.value += ROW_BYTES
+
+
+def _rounded(group: Value) -> tuple[Value, Value]:
+    """The integers and their scale, which a NaN in the group makes NaN."""
+    group = group.at_least(-_HUGE).at_most(_HUGE)
+    magnitudes = group.absolute()
+    widest_pair = _folded(magnitudes + _swapped(magnitudes, 1), Value.at_least, down_to=1).at_least(_TINY)
+    group *= (_LARGEST / widest_pair).broadcast(GROUP)  # so no square overflows
+
+    squares = _folded(group * group, operator.add, down_to=4)
+    squares += _swapped(squares, 1)
+    first, last = squares.lane(0), squares.lane(2)
+    norm = first.at_least(last).square_root()
+    excess = (norm * (1 / (_OPERAND_NORM - _ROUNDING_NORM))).at_least(1)
+    rounded = group * (1 / excess).broadcast(GROUP) + _TO_INTEGER
+    integers = rounded.viewed_as("i32") - rounded.like(_TO_INTEGER).viewed_as("i32")
+    return integers, widest_pair * (1 / _LARGEST) * (excess + (first + last) * 0)
+
+
+def _swapped(vector: Value, distance: int) -> Value:
+    return vector.shuffle(vector, [lane ^ distance for lane in range(vector.type.lanes)])
+
+
+def _folded(vector: Value, combine: Callable[[Value, Value], Value], down_to: int) -> Value:
+    """Lanes that are a multiple of `down_to` apart, combined. One lane comes back as a scalar."""
+    while (lanes := vector.type.lanes) > max(down_to, 2):
+        vector = combine(*(vector.shuffle(vector, range(start, start + lanes // 2)) for start in (0, lanes // 2)))
+    return combine(vector.lane(0), vector.lane(1)) if down_to == 1 else vector

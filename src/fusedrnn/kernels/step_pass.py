@@ -1,0 +1,94 @@
+"""Lays out one step of a whole frozen stack as one job."""
+
+from typing import NamedTuple
+
+from fusedrnn.jit.records import Address, Words
+from fusedrnn.kernels.job import Chain, Job, Scratch
+from fusedrnn.kernels.operation import operand_bytes, packed_operation
+from fusedrnn.kernels.planner import Machine, Plan, Work, plan_steps
+from fusedrnn.kernels.snapshot import SNAPSHOT_SLOT, Snapshot
+from fusedrnn.kernels.step import Step, StepState, step_unit
+from fusedrnn.kernels.strips import Buffer
+from fusedrnn.kernels.transfer import View
+from fusedrnn.runtime import debug
+from fusedrnn.runtime.memory import Arena
+
+_X_SLOT, _Y_SLOT, _BACKWARDS_SLOT, _STATE_SLOT = range(SNAPSHOT_SLOT + 1, SNAPSHOT_SLOT + 5)
+
+
+class StepCall(NamedTuple):
+    batch: int
+    x_strides: tuple[int, ...]
+    y_strides: tuple[int, ...]
+
+
+def step_job(snapshot: Snapshot, call: StepCall, machine: Machine) -> Job:
+    """It takes: the snapshot's memory, x, y, a word for `Step.backwards`, new and old states, and its vectors."""
+    network, scratch, workspace = snapshot.network, Scratch(), Arena()
+    works = [Work(1, call.batch, 1, network.weight_shapes(layer)) for layer in range(network.layers)]
+    plans, waves = plan_steps(network.format, machine, works), []
+    for layer, plan in enumerate(plans):
+        debug.log(f"{network.cell.name} layer {layer}, N={call.batch}, step: {plan}")
+        scratch.rewind(0)
+        edges = [call.batch * index // plan.split.slices for index in range(plan.split.slices + 1)]
+        waves.append(
+            [_chain(snapshot, call, layer, plan, rows, scratch, workspace) for rows in map(range, edges, edges[1:])]
+        )
+    return Job(waves, max(plan.threads for plan in plans), scratch, workspace.size)
+
+
+def _chain(
+    snapshot: Snapshot, call: StepCall, layer: int, plan: Plan, rows: range, scratch: Scratch, workspace: Arena
+) -> Chain:
+    network = snapshot.network
+    format, cell, shapes = network.format, network.cell, network.weight_shapes(layer)
+    stride, states = format.stride(len(rows)), len(cell.states)
+    parameters = network.parameter_slots(_STATE_SLOT + 2 * states)
+    workspace.rewind(0)
+
+    def private(width: int) -> int:
+        return workspace.reserve(format.strips(max(width, network.hidden_size)) * stride)
+
+    def shared(strips: int) -> Words:
+        return Buffer.pack(base=scratch.address(strips * stride), stride=stride)
+
+    def state(index: int, group: int, of_layer: int) -> View:
+        width, size = network.state_width(index), format.scalar.size
+        strides = (call.batch * width * size, width * size, size)
+        return View(Address(_STATE_SLOT + group * states + index), strides, width).at_step(of_layer)
+
+    x = state(0, 0, layer - 1) if layer else View(Address(_X_SLOT), (0, *call.x_strides), network.input_size)
+    block = min(plan.block, format.strips(network.hidden_size))
+    arguments = Step.pack(
+        first_row=rows.start,
+        rows=len(rows),
+        block=block,
+        stride=stride,
+        backwards=Address(_BACKWARDS_SLOT),
+        x=x.words(),
+        x_offset=private(x.width),
+        y=View(Address(_Y_SLOT), (0, *call.y_strides), network.output_size).words(),
+        on_top=layer == network.layers - 1,
+        products_offset=workspace.reserve((2 * block - 1) * shapes[0].gates * stride),
+        quantised_x_offset=workspace.reserve(operand_bytes(shapes[0], len(rows))),
+        quantised_operand_offset=workspace.reserve(max(operand_bytes(shape, len(rows)) for shape in shapes[1:])),
+        input_gates=shared(shapes[0].strips(format)),
+        skipped=network.skipped_product(layer, 0, parameters),
+        operations=[
+            packed_operation(format, *product)
+            for product in zip(shapes, snapshot.layers[layer][0], plan.prefetch, strict=True)
+        ],
+        vectors=network.vectors(layer, 0, parameters),
+        states=[
+            StepState.pack(
+                new=state(index, 0, layer).words(),
+                old=state(index, 1, layer).words(),
+                old_offset=private(network.state_width(index)),
+                new_offset=private(network.state_width(index)),
+            )
+            for index in range(states)
+        ],
+        carried=[shared(format.strips(network.hidden_size)) for _ in cell.carried],
+    )
+    unit, phases = step_unit(cell, format), len(cell.stages)
+    return Chain(unit.address(unit.name), arguments, plan.chain_cycles, phases, plan.items, plan.split.shares, phases)

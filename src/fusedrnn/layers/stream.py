@@ -1,0 +1,140 @@
+"""A frozen layer that is fed a little at a time."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, Generic
+from weakref import WeakSet
+
+import numpy as np
+from numpy import empty, ndarray
+from numpy.typing import ArrayLike
+
+from fusedrnn.backends.protocol import Array, Steps
+from fusedrnn.layers import checks
+from fusedrnn.layers.base import Recurrent, State
+from fusedrnn.runtime import system
+from fusedrnn.runtime.threads import get_num_threads
+
+
+class Stream(Generic[State]):
+    """What `frozen.stream(batch_size)` returns. Each row of the batch is a sequence, whose state starts at zero.
+
+    Calls from several threads take turns. One that raises leaves the state as it was.
+    """
+
+    __slots__ = (
+        "__weakref__", "_bound_for", "_dtype", "_frozen", "_lock", "_states", "_steps", "_turn", "_x_shape", "_y_shape",
+    )  # fmt: skip
+    _steps: Steps
+
+    def __init__(self, frozen: Recurrent[State], batch_size: int) -> None:
+        stack = frozen._stack
+        if stack.directions == 2 or stack.reverse:
+            raise ValueError(
+                f"a {'reversed' if stack.reverse else 'bidirectional'} layer cannot stream: "
+                "it starts from the end of the sequence, which has not come yet"
+            )
+        batch = checks.integer("batch_size", batch_size, 1)
+        self._frozen: Recurrent[State] = frozen
+        self._dtype = frozen.dtype
+        self._x_shape, self._y_shape = (batch, stack.input_size), (batch, stack.output_size)
+        shapes = [checks.countable((stack.layers, batch, width), stack.dtype) for width in stack.state_widths]
+        # A call reads the set whose turn it is, and writes the other.
+        self._states = [[np.zeros(shape, self._dtype) for shape in shapes] for _ in range(2)]
+        self._turn, self._lock = 0, threading.RLock()
+        self._bound_for: object = None
+        _streams.add(self)
+
+    @property
+    def batch_size(self) -> int:
+        return self._x_shape[0]
+
+    def step(self, x: Array, *, out: Array | None = None) -> Array:
+        """One step of every layer: from (N, input_size) to the top layer's output, (N, width), in `out` if given."""
+        if type(x) is not ndarray or x.dtype is not self._dtype or x.shape != self._x_shape:
+            x = checks.array("x", x, self._dtype, self._x_shape)
+        if out is None:
+            y = out = empty(self._y_shape, self._dtype)
+        else:
+            y = checks.destination("out", out, self._dtype, self._y_shape)
+            if np.may_share_memory(x, y):
+                checks.apart([("out", y)], [("x", x)])
+        how = (x.strides, y.strides, get_num_threads())
+        with self._lock:
+            if how != self._bound_for:
+                self._steps, self._bound_for = self._frozen._engine.stepper(how[2], x, y, *self._states), how
+            self._steps[self._turn](x, y)
+            self._turn ^= 1
+        return out
+
+    def feed(self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None) -> Array:
+        """Any number of steps, as (T, N, input_size), or (N, T, input_size) with `batch_first`. Returns the output.
+
+        With `lengths`, each row takes only that many of the steps, which may be none.
+        """
+        x, (batch, width) = checks.array("x", x, self._dtype), self._x_shape
+        batch_first = self._frozen.batch_first
+        if x.ndim != 3 or (x.shape[1 - batch_first], x.shape[2]) != self._x_shape:
+            expected = f"({batch}, T, {width})" if batch_first else f"(T, {batch}, {width})"
+            raise ValueError(f"x must have shape {expected}, got {x.shape}")
+        with self._lock:
+            y, final = self._frozen(x, self._frozen._as_state(self._states[self._turn]), lengths, out=out)
+            self._replace([array for _, array in self._frozen._named_states("state", final)], slice(None))
+        return y
+
+    def get_state(self, rows: ArrayLike | None = None) -> State:
+        """A copy, shaped as the layer's state, of all rows or of those chosen by indices or a mask."""
+        chosen = np.arange(self.batch_size) if rows is None else checks.rows(rows, self.batch_size)
+        with self._lock:
+            return self._frozen._as_state([array.take(chosen, axis=1) for array in self._states[self._turn]])
+
+    def set_state(self, state: State, rows: ArrayLike | None = None) -> None:
+        """Copy in a state that is shaped as `get_state(rows)` would return it."""
+        chosen = np.arange(self.batch_size) if rows is None else checks.rows(rows, self.batch_size)
+        if state is None:
+            raise TypeError("state must be shaped as get_state returns it, got None: for zeros, use reset")
+        if len(np.unique(chosen)) < len(chosen):
+            raise ValueError(f"rows must name each row only once, got {chosen.tolist()!r:.80}")
+        arrays = [
+            checks.array(name, value, self._dtype, (len(own), len(chosen), own.shape[2]))
+            for (name, value), own in zip(self._frozen._named_states("state", state), self._states[0], strict=True)
+        ]
+        with self._lock:
+            self._replace(arrays, chosen)
+
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Set the state to zero, for all rows or for those chosen by indices or a mask."""
+        chosen = slice(None) if rows is None else checks.rows(rows, self.batch_size)
+        with self._lock:
+            self._replace([0] * len(self._states[0]), chosen)
+
+    def _replace(self, values: Sequence[Any], rows: Array | slice) -> None:
+        """By way of the spare set, so that an interrupt cannot come between h and c."""
+        for spare, own, value in zip(self._states[self._turn ^ 1], self._states[self._turn], values, strict=True):
+            if not isinstance(rows, slice):
+                spare[...] = own
+            spare[:, rows] = value
+        self._turn ^= 1
+
+    def __repr__(self) -> str:
+        return f"{self._frozen!r}.stream({self.batch_size})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """So a copy goes on from the same state, by itself."""
+        return {"frozen": self._frozen, "batch_size": self.batch_size, "state": self.get_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Stream.__init__(self, state["frozen"], state["batch_size"])
+        self.set_state(state["state"])
+
+
+_streams: WeakSet[Stream[Any]] = WeakSet()
+
+
+def _unlock_all() -> None:
+    """In a forked child, the thread that held a lock is gone, and its step has not counted."""
+    for stream in _streams:
+        stream._lock = threading.RLock()
+
+
+system.on_fork(in_child=_unlock_all)
