@@ -1,4 +1,4 @@
-"""ONNX's RNN, GRU and LSTM nodes: loaded as layers, run, and written."""
+"""ONNX's RNN, GRU and LSTM nodes: loaded as layers, run alone or in their model, and written."""
 
 try:
     import onnx as _onnx  # noqa: F401
@@ -10,5 +10,6 @@ except ModuleNotFoundError as error:
 from fusedrnn.onnx.backend import Backend
 from fusedrnn.onnx.exporting import export
 from fusedrnn.onnx.loading import load
+from fusedrnn.onnx.session import InferenceSession
 
-__all__ = ["Backend", "export", "load"]
+__all__ = ["Backend", "InferenceSession", "export", "load"]

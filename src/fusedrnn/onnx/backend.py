@@ -12,7 +12,7 @@ from onnx.reference.op_run import OpRun
 from fusedrnn.backends import backend_name
 from fusedrnn.backends.protocol import Array
 from fusedrnn.layers.base import Recurrent
-from fusedrnn.onnx import loading, nodes
+from fusedrnn.onnx import loading, nodes, running
 from fusedrnn.onnx.constants import SIMPLE_OPERATORS, as_graph, every_node
 
 _KNOWN = {*nodes.OPERATORS, *SIMPLE_OPERATORS, "If"}
@@ -27,7 +27,7 @@ class _Recurrent(OpRun):  # type: ignore[misc]
         inputs = {role: array for role, array in zip(nodes.INPUTS, arrays, strict=False) if array is not None}
         try:
             layer = self._layer({role: np.asarray(inputs[role]) for role in nodes.WEIGHTS if role in inputs})
-            return _call(layer, inputs, paired=self.onnx_node.op_type == "LSTM")
+            return tuple(map(np.ascontiguousarray, running.call(layer, inputs, self.onnx_node.op_type == "LSTM")))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self.onnx_node.op_type} node {nodes.name_of(self.onnx_node)!r}: {error}") from None
 
@@ -45,28 +45,6 @@ class _Recurrent(OpRun):  # type: ignore[misc]
 
 def _immutable(memory: Any) -> bool:
     return _immutable(memory.base) if isinstance(memory, np.ndarray) else isinstance(memory, bytes)
-
-
-def _call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> tuple[Array, ...]:
-    x, lengths = np.asarray(inputs["X"]), inputs.get("sequence_lens")
-    if x.ndim != 3 or "float" not in x.dtype.name or (x.dtype == np.float64) != (layer.dtype == np.float64):
-        raise ValueError(f"X must have 3 dimensions and W's type, got {x.dtype} {x.shape}")
-
-    def swapped(state: Array) -> Array:
-        return state.swapaxes(0, 1) if layer.batch_first else state
-
-    directions = 1 + layer.bidirectional
-    zeros = np.zeros((directions, x.shape[0 if layer.batch_first else 1], layer.hidden_size), layer.dtype)
-    roles = ("initial_h", "initial_c")[: 1 + paired]
-    initial = [swapped(np.asarray(inputs[role], layer.dtype)) if role in inputs else zeros for role in roles]
-    y, final = layer(x.astype(layer.dtype, copy=False), tuple(initial) if paired else initial[0], lengths)
-
-    states = final if paired else (final,)
-    for state in states if lengths is not None else ():
-        state[:, np.asarray(lengths) == 0] = 0  # as ONNX Runtime has it
-    y = y.reshape(*y.shape[:2], directions, layer.hidden_size)
-    results = (y if layer.batch_first else y.swapaxes(1, 2), *map(swapped, states))
-    return tuple(np.ascontiguousarray(result, x.dtype) for result in results)
 
 
 def _unknown_operators(model: onnx.ModelProto) -> str:

@@ -34,7 +34,7 @@ class Scope:
         """Every node, in subgraphs too."""
         for node in self._graph.node:
             yield node, self
-            for graph in _subgraphs(node):
+            for graph in subgraphs(node):
                 yield from Scope(graph, self._opsets, self).walk()
 
     def value(self, name: str) -> Array:
@@ -72,11 +72,11 @@ def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """With those of their subgraphs."""
     for node in steps:
         yield node
-        for graph in _subgraphs(node):
+        for graph in subgraphs(node):
             yield from every_node(graph.node)
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for a in node.attribute for graph in [*a.graphs, *[a.g] * a.HasField("g")]]
 
 

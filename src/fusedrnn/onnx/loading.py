@@ -46,11 +46,13 @@ def load(
     return {item.name: item.layer for item in found if item.layer}
 
 
-def read(path: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
+def read(path: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
     """With its functions inlined."""
     try:
         if isinstance(path, onnx.ModelProto):
             model = path
+        elif isinstance(path, bytes):
+            model = onnx.load_from_string(path)
         elif Path(path).stat().st_size > _LARGEST_FILE:
             raise ValueError("it is larger than 2 GiB")
         else:
@@ -59,9 +61,9 @@ def read(path: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
             raise ValueError("it has no graph or no operator set")
         return _inlined(model) if model.functions else model
     except onnx.checker.ValidationError as error:
-        raise ValueError(f"{path} keeps its weights in another file, which cannot be read: {error}") from None
+        raise ValueError(f"{path!s} keeps its weights in another file, which cannot be read: {error}") from None
     except (DecodeError, ValueError, RuntimeError) as error:
-        source = "the model" if isinstance(path, onnx.ModelProto) else path
+        source = "the model" if isinstance(path, bytes | onnx.ModelProto) else str(path)
         raise ValueError(f"{source} is cut off, damaged, or not a whole ONNX model: {error}") from None
 
 
@@ -103,11 +105,10 @@ def find(model: onnx.ModelProto, backend: str) -> Iterator[Found]:
 
 def _weights(node: onnx.NodeProto, scope: Scope) -> dict[str, Array]:
     weights = {}
-    for role, name in zip(nodes.INPUTS, node.input, strict=False):
-        if name and role in nodes.WEIGHTS:
-            try:
-                weights[role] = scope.value(name)
-            except (ValueError, RecursionError) as error:
-                reason = "its graph has a cycle, or is too deep" if isinstance(error, RecursionError) else error
-                raise ValueError(f"{role} is not known, for {reason}") from None
+    for role, name in nodes.inputs_of(node, nodes.WEIGHTS).items():
+        try:
+            weights[role] = scope.value(name)
+        except (ValueError, RecursionError) as error:
+            reason = "its graph has a cycle, or is too deep" if isinstance(error, RecursionError) else error
+            raise ValueError(f"{role} is not known, for {reason}") from None
     return weights

@@ -1,6 +1,6 @@
 """One node's attributes and weights as a layer, and the other way round."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from fusedrnn.layers.options import ACTIVATIONS, checked_stack
 OPERATORS = ("RNN", "GRU", "LSTM")
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 WEIGHTS = ("W", "R", "B", "P")
+OPERANDS = tuple(role for role in INPUTS if role not in WEIGHTS)
 
 _OUR_GATES = {"rnn": "h", "gru": "rzn", "lstm": "ifgo"}
 _THEIR_GATES = {"rnn": "h", "gru": "zrn", "lstm": "iofg"}
@@ -28,6 +29,11 @@ def is_recurrent(node: onnx.NodeProto) -> bool:
 
 def name_of(node: onnx.NodeProto) -> str:
     return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def inputs_of(node: onnx.NodeProto, roles: Collection[str]) -> dict[str, str]:
+    """The name of each of these inputs that it has."""
+    return {role: name for role, name in zip(INPUTS, node.input, strict=False) if name and role in roles}
 
 
 def to_layer(
@@ -97,6 +103,17 @@ def _activations(attributes: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     if any(any(supply) for supply in supplies):  # some exporters pad with zeros
         raise ValueError("it has an activation_alpha or activation_beta that no activation takes")
     return chosen
+
+
+def has_disputed_default(node: onnx.NodeProto) -> bool:
+    """For these activations ONNX Runtime takes a missing alpha or beta as 0, and a layer as their operators do."""
+    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
+    given = [len(attributes.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
+    for name, *parameters in _activations(attributes):
+        given = [count - (place < len(parameters)) for place, count in enumerate(given)]
+        if name in ("affine", "scaled_tanh", "thresholded_relu") and min(given[: len(parameters)]) < 0:
+            return True
+    return False
 
 
 def _switch(attributes: Mapping[str, Any], name: str) -> bool:

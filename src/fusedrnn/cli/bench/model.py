@@ -1,8 +1,9 @@
 """`fusedrnn bench model`."""
 
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich import box
@@ -16,7 +17,11 @@ from fusedrnn.cli.bench.running import consoles
 from fusedrnn.cli.bench.table import printable
 from fusedrnn.cli.errors import plain_errors
 
-_LEGEND = """Each node ran alone, with its own weights, on random input from a zero state, in float32.
+if TYPE_CHECKING:
+    from fusedrnn.bench.model.comparison import Outcome
+    from fusedrnn.onnx.placing import Placement
+
+_LEGEND = """Each node ran alone, with its own weights, on random input from a zero state.
 The difference is the largest one, over the largest value. Ours is a frozen layer."""
 
 
@@ -24,32 +29,69 @@ def model(
     file: Annotated[Path, typer.Argument(help="An ONNX model.")],
     batch_size: Annotated[int, typer.Option(min=1, help="Sequences in a call.")] = 1,
     steps: Annotated[int, typer.Option(min=1, help="Steps in a call.")] = 100,
+    precision: Annotated[Literal["float32", "float16", "int8"], typer.Option(help="Of our weights.")] = "float32",
+    move: Annotated[
+        Literal["auto", "all"],
+        typer.Option(help="Nodes that move in the whole model: those that pay, or all that can."),
+    ] = "auto",
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=1,576", help="The shape of one of the model's inputs.")
+    ] = None,
+    value: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=16000", help="A number that fills an input, or a .npy file.")
+    ] = None,
 ) -> None:
-    """Time each RNN, GRU and LSTM node of a model, beside ONNX Runtime."""
+    """Time each RNN, GRU and LSTM node of a model, and the whole model, beside ONNX Runtime."""
     console, errors = consoles()
     with plain_errors("onnx", ValueError):
         if not find_spec("onnxruntime"):
             raise ModuleNotFoundError(name="onnxruntime")
-        from fusedrnn.bench.model import run
+        from fusedrnn.bench.model.comparison import Comparison
+        from fusedrnn.bench.model.feeds import Wishes
 
         backend, threads = backend_name(None), fusedrnn.get_num_threads()
-        running = run(file, steps, batch_size, backend, threads)
-        rows = list(track(running, "Checking and timing", console=errors, transient=True, auto_refresh=False))
+        wishes = Wishes(steps, batch_size, shape or (), value or ())
+        comparison = Comparison(file, wishes, backend, threads, precision, move)
+        outcomes = list(track(comparison, "Checking and timing", console=errors, transient=True, auto_refresh=False))
 
+    table = _table(outcomes if comparison.left_out else outcomes[:-1], backend)
+    console.print(f"T={steps}, N={batch_size}, {precision}, threads: {threads}", table, _LEGEND, "", sep="\n")
+    if comparison.left_out:
+        lines = [f"The whole model was not run: {comparison.left_out}"]
+    else:
+        lines = _whole(outcomes[-1], comparison.placements)
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)
+    for outcome in outcomes:
+        if outcome.fault:
+            errors.print(printable(f"{outcome.name}: {outcome.fault}"), soft_wrap=True)
+    if any(outcome.fault for outcome in outcomes):
+        raise typer.Exit(1)
+
+
+def _table(outcomes: Sequence["Outcome"], backend: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False, collapse_padding=True, show_edge=False)
     table.add_column("node", overflow="fold")
     table.add_column("input>hidden", no_wrap=True)
     for heading in ["difference", f"{backend}\nµs", "ONNX Runtime\nµs", "gain"]:
         table.add_column(heading, justify="right", no_wrap=True)
-    for row in rows:
-        figures = ["failed"]
-        if row.rows:
-            times = (f"{(timed.median or 0) * 1e6:,.1f}" for timed in row.rows)
-            figures = [f"{row.rows[0].error:.0e}", *times, f"{speed_up(*row.rows):.2f}x"]
-        table.add_row(printable(row.name), row.description, *figures)
-    console.print(f"T={steps}, N={batch_size}, threads: {threads}", table, _LEGEND, sep="\n")
-    for row in rows:
-        if row.fault:
-            errors.print(printable(f"{row.name}: {row.fault}"), soft_wrap=True)
-    if any(row.fault for row in rows):
-        raise typer.Exit(1)
+    for outcome in outcomes:
+        table.add_row(printable(outcome.name), outcome.description, *_figures(outcome) or ["failed"])
+    return table
+
+
+def _whole(outcome: "Outcome", placements: Mapping[str, "Placement"]) -> list[str]:
+    groups: dict[str, list[str]] = {"moved": []}
+    for name, placement in placements.items():
+        groups.setdefault("moved" if placement.moved else f"stayed, as {placement.reason}", []).append(name)
+    figures = _figures(outcome)
+    result = "difference {}, ours {} µs, ONNX Runtime {} µs, gain {}".format(*figures) if figures else "failed"
+    lines = [f"{title}: {', '.join(names) or 'none'}" for title, names in groups.items()]
+    return [f"The whole model, on {outcome.description}:", *(f"  {line}" for line in (*lines, result))]
+
+
+def _figures(outcome: "Outcome") -> list[str]:
+    if not outcome.rows:
+        return []
+    times = (f"{(row.median or 0) * 1e6:,.1f}" for row in outcome.rows)
+    return [f"{outcome.rows[0].error:.0e}", *times, f"{speed_up(*outcome.rows):.2f}x"]

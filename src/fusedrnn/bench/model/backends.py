@@ -1,0 +1,33 @@
+"""The suite's back ends, with what they need for a model's problems. These run in their own processes."""
+
+from functools import partial
+
+import fusedrnn
+from fusedrnn.bench.backends.base import Prepared
+from fusedrnn.bench.backends.native import Native
+from fusedrnn.bench.backends.onnxruntime import OnnxRuntime
+from fusedrnn.bench.model.node import Node
+from fusedrnn.bench.model.whole import Whole
+from fusedrnn.bench.problems.base import FORWARD
+from fusedrnn.bench.timing import Work
+
+
+class Ours(Native):
+    """Its variant is the layers' back end."""
+
+    def __init__(self, variant: str, threads: int) -> None:
+        super().__init__("", threads)
+        self._layers_backend = variant
+        fusedrnn.set_num_threads(threads)
+
+    def node(self, problem: Node) -> Prepared:
+        frozen = problem.layer(self._layers_backend).freeze(problem.frozen_as)
+        return {FORWARD: Work(partial(frozen, problem.x()), problem.like_onnx)}
+
+    def whole(self, problem: Whole) -> Prepared:
+        return {FORWARD: problem.work(problem.our_session())}
+
+
+class Theirs(OnnxRuntime):
+    def whole(self, problem: Whole) -> Prepared:
+        return {FORWARD: problem.work(problem.their_session())}

@@ -1,0 +1,103 @@
+"""Inputs for a whole model: guessed from its declarations, or given by the user."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from fusedrnn.bench.checking import Array
+from fusedrnn.bench.model.node import MOST_ELEMENTS
+from fusedrnn.onnx import host, nodes
+
+_BATCH = re.compile(r"^[nb]$|batch", re.IGNORECASE)
+_STEPS = re.compile(r"^t$|seq|time|step|frame|len", re.IGNORECASE)
+
+
+class CannotGuessError(Exception):
+    """Its message says what the user must give."""
+
+
+class Wishes(NamedTuple):
+    steps: int
+    batch: int
+    shapes: Sequence[str] = ()  # NAME=1,576
+    values: Sequence[str] = ()  # NAME=16000, or NAME=file.npy
+
+
+def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], wishes: Wishes) -> dict[str, Array]:
+    """`inputs` are as ONNX Runtime describes them."""
+    names = [value.name for value in inputs]
+    shapes, values = _by_name("--shape", wishes.shapes, names), _by_name("--value", wishes.values, names)
+    recurrent = filter(nodes.is_recurrent, model.graph.node)
+    lengths = {name for node in recurrent for name in nodes.inputs_of(node, ["sequence_lens"]).values()}
+    values = dict.fromkeys(lengths, str(wishes.steps)) | values
+
+    feed, wanted, generator = {}, [], np.random.default_rng(0)
+    for value in inputs:
+        name, text = value.name, values.get(value.name)
+        if (element := host.element_type(value.type)) in (None, onnx.TensorProto.STRING):
+            raise CannotGuessError(f"its input {name!r} is a {value.type}, and only tensors of numbers can be given")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
+        if text and text.endswith(".npy"):
+            if name in shapes:
+                raise ValueError(f"{name!r} has its shape from {text}, so it takes no --shape")
+            feed[name] = _read(Path(text))
+            continue
+        shape = _parsed(name, shapes[name]) if name in shapes else [_guessed(size, wishes) for size in value.shape]
+        sizes = [size for size in shape if size is not None]
+        if len(sizes) < len(shape):
+            wanted.append(f"--shape {name}={','.join('?' if size is None else str(size) for size in shape)}")
+        if math.prod(sizes) > MOST_ELEMENTS:
+            raise ValueError(f"the input {name!r} would have more than {MOST_ELEMENTS:,} elements")
+        if text is not None:
+            feed[name] = np.full(sizes, _number(name, text, dtype), dtype)
+        elif dtype.kind == "f":
+            feed[name] = np.asarray(generator.random(sizes, np.float32), dtype)  # positive, for roots and logarithms
+        else:
+            wanted.append(f"--value {name}=?")
+    if wanted:
+        raise CannotGuessError(f"give {' '.join(wanted)}")
+    return feed
+
+
+def _by_name(flag: str, settings: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for setting in settings:
+        name, _, text = setting.partition("=")
+        if name not in names or "=" not in setting:
+            raise ValueError(f"{flag} must be NAME=..., with one of the inputs {', '.join(names)}; got {setting!r}")
+        found[name] = text
+    return found
+
+
+def _guessed(size: int | str | None, wishes: Wishes) -> int | None:
+    if not isinstance(size, str):
+        return size
+    return wishes.batch if _BATCH.search(size) else wishes.steps if _STEPS.search(size) else None
+
+
+def _parsed(name: str, text: str) -> list[int | None]:
+    sizes = [size.strip() for size in re.split("[,x]", text)]
+    if not all(size.isdecimal() for size in sizes):
+        raise ValueError(f"--shape must be like {name}=1,576, got {f'{name}={text}'!r}")
+    return list(map(int, sizes))
+
+
+def _number(name: str, text: str, dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.array(float(text) if dtype.kind == "f" else int(text), dtype)
+    except (ValueError, OverflowError):
+        raise ValueError(f"--value {name} must be a number that suits {dtype}, or a .npy file; got {text!r}") from None
+
+
+def _read(path: Path) -> Array:
+    with path.open("rb") as file:
+        try:
+            array: Array = np.lib.format.read_array(file)
+        except ValueError as error:
+            raise ValueError(f"{path} is not a NumPy array of numbers: {error}") from None
+    return array

@@ -1,0 +1,47 @@
+"""Whether a node gains more on our kernels than it costs to cut the model there.
+
+The figures are microseconds, from models of one node between two products, with H from 8 to 1024, T up to 256 and N up
+to 32, on two cores of an AMD EPYC (Zen 3). Each saving is at the low end of what was measured: a node that stays loses
+nothing.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from fusedrnn.backends.protocol import Array
+
+_HAND_OVER = 100  # half is one more run of ONNX Runtime and our own call, and half is waking each side's threads
+# At each step, for each recurrent weight. It is a saving on fetching them, which matters less as the batch grows.
+_PER_WEIGHT = {"float32": 1.5e-5, "float16": 1.5e-5, "int8": 2.5e-5}
+_PER_ROW = 0.03  # for each step, sequence and direction
+_PER_OUTPUT = {"RNN": 0.01, "GRU": 0.005, "LSTM": 0}  # ONNX Runtime's pointwise work is lean only for the LSTM
+# In a large product of floats its kernels may be 3% ahead.
+_PER_MULTIPLY_ADD = {"float32": -4e-7, "float16": -4e-7, "int8": 2e-6}
+_LOSS_PER_HALF = 0.004  # for each element of a float16 X or Y, which NumPy converts
+
+
+class Widths(NamedTuple):
+    operator: str
+    directions: int
+    gate_rows: int  # G * H
+    inputs: int
+    hidden: int
+    is_half: bool
+
+
+def widths(operator: str, weights: Mapping[str, Array]) -> Widths:
+    directions, gate_rows, inputs = weights["W"].shape
+    return Widths(operator, directions, gate_rows, inputs, weights["R"].shape[2], weights["W"].dtype == np.float16)
+
+
+def repays(node: Widths, steps: int, batch: int, precision: str) -> bool:
+    if not batch:
+        return False
+    per_row = _PER_ROW + _PER_OUTPUT[node.operator] * node.hidden
+    per_row += _PER_MULTIPLY_ADD[precision] * node.gate_rows * (node.inputs + node.hidden)
+    per_row -= _LOSS_PER_HALF * (node.inputs + node.hidden) * node.is_half
+    per_step = _PER_WEIGHT[precision] * node.gate_rows * node.hidden / math.sqrt(batch) + per_row * batch
+    return steps * node.directions * per_step > _HAND_OVER

@@ -1,0 +1,59 @@
+"""Checks of a run's arguments, against the inputs and outputs that ONNX Runtime reports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from fusedrnn.onnx import host
+
+
+class Interface:
+    def __init__(self, inputs: Sequence[Any], overridable: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._required = [value.name for value in inputs if not value.type.startswith("optional")]
+        self._shapes = {value.name: value.shape for value in (*inputs, *overridable)}
+        elements = {value.name: host.element_type(value.type) for value in (*inputs, *overridable)}
+        self._dtypes = {
+            name: onnx.helper.tensor_dtype_to_np_dtype(element)
+            for name, element in elements.items()
+            if element not in (None, onnx.TensorProto.STRING)
+        }
+        self._outputs = [value.name for value in outputs]
+
+    def check_outputs(self, names: Any) -> None:
+        if names is not None and not isinstance(names, list | tuple):
+            raise TypeError(f"output_names must be a list of names or None, got {names!r}")
+        for name in names or ():
+            if name not in self._outputs:
+                raise ValueError(f"output_names must be among {self._outputs}, got {name!r}")
+
+    def checked(self, feed: Any) -> dict[str, Any]:
+        """Lists and OrtValues become arrays. Inputs that are not of numbers are left for ONNX Runtime to check."""
+        if not isinstance(feed, Mapping):
+            raise TypeError(f"input_feed must be a dict of arrays by name, got {type(feed).__name__}")
+        for name in feed:
+            if name not in self._shapes:
+                raise ValueError(f"input_feed's names must be among {list(self._shapes)}, got {name!r}")
+        for name in self._required:
+            if name not in feed:
+                raise ValueError(f"input_feed must have {name!r}, got {list(feed)}")
+        return {name: self._array(name, value) if name in self._dtypes else value for name, value in feed.items()}
+
+    def _array(self, name: str, value: Any) -> Any:
+        label, dtype, shape = f"input_feed[{name!r}]", self._dtypes[name], self._shapes[name]
+        if isinstance(value, host.library().OrtValue):
+            value = value.numpy()
+        elif isinstance(value, list):
+            try:
+                value = np.array(value, dtype)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise ValueError(f"{label} must make an array of {dtype}: {error}") from None
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"{label} must be a NumPy array of {dtype}, got {type(value).__name__}")
+        if value.dtype != dtype:
+            raise TypeError(f"{label} must be of {dtype}, got {value.dtype}")
+        sizes = zip(shape, value.shape, strict=False)
+        if shape and (value.ndim != len(shape) or any(isinstance(want, int) and want != got for want, got in sizes)):
+            raise ValueError(f"{label} must have shape {tuple(shape)}, got {value.shape}")
+        return value

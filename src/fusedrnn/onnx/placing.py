@@ -1,0 +1,79 @@
+"""Which recurrent nodes move to our kernels, and why the others stay."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from fusedrnn.backends import backend_name
+from fusedrnn.onnx import costs, loading, nodes
+from fusedrnn.onnx.dataflow import Dataflow
+from fusedrnn.onnx.sizes import Sizes
+
+
+class Placement(NamedTuple):
+    moved: bool
+    reason: str  # why not
+
+
+class _Movable(NamedTuple):
+    number: int  # among the graph's nodes
+    widths: costs.Widths
+    defaults: set[str]  # inputs whose initializers its weights come from
+
+
+class Placer:
+    def __init__(self, flow: Dataflow, precision: str, everything: bool) -> None:
+        self._precision, self._reasons = precision, dict[str, str]()
+        self.movable: dict[str, _Movable] = {}
+        self.beyond_host = False  # whether ONNX Runtime cannot run one of them
+        # Names may repeat, but a message is one object for as long as `flow` holds it.
+        numbers, used = {id(node): number for number, node in enumerate(flow.nodes)}, flow.needed(flow.outputs)
+        for found in loading.find(flow.model, backend_name(None)):
+            number = numbers.get(id(found.node))
+            self._reasons[found.name] = reason = _obstacle(found, number, used)
+            if reason or number is None or found.layer is None:
+                continue
+            double, weights = found.layer.dtype == np.float64, nodes.inputs_of(found.node, nodes.WEIGHTS).values()
+            if double and precision != "float32":
+                raise ValueError(f"precision={precision!r} is not for float64 nodes, such as {found.name!r}")
+            self.beyond_host |= double or found.layer.batch_first
+            defaults = flow.sources(flow.needed(weights), weights) & flow.inputs
+            self.movable[found.name] = _Movable(number, costs.widths(found.node.op_type, found.weights), defaults)
+        self.forced = everything or self.beyond_host
+        self._sizes = Sizes(flow, [] if self.forced else [node.number for node in self.movable.values()])
+
+    @property
+    def open_inputs(self) -> list[str]:
+        """Those on whose shapes the choice depends."""
+        return self._sizes.open_inputs
+
+    def forbid(self, reason: str) -> None:
+        self._reasons |= dict.fromkeys(self.movable, reason)
+        self.movable = {}
+
+    def place(self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str]) -> dict[str, Placement]:
+        sizes = self._sizes.of(shapes) if self.movable and not self.forced else {}
+        reasons = self._reasons | {
+            name: self._reason(node, sizes.get(node.number), fed) for name, node in self.movable.items()
+        }
+        return {name: Placement(not reason, reason) for name, reason in reasons.items()}
+
+    def _reason(self, node: _Movable, size: tuple[int, int] | None, fed: Collection[str]) -> str:
+        if overridden := node.defaults.intersection(fed):
+            return f"its weights depend on {min(overridden)!r}, which the feed overrides"
+        if self.forced:
+            return ""
+        if size is None:
+            return "its size does not follow from the shapes of the inputs"
+        return "" if costs.repays(node.widths, *size, self._precision) else "it is too small to repay the hand-over"
+
+
+def _obstacle(found: loading.Found, number: int | None, used: Collection[int]) -> str:
+    if number is None:
+        return "it is in a subgraph"
+    if number not in used:
+        return "no output depends on it"
+    if not found.fault and nodes.has_disputed_default(found.node):
+        return "an activation lacks its alpha or beta, for which ONNX Runtime has another default"
+    return found.fault

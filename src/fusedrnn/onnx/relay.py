@@ -1,0 +1,136 @@
+"""A model cut at some of its recurrent nodes: ONNX Runtime's parts and our layers take turns."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from fusedrnn.backends import backend_name
+from fusedrnn.onnx import host, nodes, running
+from fusedrnn.onnx.dataflow import Dataflow
+
+Values = dict[str, Any]
+_BY_ROW = "{} as (T, N, D, H)"  # the name of a Y that is handed over as we wrote it
+
+
+class _Turn(NamedTuple):
+    """ONNX Runtime's nodes, which may be none, and then ours."""
+
+    theirs: set[int]
+    results: list[str]  # that ONNX Runtime must give
+    ours: list[int]
+
+
+class _Part:
+    def __init__(self, model: onnx.ModelProto, options: Any, by_row: Collection[str]) -> None:
+        for value in model.graph.input:
+            if (name := value.name) in by_row:
+                value.name = _BY_ROW.format(name)
+                model.graph.node.insert(0, onnx.helper.make_node("Transpose", [value.name], [name], perm=[0, 2, 1, 3]))
+        self.session = host.start(model, options)
+        inputs = (*self.session.get_inputs(), *self.session.get_overridable_initializers())
+        self.reads = [value.name for value in inputs]
+        self.writes = [value.name for value in model.graph.output]
+
+    def run(self, values: Values, run_options: Any) -> Sequence[Any]:
+        # An optional input, or one with an initializer, may be absent.
+        feed = {name: values[name] for name in self.reads if name in values}
+        results: list[Any] = self.session.run(self.writes, feed, run_options)
+        return results
+
+
+class _Layer:
+    def __init__(self, flow: Dataflow, index: int, options: Any, precision: str) -> None:
+        node = flow.nodes[index]
+        self._title, self._paired = f"{node.op_type} node {nodes.name_of(node)!r}", node.op_type == "LSTM"
+        self._roles = nodes.inputs_of(node, nodes.OPERANDS)
+        self.reads, self.writes = list(self._roles.values()), list(node.output)
+
+        # ONNX Runtime is asked for the weights, since its options can replace initializers.
+        roles = nodes.inputs_of(node, nodes.WEIGHTS)
+        names = sorted(set(roles.values()))
+        arrays = host.start(flow.part(flow.needed(names), names, {}), options).run(names, {})
+        weights = {role: arrays[names.index(name)] for role, name in roles.items()}
+        layer = nodes.to_layer(node, weights, backend_name(None))
+        self._layer = layer.freeze(None if precision == "float32" else precision)  # float64 stays as it is
+
+        element = onnx.helper.np_dtype_to_tensor_dtype(weights["W"].dtype)
+        state: list[int | None] = [1 + layer.bidirectional, layer.hidden_size]
+        state.insert(0 if layer.batch_first else 1, None)
+        y = [state[0], None, *state[1:]] if layer.batch_first else [None, *state]
+        # Most models transpose Y to the order in which we write it, and ONNX Runtime cancels two such moves.
+        self.by_row = layer.bidirectional and not layer.batch_first and node.output[0] not in ("", *flow.outputs)
+        y = [None, None, 2, layer.hidden_size] if self.by_row else y
+        types = [onnx.helper.make_tensor_type_proto(element, shape) for shape in (y, state, state)]
+        self.types = dict(zip(self.writes, types, strict=False))
+        if self.by_row:
+            self.writes[0] = _BY_ROW.format(self.writes[0])
+
+    def run(self, values: Values, run_options: Any) -> Sequence[Any]:
+        if run_options is not None and run_options.terminate:
+            raise RuntimeError("the run was ended by run_options.terminate")
+        inputs = {role: values[name] for role, name in self._roles.items()}
+        try:
+            y, *states = running.call(self._layer, inputs, self._paired)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self._title}: {error}") from None
+        return list(map(np.ascontiguousarray, (y.swapaxes(1, 2) if self.by_row else y, *states)))
+
+
+class Relay:
+    """Raises ValueError if the model cannot be cut there. A run changes nothing in it."""
+
+    def __init__(self, flow: Dataflow, moved: Collection[int], options: Any, precision: str) -> None:
+        turns, self._outputs = list(_turns(flow, moved)), flow.outputs
+        self._runners: list[_Part | _Layer] = []
+        types, by_row = dict[str, onnx.TypeProto](), set[str]()
+        for number, turn in enumerate(turns):
+            later = set[str]().union(*(flow.sources(after.theirs, ()) for after in turns[number + 1 :]))
+            made = {name for index in turn.theirs for name in flow.nodes[index].output} - flow.constants
+            wanted = {name for after in turns[number:] for index in after.ours for name in flow.reads[index]}
+            if results := sorted({*turn.results, *made & {*later, *wanted, *flow.outputs}}):
+                self._runners.append(part := _Part(flow.part(turn.theirs, results, types), options, by_row))
+                for value in part.session.get_outputs():
+                    if value.name in later & made:
+                        if (kind := host.type_of(value)) is None:
+                            raise ValueError(f"{value.name!r}, of type {value.type}, cannot be handed over")
+                        types[value.name] = kind
+            for index in turn.ours:
+                self._runners.append(layer := _Layer(flow, index, options, precision))
+                types |= layer.types
+                by_row.update(flow.nodes[index].output[: layer.by_row])
+
+        last_use = {name: runner for runner in self._runners for name in (*runner.writes, *runner.reads)}
+        spent = {name: runner for name, runner in last_use.items() if name not in flow.outputs}
+        self._steps = [(runner, [name for name in spent if spent[name] is runner]) for runner in self._runners]
+
+    def run(self, output_names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any) -> list[Any]:
+        values = dict(feed)
+        for runner, spent in self._steps:
+            values.update(zip(runner.writes, runner.run(values, run_options), strict=False))
+            for name in spent:
+                values.pop(name, None)
+        return [values[name] for name in output_names or self._outputs]
+
+
+def _turns(flow: Dataflow, moved: Collection[int]) -> Iterator[_Turn]:
+    """Each of ONNX Runtime's nodes runs as late as it can, and ours that do not depend on each other share a turn."""
+    depth: dict[str, int] = {}  # the most of our nodes on a path to each value
+    groups: dict[int, list[int]] = {}
+    for index in flow.order:
+        before = max((depth.get(name, 0) for name in flow.reads[index]), default=0)
+        depth |= dict.fromkeys(flow.nodes[index].output, before + (index in moved))
+        if index in moved:
+            groups.setdefault(before, []).append(index)
+
+    known = flow.inputs - flow.stored
+    for ours in [*(groups[level] for level in sorted(groups)), []]:
+        operands = [name for index in ours for name in nodes.inputs_of(flow.nodes[index], nodes.OPERANDS).values()]
+        if ours:
+            results = [name for name in operands if name not in known]
+        else:  # an input that is an output too goes through ONNX Runtime, which copies it
+            results = [name for name in flow.outputs if name not in known or name in flow.inputs]
+        theirs = flow.needed(results, known)
+        yield _Turn(theirs, results, ours)
+        known |= {name for index in (*theirs, *ours) for name in flow.nodes[index].output} - flow.constants
