@@ -183,7 +183,8 @@ def test_the_race_follows_the_faster_way_and_spends_little_on_trials():
         spent = []
         for _ in range(4000):
             spent.append(seconds[race.alone])
-            race.record(spent[-1])
+            if race.wants_sample():
+                race.record(spent[-1])
         assert np.mean(spent[1000:]) < 1.015 * min(seconds.values())
 
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack, Steps, Stored
+from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack, Stepper, Stored
 from fusedrnn.cells.tracing import Cell
 from fusedrnn.cells.variants import Variant, cell_for
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels.backward_pass import BackwardCall, BackwardPass, Part
 from fusedrnn.kernels.checksum import Checksum
 from fusedrnn.kernels.forward_pass import ForwardCall, forward_job
+from fusedrnn.kernels.guard import guard_for
 from fusedrnn.kernels.job import Job
 from fusedrnn.kernels.layout import Form, Layout, Training
 from fusedrnn.kernels.network import Network
@@ -69,7 +70,7 @@ class NativeEngine:
         network = snapshot.network if snapshot else network
         self._snapshot: Array = snapshot.memory if snapshot else _UNUSED
         self._stack, self._vectors = stack, list(network.cell.vectors.values())
-        self._frozen_vectors = snapshot.vectors if snapshot and (self._vectors or stack.skip_input) else []
+        self._frozen_vectors = snapshot.vectors if snapshot else []
         self._no_states = (_UNUSED,) * len(stack.state_widths)
         self._forward = lru_cache(_JOBS_KEPT)(partial(_plan_forward, network, snapshot))
         self._step = lru_cache(_JOBS_KEPT)(step_job)
@@ -109,14 +110,13 @@ class NativeEngine:
     def frozen_parameters(self) -> Sequence[Stored]:
         return self._frozen.parameters() if self._frozen else ()
 
-    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
         job = self._step(self._frozen, StepCall(len(x), x.strides, y.strides), Machine(threads, system.l2_bytes()))
-        run, snapshot = job.run, self._snapshot
-
-        def way(*rest: Array) -> Callable[[Array, Array], None]:
-            return lambda x, y: run(snapshot, x, y, *rest)
-
-        return way(_FORWARDS, *new, *old, *self._frozen_vectors), way(_BACKWARDS, *old, *new, *self._frozen_vectors)
+        ways = [
+            job.bound(self._snapshot, backwards, *after, *before, *self._frozen_vectors)
+            for backwards, before, after in [(_FORWARDS, old, new), (_BACKWARDS, new, old)]
+        ]
+        return Stepper(guard_for(x, y), ways)
 
     def forward(
         self,

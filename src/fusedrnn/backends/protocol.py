@@ -11,8 +11,6 @@ from fusedrnn.kernels.snapshot import Stored as Stored
 
 Array: TypeAlias = NDArray[Any]
 Lengths: TypeAlias = NDArray[np.int64]
-# Each takes x and y: the first steps from the old states to the new, and the second back.
-Steps: TypeAlias = tuple[Callable[[Array, Array], None], Callable[[Array, Array], None]]
 
 _GATES = {"gru": 3, "lstm": 4, "rnn": 1}
 
@@ -129,6 +127,13 @@ class Context(NamedTuple):
     threads: int  # the most that it may use
 
 
+class Stepper(NamedTuple):
+    """Single steps, for one caller at a time. Each function takes an x and a y, of shape (N, width)."""
+
+    fits: Callable[[object, object], bool]  # if so, they need no check, and are laid out as the ways expect
+    ways: Sequence[Callable[[Array, Array], None]]  # from the old states to the new, and back
+
+
 class Engine(Protocol):
     """The arithmetic of one stack.
 
@@ -181,7 +186,7 @@ class Engine(Protocol):
     def frozen_parameters(self) -> Sequence[Stored]:
         """What a frozen engine was made from. The caller may not change them."""
 
-    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
         """For a frozen engine of one forward direction, and an x and y of one step, with these shapes and strides."""
 
 
@@ -190,13 +195,13 @@ class Backend(Protocol):
         """A frozen engine copies the parameters now, and only infers. It may refuse a lower precision."""
 
 
-def steps_by_inference(engine: Engine, threads: int, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+def steps_by_inference(engine: Engine, threads: int, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
     """For an engine that has nothing quicker."""
 
     def step(before: Sequence[Array], after: Sequence[Array], x: Array, y: Array) -> None:
         engine.infer(Context((), threads), x[None], before, None, y[None], after, False)
 
-    return partial(step, old, new), partial(step, new, old)
+    return Stepper(lambda x, y: False, [partial(step, old, new), partial(step, new, old)])
 
 
 def full_copies(stack: Stack, frozen: Sequence[Stored], backend: str) -> list[Array]:

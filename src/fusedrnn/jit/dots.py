@@ -67,6 +67,9 @@ class _X86Halves(_Halves):
     def __init__(self, bytes_to_words: str, words_to_lanes: str) -> None:
         self._bytes_to_words, self._words_to_lanes = bytes_to_words, words_to_lanes
 
+    def step(self, total: Value, weights: Value, factors: Value) -> Value:
+        return total.code.pinned(super().step(total, weights, factors))
+
     def _pairs(self, weights: Value, factors: Value) -> Value:
         words = Type("i16", 2 * weights.type.lanes)
         return weights.code.intrinsic(self._bytes_to_words, words, weights.viewed_as("i8"), factors.viewed_as("i8"))

@@ -32,8 +32,12 @@ class Address(NamedTuple):
         return Address(self.slot, self.offset + offset)
 
 
+def tuple_item(code: Code, arrays: Value, slot: Operand) -> Value:
+    return code.load(PTR, arrays + (_TUPLE_ITEMS + slot * WORD))
+
+
 def array_data(code: Code, arrays: Value, slot: Operand) -> Value:
-    return code.load(PTR, code.load(PTR, arrays + (_TUPLE_ITEMS + slot * WORD)) + _ARRAY_DATA)
+    return code.load(PTR, tuple_item(code, arrays, slot) + _ARRAY_DATA)
 
 
 class Field:

@@ -63,6 +63,8 @@ class Emitter(Protocol):
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value: ...
 
+    def pinned(self, vector: Value) -> Value: ...
+
 
 Operand: TypeAlias = "Value | float"
 

@@ -1,26 +1,25 @@
 """A call's work, laid out once for the scheduler and then run any number of times, from any thread."""
 
-import ctypes
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusedrnn.jit.records import Address, Words
-from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels import scheduler
 from fusedrnn.kernels.race import Race
-from fusedrnn.kernels.team import LAUNCH, TEAM_SLOT, team_for, team_unit
-from fusedrnn.runtime.memory import ALIGNMENT, Arena, return_scratch, take_scratch
+from fusedrnn.kernels.team import TEAM_SLOT, launcher, no_helpers, team_for
+from fusedrnn.runtime.memory import ALIGNMENT, Arena, allocate, return_scratch, take_scratch
 
-SCRATCH_SLOT = 0
-FIRST_SLOT = TEAM_SLOT + 1  # of the arrays given to `Job.run`
+SCRATCH_SLOT = TEAM_SLOT + 1
+FIRST_SLOT = SCRATCH_SLOT + 1  # of the arrays given to `Job.run`
 
 LEG_CYCLES = 4e8  # about 0.2 s
+_MOST_OWN_SCRATCH = 16 << 10
 _DOUBTFUL_CYCLES = 30_000  # if each thread has less to do between meetings, the helpers have to prove their worth
 
 
@@ -50,12 +49,6 @@ class _Piece(NamedTuple):
     end: int
 
 
-@cache
-def _launcher() -> Callable[[int, tuple[Any, ...], int], None]:
-    address = team_unit(host_target()).address(LAUNCH.name)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)(address)  # releases the GIL
-
-
 class Job:
     def __init__(self, waves: Sequence[Sequence[Chain]], threads: int, scratch: Scratch, workspace_bytes: int = 0):
         self.threads = threads
@@ -69,7 +62,7 @@ class Job:
         counters = scratch.address(counter_count * ALIGNMENT)
         self._legs = [self._lay_out(leg, counters, workspaces, workspace_bytes) for leg in legs]
         self.scratch_bytes = scratch.size
-        self._launch = _launcher()
+        self._launch, self._alone = launcher(), no_helpers().words
 
         cycles = sum(chain.cycles for wave in waves for chain in wave)
         meetings = sum(max(chain.phases if chain.shares > 1 else 1 for chain in wave) for wave in waves)
@@ -77,13 +70,21 @@ class Job:
 
     def run(self, *arrays: NDArray[Any]) -> None:
         race, scratch = self._race, take_scratch(self.scratch_bytes)
-        threads, start = (1 if race.alone else self.threads, time.perf_counter()) if race else (self.threads, 0)
-        slots = (scratch, team_for(threads).words, *arrays)
+        team = self._alone if self.threads == 1 or (race and race.alone) else team_for(self.threads).words
+        start = race and race.wants_sample() and time.perf_counter()
         for leg in self._legs:
-            self._launch(leg, slots, threads)
-        if race:
+            self._launch(leg, team, scratch, *arrays)
+        if race and start:
             race.record(time.perf_counter() - start)
         return_scratch(scratch)
+
+    def bound(self, *first: NDArray[Any]) -> Callable[..., None]:
+        """`run` with its first arrays given, for one caller at a time. A tiny job then runs no Python at all."""
+        if self.threads == 1 and len(self._legs) == 1 and self.scratch_bytes <= _MOST_OWN_SCRATCH:
+            direct = partial(self._launch, self._legs[0], self._alone, allocate(self.scratch_bytes), *first)
+            vars(direct)["tables"] = self._tables  # which the leg points into
+            return direct
+        return partial(self.run, *first)
 
     def _keep(self, words: Words) -> int:
         self._tables.append(np.array(words, np.int64))
@@ -109,7 +110,9 @@ class Job:
                 )
         return legs
 
-    def _lay_out(self, leg: list[list[_Piece]], counters: Address, workspaces: Address, workspace_bytes: int) -> int:
+    def _lay_out(
+        self, leg: list[list[_Piece]], counters: Address, workspaces: Address, workspace_bytes: int
+    ) -> NDArray[np.int64]:
         waves: list[Words] = []
         chains: list[Words] = []
         counter_count = 0
@@ -129,7 +132,7 @@ class Job:
                     )
                 )
                 counter_count += chain.shares + 1
-        return self._keep(
+        return np.array(
             scheduler.Leg.pack(
                 threads=self.threads,
                 wave_count=len(waves),
@@ -139,5 +142,6 @@ class Job:
                 workspace_bytes=workspace_bytes,
                 waves=waves,
                 chains=chains,
-            )
+            ),
+            np.int64,
         )

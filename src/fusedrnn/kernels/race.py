@@ -21,11 +21,13 @@ class Race:
         self._best = {False: math.inf, True: math.inf}
         self._calls_left = _LEAST_PATIENCE
 
-    def record(self, seconds: float) -> None:
-        """The time of a call that ran as `alone` said."""
+    def wants_sample(self) -> bool:
+        """Counts a call. Most need not be timed."""
         self._calls_left -= 1
-        if self._calls_left >= _SAMPLES:
-            return
+        return self._calls_left < _SAMPLES
+
+    def record(self, seconds: float) -> None:
+        """The time of a call that ran as `alone` said, if it was wanted."""
         self._best[self.alone] = min(self._best[self.alone], seconds)
         if self._calls_left > 0:
             return

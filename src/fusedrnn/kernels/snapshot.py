@@ -41,10 +41,10 @@ class Snapshot:
         self.memory = memory.allocate(arena.size)
         self.memory[:] = 0
 
-        # Kernels read some of these where they lie, and the rest are kept to be saved.
-        self.vectors = [
-            value.copy() if isinstance(value, np.ndarray) and value.ndim == 1 else self.memory for value in parameters
-        ]
+        self._kept = {key: v.copy() for key, v in given.items() if isinstance(v, np.ndarray) and v.ndim == 1}
+        # For a job's slots of parameters, if its kernels read any where they lie
+        needed = network.cell.vectors or network.skip_input
+        self.vectors = [self._kept.get(key, self.memory) for key in network.parameters if needed]
         for matrix, packed in self._matrices():
             gates, (weight, bias) = network.cell.products[matrix.product].gates, network.keys(matrix)
             rows = slice(gates.start * packed.shape.units, gates.stop * packed.shape.units)
@@ -55,10 +55,7 @@ class Snapshot:
         pieces: dict[Key, list[Any]] = {}
         for matrix, packed in self._matrices():  # a parameter's products come in the order of its gates
             pieces.setdefault(self.network.keys(matrix)[0], []).append(packed.read())
-        return [
-            _stacked(pieces[key]) if key in pieces else vector.copy()
-            for key, vector in zip(self.network.parameters, self.vectors, strict=True)
-        ]
+        return [_stacked(pieces[key]) if key in pieces else self._kept[key] for key in self.network.parameters]
 
     def _matrices(self) -> Iterator[tuple[Matrix, "_Packed"]]:
         for layer, directions in enumerate(self.layers):

@@ -13,7 +13,7 @@ from fusedrnn.kernels.transfer import View
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.memory import Arena
 
-_X_SLOT, _Y_SLOT, _BACKWARDS_SLOT, _STATE_SLOT = range(SNAPSHOT_SLOT + 1, SNAPSHOT_SLOT + 5)
+_BACKWARDS_SLOT, _STATE_SLOT = SNAPSHOT_SLOT + 1, SNAPSHOT_SLOT + 2
 
 
 class StepCall(NamedTuple):
@@ -23,7 +23,7 @@ class StepCall(NamedTuple):
 
 
 def step_job(snapshot: Snapshot, call: StepCall, machine: Machine) -> Job:
-    """It takes: the snapshot's memory, x, y, a word for `Step.backwards`, new and old states, and its vectors."""
+    """It takes: the snapshot's memory, a word for `Step.backwards`, new and old states, its vectors, x and y."""
     network, scratch, workspace = snapshot.network, Scratch(), Arena()
     works = [Work(1, call.batch, 1, network.weight_shapes(layer)) for layer in range(network.layers)]
     plans, waves = plan_steps(network.format, machine, works), []
@@ -44,6 +44,7 @@ def _chain(
     format, cell, shapes = network.format, network.cell, network.weight_shapes(layer)
     stride, states = format.stride(len(rows)), len(cell.states)
     parameters = network.parameter_slots(_STATE_SLOT + 2 * states)
+    x_slot = _STATE_SLOT + 2 * states + len(snapshot.vectors)
     workspace.rewind(0)
 
     def private(width: int) -> int:
@@ -57,7 +58,7 @@ def _chain(
         strides = (call.batch * width * size, width * size, size)
         return View(Address(_STATE_SLOT + group * states + index), strides, width).at_step(of_layer)
 
-    x = state(0, 0, layer - 1) if layer else View(Address(_X_SLOT), (0, *call.x_strides), network.input_size)
+    x = state(0, 0, layer - 1) if layer else View(Address(x_slot), (0, *call.x_strides), network.input_size)
     block = min(plan.block, format.strips(network.hidden_size))
     arguments = Step.pack(
         first_row=rows.start,
@@ -67,7 +68,7 @@ def _chain(
         backwards=Address(_BACKWARDS_SLOT),
         x=x.words(),
         x_offset=private(x.width),
-        y=View(Address(_Y_SLOT), (0, *call.y_strides), network.output_size).words(),
+        y=View(Address(x_slot + 1), (0, *call.y_strides), network.output_size).words(),
         on_top=layer == network.layers - 1,
         products_offset=workspace.reserve((2 * block - 1) * shapes[0].gates * stride),
         quantised_x_offset=workspace.reserve(operand_bytes(shapes[0], len(rows))),

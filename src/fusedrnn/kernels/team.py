@@ -11,11 +11,13 @@ are debit. When it is overdrawn the helpers are dismissed, and calls run alone f
 import ctypes
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fusedrnn.jit import python
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.processor import pause
@@ -26,7 +28,7 @@ from fusedrnn.kernels.scheduler import DISMISSED, WAIT, WORK, Leg, define_schedu
 from fusedrnn.runtime import memory, system
 from fusedrnn.runtime.threads import MOST_THREADS
 
-TEAM_SLOT = 1  # where a call's arrays hold the team's memory
+LEG_SLOT, TEAM_SLOT = 0, 1  # where a call's arrays hold the leg's table and the team's memory
 
 _SPIN_NS = 200_000  # then a waiting thread naps, and an idle one sleeps
 _NAP_US = 50
@@ -44,7 +46,7 @@ _LIBC = [
     Signature("sem_wait", (PTR,), INT32),
 ]
 _OPENMP = [Signature("GOMP_parallel", (PTR, PTR, INT32, INT32)), Signature("omp_get_thread_num", (), INT32)]
-_IMPORTS = {signature.name: signature for signature in _LIBC + _OPENMP}
+_IMPORTS = {signature.name: signature for signature in _LIBC + _OPENMP + python.IMPORTS}
 
 # The team's memory, in words. What helpers read is kept apart from what only the caller writes.
 _LINE = memory.ALIGNMENT // WORD
@@ -53,7 +55,8 @@ _WORDS |= {name: _LINE + index for index, name in enumerate(["taken", "credit", 
 _MAILBOXES = 1  # a line for each thread from 1 on: its state, the team, its number, then a semaphore
 _STATE, _TEAM, _NUMBER, _SEMAPHORE = range(4)
 
-LAUNCH = Signature("launch", (PTR, PTR, INT))  # the leg, the call's arrays, the most threads
+_LAUNCH = python.BUILTIN._replace(name="launch")
+_RUN_LEG = Signature("run_leg", (PTR,))  # the call's arrays
 _SERVE = Signature("serve", (PTR,))
 _JOIN = Signature("join_from_openmp", (PTR,))
 _SETTLE = Signature("settle", (PTR, INT))
@@ -90,11 +93,17 @@ class _TeamCode:
 
 
 def _define_launch(module: Module) -> None:
-    with module.function(LAUNCH) as code:
-        address, arrays, most_threads = code.arguments
+    with module.function(_LAUNCH) as code:
+        _, arrays = code.arguments
+        with python.without_the_gil(code, _TeamCode(code, array_data(code, arrays, TEAM_SLOT)).call):
+            code.call(_RUN_LEG, arrays)
+
+    with module.function(_RUN_LEG) as code:
+        (arrays,) = code.arguments
+        address = array_data(code, arrays, LEG_SLOT)
         leg, team = Leg(code, address, arrays), _TeamCode(code, array_data(code, arrays, TEAM_SLOT))
         reset_counters(code, leg)
-        threads = most_threads.at_most(team["workers"] + 1)
+        threads = leg.threads.at_most(team["workers"] + 1)
         with code.when(threads > 1):
             now = team.now()
             with code.when(now >= team["alone_until"]), code.when(code.replace(team.word("taken"), 0, 1)):
@@ -202,12 +211,20 @@ def team_unit(target: Target) -> Unit:
     return Unit("team", target, _define)
 
 
+@cache
+def launcher() -> Callable[..., None]:
+    """Runs a leg, given the call's arrays."""
+    return python.builtin(_LAUNCH.name, team_unit(host_target()).address(_LAUNCH.name))
+
+
 class Team:
     def __init__(self, openmp: ctypes.CDLL | None = None) -> None:
         self.words: NDArray[np.int64] = memory.allocate((MOST_THREADS + _MAILBOXES) * memory.ALIGNMENT).view(np.int64)
         self.words[:] = 0
         self.openmp, self.workers, self._lock = openmp, 0, threading.RLock()
         self.words[_WORDS["credit"]] = _MOST_CREDIT_NS
+        for signature in python.IMPORTS:
+            self.words[_WORDS[signature.name]] = system.function_address(signature.name, ctypes.pythonapi)
         for signature in _LIBC if system.LINUX else []:
             self.words[_WORDS[signature.name]] = system.function_address(signature.name)
         for signature in _OPENMP if openmp else []:
@@ -229,6 +246,11 @@ class Team:
 
 
 @cache
+def no_helpers() -> Team:
+    return Team()
+
+
+@cache
 def _own_team() -> Team:
     return Team()
 
@@ -242,7 +264,7 @@ class _Borrowed:
 
     def team(self, threads: int) -> Team | None:
         # Any other Python thread would get a whole new OpenMP team of its own.
-        if "torch" not in sys.modules or threading.current_thread() is not threading.main_thread():
+        if "torch" not in sys.modules or threading.get_ident() != threading.main_thread().ident:
             return None
         if not self._looked:
             openmp = system.pytorch_openmp()
@@ -263,7 +285,8 @@ _borrowed = _Borrowed()
 
 
 def team_for(threads: int) -> Team:
-    team = (threads > 1 and _borrowed.team(threads)) or _own_team()
+    """For two or more."""
+    team = _borrowed.team(threads) or _own_team()
     if not team.openmp and team.workers < threads - 1:
         team.grow(threads - 1)
     return team

@@ -1,15 +1,14 @@
 """A frozen layer that is fed a little at a time."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic
 from weakref import WeakSet
 
 import numpy as np
-from numpy import empty, ndarray
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import Array, Steps
+from fusedrnn.backends.protocol import Array
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.runtime import system
@@ -23,9 +22,9 @@ class Stream(Generic[State]):
     """
 
     __slots__ = (
-        "__weakref__", "_bound_for", "_dtype", "_frozen", "_lock", "_states", "_steps", "_turn", "_x_shape", "_y_shape",
+        "__weakref__", "_dtype", "_fits", "_frozen", "_layout", "_lock", "_states", "_threads", "_turn", "_ways",
+        "_x_shape", "_y_shape",
     )  # fmt: skip
-    _steps: Steps
 
     def __init__(self, frozen: Recurrent[State], batch_size: int) -> None:
         stack = frozen._stack
@@ -42,7 +41,10 @@ class Stream(Generic[State]):
         # A call reads the set whose turn it is, and writes the other.
         self._states = [[np.zeros(shape, self._dtype) for shape in shapes] for _ in range(2)]
         self._turn, self._lock = 0, threading.RLock()
-        self._bound_for: object = None
+        self._fits: Callable[[object, object], bool] = lambda x, y: False  # until a step has passed its checks
+        self._ways: Sequence[Callable[[Array, Array], None]] = ()
+        self._layout: object = None
+        self._threads = 0
         _streams.add(self)
 
     @property
@@ -51,21 +53,24 @@ class Stream(Generic[State]):
 
     def step(self, x: Array, *, out: Array | None = None) -> Array:
         """One step of every layer: from (N, input_size) to the top layer's output, (N, width), in `out` if given."""
-        if type(x) is not ndarray or x.dtype is not self._dtype or x.shape != self._x_shape:
-            x = checks.array("x", x, self._dtype, self._x_shape)
-        if out is None:
-            y = out = empty(self._y_shape, self._dtype)
-        else:
-            y = checks.destination("out", out, self._dtype, self._y_shape)
-            if np.may_share_memory(x, y):
-                checks.apart([("out", y)], [("x", x)])
-        how = (x.strides, y.strides, get_num_threads())
+        y = np.empty(self._y_shape, self._dtype) if out is None else out
         with self._lock:
-            if how != self._bound_for:
-                self._steps, self._bound_for = self._frozen._engine.stepper(how[2], x, y, *self._states), how
-            self._steps[self._turn](x, y)
+            if self._fits(x, y) and self._threads == get_num_threads():
+                self._ways[self._turn](x, y)
+            else:
+                self._checked_step(x, y)
             self._turn ^= 1
-        return out
+        return y
+
+    def _checked_step(self, x: Any, y: Any) -> None:
+        x = checks.array("x", x, self._dtype, self._x_shape)
+        y = checks.destination("out", y, self._dtype, self._y_shape)
+        checks.apart([("out", y)], [("x", x)])
+        layout, threads = (x.strides, y.strides), get_num_threads()
+        if (layout, threads) != (self._layout, self._threads):
+            self._fits, self._ways = self._frozen._engine.stepper(threads, x, y, *self._states)
+            self._layout, self._threads = layout, threads
+        self._ways[self._turn](x, y)
 
     def feed(self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None) -> Array:
         """Any number of steps, as (T, N, input_size), or (N, T, input_size) with `batch_first`. Returns the output.

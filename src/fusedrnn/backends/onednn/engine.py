@@ -18,7 +18,7 @@ from fusedrnn.backends.protocol import (
     Recording,
     Requests,
     Stack,
-    Steps,
+    Stepper,
     Stored,
     full_copies,
     steps_by_inference,
@@ -54,7 +54,7 @@ class OneDnnEngine:
     def frozen_parameters(self) -> Sequence[Stored]:
         return self._copies
 
-    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
         return steps_by_inference(self, threads, old, new)
 
     def infer(

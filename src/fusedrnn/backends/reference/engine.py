@@ -16,7 +16,7 @@ from fusedrnn.backends.protocol import (
     Recording,
     Requests,
     Stack,
-    Steps,
+    Stepper,
     Stored,
     full_copies,
     steps_by_inference,
@@ -45,7 +45,7 @@ class ReferenceEngine:
     def frozen_parameters(self) -> Sequence[Stored]:
         return self._frozen
 
-    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Steps:
+    def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
         return steps_by_inference(self, threads, old, new)
 
     def infer(
