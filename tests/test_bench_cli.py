@@ -15,7 +15,9 @@ from typer.testing import CliRunner
 from fusedrnn.bench import machine
 from fusedrnn.bench.backends import ENTRIES
 from fusedrnn.bench.problems.rnn import Rnn
+from fusedrnn.bench.report.roofline import rooflines
 from fusedrnn.bench.results.files import read
+from fusedrnn.bench.results.ratios import speed_up
 from fusedrnn.bench.shapes.kinds import RnnShape
 from fusedrnn.cli.bench import deepbench, networks, tour
 from fusedrnn.cli.main import app
@@ -76,6 +78,7 @@ def test_batch_sizes(problems, name, batch):
     [
         ("rnn --shape 8,2,5 --cell lstm --layers 3 --bidirectional", "lstm T=5 N=2 I=8 H=8 L=3 D=2"),
         ("rnn --set device --cell lstm --skip-input", "lstm T=150 N=1 I=256 H=256 skip-input"),
+        ("rnn --stream --shape 8,2,1", "gru T=1 N=2 I=8 H=8 stream"),
         ("winograd --name w1", "w=64 h=64 c=64 n=128 k=128 filter=3x3 pad=1x1 stride=1x1"),
         ("layerwise --layer linear --channels 9 --outputs 4", "linear 128x9 to 4"),
         (
@@ -101,6 +104,11 @@ def test_flags_give_the_problem(problems, line, description):
         ("gemm --part backward", "no problem is left"),
         ("gemm --output results.txt", ".jsonl"),
         ("rnn --shape 8,2,5,gru,9 --skip-input", "input equal to hidden"),
+        ("gemm --precision float32,int4", "--precision must be one of float32"),
+        ("rnn --stream --shape 8,2,5", "'shape 1' has 5 and 1"),
+        ("rnn --stream --bidirectional", "'steps 1' has 1 and 2"),
+        ("rnn --stream --mode both", "only for --mode inference"),
+        ("allreduce --precision float32,float16", "takes one --precision"),
         ("resnet --depth 19", "18, 34, 50, 101, 152"),
         ("layerwise --layer conv --channels 3", "needs --height"),
         ("layerwise --layer relu --channels 3 --height 4 --size 2", "takes no --size"),
@@ -136,6 +144,24 @@ def test_fused_against_unfused(tmp_path):
     (run,), rows = read(tmp_path / "rnn.tsv")
     assert (run.threads, len(rows)) == (1, 2 * 5)
     assert all(len(row.samples) == 2 and "input and recurrent" in row.flop_rule for row in rows)
+
+
+def test_precisions_side_by_side(tmp_path):
+    flags = ["rnn --shape 8,2,5 --backend native --resume --output", tmp_path / "rnn.csv", *BRIEFLY]
+    assert bench(*flags, "--precision", "float32,int8").exit_code == 0
+    result = bench(*flags, "--precision", "float32,float16,int8")
+    rows = {row.precision: row for row in read(tmp_path / "rnn.csv").rows}
+    assert list(rows) == ["float32", "int8", "float16"]
+    assert rows["float32"].error < rows["float16"].error < rows["int8"].error
+    assert [row.peak_gflops is None for row in rows.values()] == [False, True, False]
+    shown = [line.split()[-1] for line in result.stdout.splitlines() if "over float32" in line]
+    assert shown == [f"{speed_up(rows[name], rows['float32']):.2f}x" for name in ("float16", "int8")]
+    assert result.stdout.count("  error  ") == 3
+
+
+def test_a_later_precision_is_not_put_under_the_first_ones_roof(tmp_path):
+    bench("rnn --shape 8,2,5 --backend native --precision float32,int8 --output", tmp_path / "rnn.csv", *BRIEFLY)
+    assert [each.roof.peak_gflops is None for each in rooflines([read(tmp_path / "rnn.csv")])] == [False, True]
 
 
 def test_a_wrong_result_fails_the_command(tmp_path):

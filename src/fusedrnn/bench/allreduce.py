@@ -7,7 +7,7 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -22,7 +22,7 @@ from fusedrnn.bench.backends.base import Unsupported
 from fusedrnn.bench.backends.torch import Torch, arrays
 from fusedrnn.bench.checking import judge
 from fusedrnn.bench.isolation import spawn
-from fusedrnn.bench.problems.base import FORWARD
+from fusedrnn.bench.problems.base import FORWARD, Problem
 from fusedrnn.bench.problems.collective import AllReduce
 from fusedrnn.bench.results.records import Device, Row
 from fusedrnn.bench.rows import NO_MEMORY, Settings, blank_row
@@ -127,7 +127,10 @@ class Leader:
         for number in range(1, ranks):
             self._held.callback(spawn(self.settings.threads, _follow, entry, self.settings, number, ranks, store).kill)
 
-    def measure(self, problem: Any, wanted: Collection[tuple[str, str]]) -> list[Row]:
+    def measure_together(self, problems: Mapping[Problem, object]) -> list[Row]:
+        return [row for problem in problems for row in self._measure(problem)]
+
+    def _measure(self, problem: Any) -> list[Row]:
         """After an error the ranks are out of step, so every later problem fails too."""
         reason = "the ranks failed on an earlier problem"
         try:

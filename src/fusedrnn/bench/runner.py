@@ -1,19 +1,21 @@
 """Runs problems on several back ends: each is checked, and then those that were right take turns to be timed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from fusedrnn.bench import machine, sensors
 from fusedrnn.bench.backends import Entry
 from fusedrnn.bench.backends.base import Difference
 from fusedrnn.bench.isolation import Isolated, ProcessEndedError, wait_until_quiet
 from fusedrnn.bench.problems.base import Expected, Problem
-from fusedrnn.bench.results.records import Device, Row
+from fusedrnn.bench.results.records import Device, Row, Sensors
 from fusedrnn.bench.rows import NO_MEMORY, Settings, blank_row, derived_row
 from fusedrnn.bench.trial import Fault, Introduction, Trial
 from fusedrnn.runtime import system
+
+Wanted: TypeAlias = Collection[tuple[str, str]]  # a part and a back end's name for each row
 
 
 class Contender:
@@ -46,6 +48,7 @@ class _Entrant:
         self.contender, self.rows = contender, rows
         self.differences: dict[str, Difference] = {}
         self.samples: dict[str, list[float]] = {}  # of the parts that are in the race
+        self.arithmetic = ""  # see `Work`
 
     def update(self, part: str, **fields: Any) -> None:
         self.rows[part] = replace(self.rows[part], **fields)
@@ -81,6 +84,7 @@ class _Entrant:
         if isinstance(checked := self.contender.ask("check", right_answers, accepted), Fault):
             return self.retire(checked)
         for part, fields in checked.items():
+            self.arithmetic = fields.pop("arithmetic", self.arithmetic)
             self.update(part, **fields)
         self.samples = {part: [] for part in checked if self.rows[part].status == "ok"}
         return None
@@ -94,60 +98,85 @@ class _Entrant:
 
 
 class Runner:
-    """`absent` says why a back end cannot run here at all. Such a one gets no rows."""
+    """`absent` says why a back end cannot run here at all. Such a one gets no rows.
 
-    def __init__(self, entries: Sequence[Entry], settings: Settings, precision: str) -> None:
-        self.settings, self.absent = settings, dict[str, Fault]()
+    A back end has a process for each of the precisions. `devices` has the peaks of the first.
+    """
+
+    def __init__(self, entries: Sequence[Entry], settings: Settings, *precisions: str) -> None:
+        self.settings, self.absent, self._first = settings, dict[str, Fault](), precisions[0]
         self.libraries: dict[str, str] = {}
-        self.devices: dict[str, Device] = {}
-        self._contenders = [Contender(entry, settings.threads) for entry in entries]
+        self._devices: dict[tuple[str, str], Device] = {}  # by kind and precision
+        self._contenders = {name: [Contender(entry, settings.threads) for entry in entries] for name in precisions}
         try:
-            for contender in list(self._contenders):
-                self._introduce(contender, precision)
-            self.entries = [contender.entry for contender in self._contenders]
-            if any(entry.device == "cpu" for entry in self.entries):
-                self.devices["cpu"] = machine.measure_cpu(settings.threads, precision)
+            for precision, contenders in self._contenders.items():
+                for contender in contenders:
+                    self._introduce(contender, precision)
+            self.entries = [entry for entry in entries if entry.name not in self.absent]
+            self.devices = {entry.device: self._device(entry.device, self._first) for entry in self.entries}
         except BaseException:
             self.close()  # Python's exit would wait for ever for a stopped process
             raise
 
     def _introduce(self, contender: Contender, precision: str) -> None:
-        found: Introduction | Fault = contender.ask("start", precision, "gpu" not in self.devices)
+        found: Introduction | Fault = contender.ask("start", precision, ("gpu", precision) not in self._devices)
         if isinstance(found, Fault):
             self.absent[contender.entry.name] = found
-            self._contenders.remove(contender)
             contender.close()
         else:
             self.libraries |= found.versions
-            self.devices |= {"gpu": found.gpu} if found.gpu else {}
+            self._devices |= {("gpu", precision): found.gpu} if found.gpu else {}
 
-    def measure(self, problem: Problem, wanted: Collection[tuple[str, str]]) -> list[Row]:
-        """`wanted` has a part and a back end's name for each row."""
-        expected, entrants = cache(problem.expected), []
-        for contender in self._contenders:
-            if parts := [part for part in problem.parts if (part, contender.entry.name) in wanted]:
-                rows = {part: blank_row(self.settings, problem, part, contender.entry) for part in problem.parts}
-                entrants.append(_Entrant(contender, rows))
-                entrants[-1].enter(problem, parts, expected, self.settings.tolerance)
-        expected.cache_clear()
+    def _device(self, kind: str, precision: str) -> Device:
+        if kind == "cpu" and (kind, precision) not in self._devices:
+            self._devices[kind, precision] = machine.measure_cpu(self.settings.threads, precision)
+        return self._devices[kind, precision]
+
+    def measure(self, problem: Problem, wanted: Wanted) -> list[Row]:
+        return self.measure_together({problem: wanted})
+
+    def measure_together(self, problems: Mapping[Problem, Wanted]) -> list[Row]:
+        """One problem in several precisions, whose rows all share their rounds."""
+        entered = {problem: self._enter(problem, wanted) for problem, wanted in problems.items()}
+        everyone = [entrant for entrants in entered.values() for entrant in entrants]
         wait_until_quiet()
 
-        for number in self.settings.rounds(sum(len(entrant.samples) for entrant in entrants)):
-            racing = [entrant for entrant in entrants if entrant.samples]
+        for number in self.settings.rounds(sum(len(entrant.samples) for entrant in everyone)):
+            racing = [entrant for entrant in everyone if entrant.samples]
             for turn in range(len(racing)):
                 racing[(number + turn) % len(racing)].take_turn()
         readings = sensors.read()
 
-        for entrant in entrants:
-            entrant.contender.ask("release")
-            peak = self.devices[entrant.contender.entry.device].peak_gflops
-            for part, samples in entrant.samples.items():
-                entrant.update(part, samples=tuple(samples), sensors=readings, peak_gflops=peak)
-            for part, (whole, less) in entrant.differences.items():
-                entrant.rows[part] = derived_row(entrant.rows[part], entrant.rows[whole], entrant.rows[less])
-        found = (entrant.rows[part] for part in problem.parts for entrant in entrants)
-        return [row for row in found if (row.part, row.backend) in wanted]
+        rows: list[Row] = []
+        for problem, entrants in entered.items():
+            for entrant in entrants:
+                self._finish(entrant, self._precision_for(problem), readings)
+            found = (entrant.rows[part] for part in problem.parts for entrant in entrants)
+            rows += [row for row in found if (row.part, row.backend) in problems[problem]]
+        return rows
+
+    def _precision_for(self, problem: Problem) -> str:
+        return problem.precision if problem.precision in self._contenders else self._first
+
+    def _enter(self, problem: Problem, wanted: Wanted) -> list[_Entrant]:
+        expected, entrants = cache(problem.expected), []
+        for contender in self._contenders[self._precision_for(problem)]:
+            parts = [part for part in problem.parts if (part, contender.entry.name) in wanted]
+            if parts and contender.entry.name not in self.absent:
+                rows = {part: blank_row(self.settings, problem, part, contender.entry) for part in problem.parts}
+                entrants.append(_Entrant(contender, rows))
+                entrants[-1].enter(problem, parts, expected, self.settings.tolerance)
+        return entrants
+
+    def _finish(self, entrant: _Entrant, precision: str, readings: Sensors) -> None:
+        entrant.contender.ask("release")
+        for part, samples in entrant.samples.items():
+            peak = self._device(entrant.contender.entry.device, entrant.arithmetic or precision).peak_gflops
+            entrant.update(part, samples=tuple(samples), sensors=readings, peak_gflops=peak)
+        for part, (whole, less) in entrant.differences.items():
+            entrant.rows[part] = derived_row(entrant.rows[part], entrant.rows[whole], entrant.rows[less])
 
     def close(self) -> None:
-        for contender in self._contenders:
-            contender.close()
+        for contenders in self._contenders.values():
+            for contender in contenders:
+                contender.close()

@@ -24,6 +24,8 @@ class Work(NamedTuple):
     before: Callable[[], object] | None = None  # each call, outside the timing
     algorithm: str = ""
     choices: Callable[[], dict[str, Array]] = dict  # see `Problem.choices`
+    bytes: int = 0  # of its operands and results, if they are not all in the problem's precision
+    arithmetic: str = ""  # the precision of its multiply-adds, and so of its peak, if it is not the problem's
 
 
 class Stopwatch:

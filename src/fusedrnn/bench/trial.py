@@ -68,7 +68,7 @@ class Trial:
             return self._fault(error)
 
     def check(self, expected: Expected, accepted: float) -> dict[str, dict[str, Any]]:
-        """Returns some fields of each part's row. Only a part that was right can be timed."""
+        """Returns some fields of each part's row, and its `arithmetic`. Only a part that was right can be timed."""
         fields = {}
         for part, work in self._prepared.items():
             if isinstance(work, Work):
@@ -81,6 +81,8 @@ class Trial:
                 fields[part] = {
                     "algorithm": work.algorithm,
                     "threads": self._backend.threads_used(),
+                    "arithmetic": work.arithmetic,
+                    **({"bytes": work.bytes} if work.bytes else {}),
                     **verdict._asdict(),
                 }
                 if verdict.right:

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from onnx import helper, numpy_helper
 
 from fusedrnn.bench.backends.base import Backend, Prepared, Unsupported
+from fusedrnn.bench.backends.streaming import streamed, zero
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.problems.base import FORWARD, Problem
 from fusedrnn.bench.problems.conv import Conv
@@ -22,6 +24,11 @@ _MOST_CONSTANT_BYTES = 2**31 - 2**20
 _OPERATORS = {"conv": "Conv", "batchnorm": "BatchNormalization", "maxpool": "MaxPool", "avgpool": "AveragePool"}
 
 
+class Buffers(NamedTuple):
+    inputs: dict[str, Array]
+    outputs: dict[str, Array]
+
+
 class Graph:
     """Its output is the last node's."""
 
@@ -30,6 +37,7 @@ class Graph:
         self.output = np.zeros(output_shape, output_type)
         self.constants: dict[str, Array] = {}
         self.nodes: list[Any] = []
+        self.states: dict[str, Array] = {}  # by output: its value, and that of the input which it becomes
 
     def add(self, operator: str, *operands: str | Array, name: str = "", **attributes: Any) -> str:
         """An array is a constant."""
@@ -41,9 +49,26 @@ class Graph:
         self.nodes.append(helper.make_node(operator, names, [name], **attributes))
         return name
 
+    def carry(self, name: str, shape: Sequence[int]) -> str:
+        """Returns the name of an input, which holds what the output `name` held after the call before."""
+        self.states[name] = np.zeros((2, *shape), np.float32)
+        return f"{name}.old"
+
+    def turns(self) -> list[Buffers]:
+        """One, or with states two that take turns. Then the states are the only outputs."""
+        if not self.states:
+            return [Buffers(self.inputs, {self.output_name: self.output})]
+        return [
+            Buffers(
+                self.inputs | {f"{name}.old": pair[turn] for name, pair in self.states.items()},
+                {name: pair[1 - turn] for name, pair in self.states.items()},
+            )
+            for turn in (0, 1)
+        ]
+
     @property
     def output_name(self) -> str:
-        return str(self.nodes[-1].output[0])
+        return str(next(filter(None, self.nodes[-1].output)))
 
     def serialise(self) -> bytes:
         if sum(array.nbytes for array in self.constants.values()) > _MOST_CONSTANT_BYTES:
@@ -53,11 +78,14 @@ class Graph:
                 helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
                 for n, a in ends.items()
             ]
-            for ends in (self.inputs, {self.output_name: self.output})
+            for ends in self.turns()[0]
         )
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
         graph = helper.make_graph(self.nodes, "problem", inputs, outputs, constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+        versions = {node.domain: 1 for node in self.nodes} | {"": 14}
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid(*v) for v in versions.items()], ir_version=8
+        )
         return bytes(model.SerializeToString())
 
 
@@ -73,7 +101,7 @@ class GraphBackend(Backend, ABC):
             raise Unsupported(f"{self.library} runs only inference")
         if getattr(problem, "channels_last", False):
             raise Unsupported("ONNX's operators take only NCHW")
-        if problem.precision == "int8" and problem.kind not in ("gemm", "conv"):
+        if problem.precision == "int8" and problem.kind not in ("gemm", "conv", "rnn"):
             raise Unsupported(f"the suite has no quantised {problem.kind} for {self.library}")
         return super().prepare(problem)
 
@@ -110,16 +138,46 @@ class GraphBackend(Backend, ABC):
     def rnn(self, problem: Rnn) -> Prepared:
         if problem.skip_input:
             raise Unsupported("ONNX's operators cannot skip the input product")
+        if problem.stream:
+            return self._stream(problem)
         (hidden, batch, steps, _, _, layers, directions), layer = problem.shape, problem.layer("reference")
         graph, y = Graph({"x": problem.x()}, (steps, directions, batch, hidden)), "x"
         for number in range(layers):
             if number:
                 y = graph.add("Transpose", y, perm=[0, 2, 1, 3]) if directions == 2 else y
                 y = graph.add("Reshape", y, np.array([steps, batch, -1]))
-            weights = nodes.weights_of(layer, number).values()
-            y = graph.add(problem.class_name, y, *weights, **nodes.attributes_of(layer._stack))
-        work = self.compile(graph, problem.precision)
+            y = self._add_layer(graph, problem, y, nodes.weights_of(layer, number), nodes.attributes_of(layer._stack))
+        work = self._compile_layers(graph, problem)
         return {FORWARD: work._replace(results=lambda y: [y.swapaxes(1, 2).reshape(steps, batch, -1)])}
+
+    def _stream(self, problem: Rnn) -> Prepared:
+        """A layer's final h is its output too, so no other is asked for."""
+        shape, layer = (1, problem.shape.batch, problem.shape.hidden), problem.layer("reference")
+        graph, y = Graph({"x": problem.x()}, shape), "x"
+        for number in range(problem.shape.layers):
+            new = [f"{state}{number}" for state in ("hc" if problem.class_name == "LSTM" else "h")]
+            old = [graph.carry(name, shape) for name in new]
+            self._add_layer(graph, problem, y, nodes.weights_of(layer, number), nodes.attributes_of(layer._stack), old)
+            graph.nodes[-1].output[:], y = ["", *new], new[0]
+        work = self._compile_layers(graph, problem)
+        work = work._replace(algorithm=f"{work.algorithm or problem.class_name}, on bound buffers")
+        return streamed(problem, work, partial(np.copyto, graph.inputs["x"]), partial(zero, graph.states.values()))
+
+    def _add_layer(
+        self,
+        graph: Graph,
+        problem: Rnn,
+        x: str,
+        weights: Mapping[str, Array],
+        attributes: Mapping[str, Any],
+        states: Sequence[str] = (),
+    ) -> str:
+        if problem.precision == "int8":
+            raise Unsupported(f"the suite has no quantised rnn for {self.library}")
+        return graph.add(problem.class_name, x, *weights.values(), *(["", *states] if states else []), **attributes)
+
+    def _compile_layers(self, graph: Graph, problem: Rnn) -> Work:
+        return self.compile(graph, problem.precision)._replace(bytes=problem.bytes_with({}))
 
     def network(self, problem: Network) -> Prepared:
         graph, parameters = Graph(problem.inputs(), problem.nodes[-1].layer.output), problem.parameters()

@@ -3,26 +3,52 @@
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+
 import fusedrnn
-from fusedrnn.bench.backends.base import Backend, Prepared
+from fusedrnn.bench.backends.base import Backend, Prepared, Unsupported
+from fusedrnn.bench.backends.streaming import streamed
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, WEIGHTS
 from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.timing import Work
+
+_MEANINGS = {
+    "float16": ["float16 weights, and all else in float32"],
+    "int8": ["int8 weights, and inputs rounded to int8 at each product"],
+}
 
 
 class Native(Backend):
     library = "fusedrnn"
     engine: ClassVar[str] = "native"
     algorithm: ClassVar[str] = "fused"
+    precisions: ClassVar[tuple[str, ...]] = ("float32", "float16", "int8")
 
     def rnn(self, problem: Rnn) -> Prepared:
         fusedrnn.set_num_threads(self.threads)
-        layer, x = problem.layer(self.engine), problem.x()
         if not problem.training:
-            return {FORWARD: Work(partial(layer.freeze(), x), _output, algorithm=f"{self.algorithm}, frozen")}
+            return self._inference(problem)
+        if problem.precision != "float32":
+            raise Unsupported(f"fusedrnn has {problem.precision} only for frozen layers, which do not train")
+        layer, x = problem.layer(self.engine), problem.x()
         forward = Work(partial(layer.forward, x), _output, algorithm=f"{self.algorithm}, with a tape")
         return {FORWARD: forward, **self._backward(layer, x, problem.dy())}
+
+    def _inference(self, problem: Rnn) -> Prepared:
+        frozen, x = problem.layer(self.engine).freeze(problem.precision), problem.x()
+        wider = [f"{name} kept in {kept}" for name, kept in frozen.precisions.items() if kept != problem.precision]
+        path = f"{self.algorithm}, {'Stream.step' if problem.stream else 'frozen'}"
+        work = partial(
+            Work,
+            algorithm="; ".join([path, *_MEANINGS.get(problem.precision, ()), *wider]),
+            bytes=problem.bytes_with(frozen.precisions),
+            arithmetic="int8" if "int8" in frozen.precisions.values() else "float32",
+        )
+        if not problem.stream:
+            return {FORWARD: work(partial(frozen, x), _output)}
+        stream, frame = frozen.stream(problem.shape.batch), x[0]
+        return streamed(problem, work(partial(stream.step, frame)), partial(np.copyto, frame), stream.reset)
 
     def _backward(self, layer: Any, x: Array, dy: Array) -> Prepared:
         tape = layer.forward(x)[2]
@@ -33,13 +59,10 @@ class Native(Backend):
             WEIGHTS: work(partial(layer.backward_weights, deltas), lambda found: list(found.params.values())),
         }
 
-    def node(self, problem: Any) -> Prepared:
-        fusedrnn.set_num_threads(self.threads)
-        return {FORWARD: Work(partial(problem.layer(self.engine).freeze(), problem.x()), problem.like_onnx)}
-
 
 class Reference(Native):
     library, engine, algorithm = "the reference", "reference", "a NumPy loop"
+    precisions = ("float32",)
 
 
 def _output(results: tuple[Any, ...]) -> list[Array]:

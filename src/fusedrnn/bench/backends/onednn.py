@@ -12,6 +12,7 @@ from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive, any
 from fusedrnn.backends.onednn.recurrent import DIFF
 from fusedrnn.bench.backends.base import ONE_BACKWARD_PASS, Prepared, Unsupported
 from fusedrnn.bench.backends.native import Native, gradients
+from fusedrnn.bench.backends.streaming import in_turn, streamed, zero
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, WEIGHTS, Problem
 from fusedrnn.bench.problems.conv import Conv
@@ -22,6 +23,7 @@ from fusedrnn.runtime.memory import allocate
 
 # From dnnl_types.h
 _WEIGHTS, _DIRECT, _TRAINING, _INFERENCE = 33, 1, 64, 96
+_OTHER_STATE = {one + index: other + index for one, other in [(SRC, DST), (DST, SRC)] for index in (1, 2)}
 
 
 class _Operand(NamedTuple):
@@ -71,8 +73,13 @@ class OneDnn(Native):
         engine = problem.layer(self.engine).freeze()._engine
         layers = list(engine.inference_steps(problem.x(), self.threads))
         self._held.callback(lambda kept: None, engine)  # its weights
-        call = partial(_run, [self._bind(*layer) for layer in layers], layers[-1][1][DST])
-        return {FORWARD: Work(call, algorithm=layers[0][0].implementation)}
+        ways = [layers, [(primitive, _swapped(arrays)) for primitive, arrays in layers]][: 1 + problem.stream]
+        calls = [partial(_run, [self._bind(*layer) for layer in way], layers[-1][1][DST]) for way in ways]
+        work = Work(in_turn(calls), algorithm=layers[0][0].implementation + ", on bound buffers" * problem.stream)
+        if not problem.stream:
+            return {FORWARD: work}
+        states = [arrays[number] for _, arrays in layers for number in _OTHER_STATE if number in arrays]
+        return streamed(problem, work, partial(np.copyto, layers[0][1][SRC]), partial(zero, states))
 
     def _backward(self, layer: Any, x: Array, dy: Array) -> Prepared:
         """A backward pass spoils its tape."""
@@ -133,6 +140,10 @@ def _run(steps: Sequence[Callable[[], None]], output: Array) -> Array:
     for step in steps:
         step()
     return output
+
+
+def _swapped(arrays: dict[int, Array]) -> dict[int, Array]:
+    return {_OTHER_STATE.get(number, number): array for number, array in arrays.items()}
 
 
 def _types(problem: Problem) -> tuple[str, ...]:

@@ -1,9 +1,12 @@
 """OpenVINO's CPU plug-in, on shared memory. In a half type, the input and output are still float32."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 from fusedrnn.bench.backends.base import Unsupported
-from fusedrnn.bench.backends.graphs import Graph, GraphBackend
+from fusedrnn.bench.backends.graphs import Buffers, Graph, GraphBackend
+from fusedrnn.bench.backends.streaming import in_turn
 from fusedrnn.bench.timing import Work
 
 os.environ["CI"] = "true"  # which turns its telemetry off
@@ -33,16 +36,22 @@ class OpenVino(GraphBackend):
         if not (used <= set(_TYPES[precision]) if used else precision == "float32" or hint in _types_in(facts)):
             raise Unsupported(f"OpenVINO would not compute this in {precision} on this CPU")
 
-        request = model.create_infer_request()
-        for name, array in graph.inputs.items():
-            request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
-        request.set_output_tensor(openvino.Tensor(y := graph.output, shared_memory=True))
-
-        def call(_kept_alive: object = graph.inputs) -> object:
-            request.infer(share_outputs=True)
-            return y
-
+        call = in_turn([_bound(model, buffers, graph.output_name) for buffers in graph.turns()])
         return Work(call, algorithm=", ".join(sorted({fact["primitiveType"].astype(str) for fact in products})))
+
+
+def _bound(model: Any, buffers: Buffers, output: str) -> Callable[[], object]:
+    request, y = model.create_infer_request(), buffers.outputs[output]
+    for name, array in buffers.inputs.items():
+        request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
+    for index, array in enumerate(buffers.outputs.values()):
+        request.set_output_tensor(index, openvino.Tensor(array, shared_memory=True))
+
+    def call(_kept_alive: object = buffers) -> object:
+        request.infer(share_outputs=True)
+        return y
+
+    return call
 
 
 def _types_in(facts: list[openvino.RTMap]) -> set[str]:

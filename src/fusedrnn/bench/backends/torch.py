@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fusedrnn.bench.backends.base import ONE_BACKWARD_PASS, Backend, Difference, Prepared, Unsupported
-from fusedrnn.bench.backends.torch_models import CellLoop, FlatNetwork
+from fusedrnn.bench.backends.streaming import streamed
+from fusedrnn.bench.backends.torch_models import CellLoop, CellStream, FlatNetwork
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, WEIGHTS, Problem
 from fusedrnn.bench.problems.conv import Conv
@@ -106,6 +107,11 @@ class Torch(Backend):
             raise Unsupported("PyTorch cannot skip the input product")
         module = self._rnn_module(problem)
         x = self.tensor(problem.x(), problem.precision.replace("int8", "float32"))
+        if problem.stream:
+            stream, frame, cell = CellStream(module.cells), x[0], type(module.cells[0])
+            path = cell.__name__ + ", dynamic quantisation" * (problem.precision == "int8")
+            step = Work(partial(stream.step, frame), arrays, algorithm=path)
+            return streamed(problem, step, lambda values: frame.copy_(torch.from_numpy(values)), stream.reset)
         algorithm = "a loop of cells" if self.variant == "unfused" else self._rnn_algorithm(module, x)
         forward = Work(lambda: module(x)[0], arrays, algorithm=algorithm)
         if not problem.training:
@@ -134,7 +140,7 @@ class Torch(Backend):
         name, arguments = problem.class_name, problem.arguments()
         module = (
             CellLoop(partial(self._module, f"{name}Cell"), **arguments)
-            if self.variant == "unfused"
+            if self.variant == "unfused" or problem.stream
             else self._module(name, **arguments)
         )
         for parameter, array in zip(module.parameters(), problem.parameters().values(), strict=True):
@@ -142,7 +148,7 @@ class Torch(Backend):
         module.train(problem.training)
         if problem.precision != "int8":
             return module.to(self.device, getattr(torch, problem.precision))
-        if self.device != "cpu" or name == "RNN" or self.variant == "unfused":
+        if self.device != "cpu" or (not problem.stream and (name == "RNN" or self.variant == "unfused")):
             raise Unsupported("PyTorch quantises only whole GRU and LSTM layers, on the CPU")
         return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module), dtype=torch.qint8)[0]
 

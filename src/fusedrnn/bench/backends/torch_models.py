@@ -1,6 +1,6 @@
 """The suite's networks, and an unfused recurrent stack, in PyTorch's operators."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -89,6 +89,23 @@ class CellLoop(torch.nn.Module):
             if self._directions == 2:
                 x = torch.cat([x, torch.stack(_scan(self.cells[first + 1], steps[::-1])[::-1])], 2)
         return x, None
+
+
+class CellStream:
+    """Single steps through the cells of a one-directional `CellLoop`."""
+
+    def __init__(self, cells: Iterable[torch.nn.Module]) -> None:
+        self._cells = list(enumerate(cells))
+        self.reset()
+
+    def reset(self) -> None:
+        self._states: list[Any] = [None] * len(self._cells)
+
+    def step(self, x: Tensor) -> Tensor:
+        for layer, cell in self._cells:
+            state = self._states[layer] = cell(x, self._states[layer])
+            x = state[0] if type(state) is tuple else state
+        return x
 
 
 def _scan(cell: torch.nn.Module, steps: Sequence[Tensor]) -> list[Tensor]:

@@ -1,17 +1,29 @@
 """A stack of recurrent layers with biases, from a zero state. GRUs reset after the product, as cuDNN's do."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import fusedrnn
 from fusedrnn.bench.checking import Array, Probe, pick, places, probe_of, tolerance
-from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, FULLY_CHECKED_FLOP, PARTS, WEIGHTS, Expected, Problem
+from fusedrnn.bench.problems.base import (
+    BACKWARD,
+    DATA,
+    ELEMENT_BYTES,
+    FORWARD,
+    FULLY_CHECKED_FLOP,
+    PARTS,
+    WEIGHTS,
+    Expected,
+    Problem,
+)
 from fusedrnn.bench.shapes.kinds import RnnShape
 
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
-_SAMPLED_ROWS = 4
+_SAMPLED_ROWS, _CHECKED_STEPS = 4, 8
 _ROUNDINGS = 8  # in a step of one layer; with these weights, those of earlier steps fade
 _QUANTISED_TOLERANCE = 0.05  # each back end rounds weights and activations to int8 in its own way
 
@@ -21,6 +33,7 @@ class Rnn(Problem):
     kind, training_parts = "rnn", PARTS
     shape: RnnShape
     skip_input: bool = False  # the first layer adds x to each gate as it is
+    stream: bool = False  # a call is one step, from the state that the last one left
 
     @property
     def width(self) -> int:
@@ -36,11 +49,11 @@ class Rnn(Problem):
         s = self.shape
         text = f"{s.cell} T={s.timesteps} N={s.batch} I={self.width} H={s.hidden}"
         text += f" L={s.layers} D={s.directions}" * (s.layers * s.directions > 1)
-        return text + " skip-input" * self.skip_input
+        return text + " skip-input" * self.skip_input + " stream" * self.stream
 
     @property
     def _matrices(self) -> int:
-        return sum(shape[0] * shape[1] for shape in self._parameter_shapes().values() if len(shape) == 2)
+        return sum(math.prod(shape) for shape in self._parameter_shapes().values() if len(shape) == 2)
 
     @property
     def forward_flop(self) -> int:
@@ -51,6 +64,15 @@ class Rnn(Problem):
         s = self.shape
         return self._matrices + s.timesteps * s.batch * (self.width + s.directions * s.hidden)
 
+    def bytes_with(self, precisions: Mapping[str, str]) -> int:
+        """Where the input and output are float32, and the matrices in the problem's precision or in these, by name."""
+        sizes = {name: math.prod(shape) for name, shape in self._parameter_shapes().items() if len(shape) == 2}
+        weights = sum(size * ELEMENT_BYTES[precisions.get(name, self.precision)] for name, size in sizes.items())
+        return weights + (self.elements - self._matrices) * ELEMENT_BYTES["float32"]
+
+    def bytes(self, part: str) -> int:
+        return self.bytes_with({}) if self.precision == "int8" else super().bytes(part)
+
     @property
     def memory(self) -> int:
         s = self.shape
@@ -60,6 +82,7 @@ class Rnn(Problem):
     def details(self) -> dict[str, Any]:
         products = "the input and recurrent products" + ", less the first input product" * self.skip_input
         shape = self.shape._asdict() | {"input": self.width, "skip_input": int(self.skip_input)}
+        shape |= {"stream": 1} if self.stream else {}
         return {"shape": shape, "flop_rule": f"2 for each multiply-add of {products}; backward has twice as many"}
 
     def arguments(self) -> dict[str, Any]:
@@ -81,12 +104,16 @@ class Rnn(Problem):
         return found
 
     def parameters(self) -> dict[str, Array]:
-        """With PyTorch's names, order and range."""
-        bound = self.shape.hidden**-0.5
-        return {name: self.uniform(name, shape, -bound, bound) for name, shape in self._parameter_shapes().items()}
+        """With PyTorch's names, order and range. In inference a back end rounds them, and that is part of its error."""
+        bound, source = self.shape.hidden**-0.5, self if self.training else replace(self, precision="float32")
+        return {name: source.uniform(name, shape, -bound, bound) for name, shape in self._parameter_shapes().items()}
 
     def x(self) -> Array:
         return self.uniform("x", (self.shape.timesteps, self.shape.batch, self.width))
+
+    def frames(self) -> Array:
+        """What a stream is checked on."""
+        return self.uniform("x", (_CHECKED_STEPS, self.shape.batch, self.width))
 
     def dy(self) -> Array:
         s = self.shape
@@ -107,8 +134,8 @@ class Rnn(Problem):
         allowed = tolerance(self.precision, terms, _ROUNDINGS * s.layers) or _QUANTISED_TOLERANCE
         if not self.training:
             index = (None, places(s.batch, _SAMPLED_ROWS) if self.forward_flop > FULLY_CHECKED_FLOP else None)
-            y = layer(pick(self.x(), index))[0]
-            return {FORWARD: [Probe((s.timesteps, s.batch, y.shape[2]), index, y, allowed)]}
+            y = layer(pick(self.frames() if self.stream else self.x(), index))[0]
+            return {FORWARD: [Probe((len(y), s.batch, y.shape[2]), index, y, allowed)]}
         y, _, tape = layer.forward(self.x().astype(np.float64))
         found = layer.backward(tape, self.dy().astype(np.float64))
         dx, *weights = (probe_of(array, allowed, s.cell == "rnn_relu") for array in (found.x, *found.params.values()))

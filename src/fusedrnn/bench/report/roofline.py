@@ -16,7 +16,7 @@ class Roofline(NamedTuple):
 def rooflines(files: Iterable[Results]) -> list[Roofline]:
     """One for each device, precision and number of threads. Where runs measured different roofs, the highest counts."""
     placed = [
-        (row, _device(row, runs), runs[-1].threads if runs else row.threads)
+        (row, _device(row, runs, rows[0].precision), runs[-1].threads if runs else row.threads)
         for runs, rows in files
         for row in rows
         if row.samples and row.flop and row.bytes
@@ -30,10 +30,10 @@ def rooflines(files: Iterable[Results]) -> list[Roofline]:
     return found
 
 
-def _device(row: Row, runs: list[Run]) -> Device:
-    """A resumed file's runs may be in different precisions. A row's own peak tells which of them it belongs to."""
+def _device(row: Row, runs: list[Run], first_precision: str) -> Device:
+    """A run has the peaks of its first precision, and a file may have several runs. A row's own peak tells its roof."""
     devices = [run.devices[row.device] for run in reversed(runs) if row.device in run.devices] or [Device(row.device)]
-    if len(runs) == 1 and row.peak_gflops is None:
+    if len(runs) == 1 and row.peak_gflops is None and row.precision == first_precision:
         return devices[0]
     other = Device(devices[0].name, row.peak_gflops, "", devices[0].gigabytes_per_second)
     return next((device for device in devices if device.peak_gflops == row.peak_gflops), other)

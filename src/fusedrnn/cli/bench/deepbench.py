@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -46,10 +48,11 @@ class _Chosen:
         self.sets = {name: [(f"{name} {n}", shape) for n, shape in enumerate(known[name], 1)] for name in names}
 
     def problems(self, make: Callable[..., Problem], own_modes: Sequence[bool] = (False, True)) -> list[Problem]:
-        options, found = self._options, list[Problem]()
+        """In the first precision."""
+        options, found, precision = self._options, list[Problem](), self._options.precisions[0]
         for name, shapes in [("", self.own), *self.sets.items()]:
             for training in options.modes(selection.own_modes(name) if name else own_modes):
-                group = [make(s, label=label, training=training, precision=options.precision) for label, s in shapes]
+                group = [make(s, label=label, training=training, precision=precision) for label, s in shapes]
                 found += selection.spread(group) if options.quick and name else group
         return found
 
@@ -97,9 +100,16 @@ def rnn(
     bidirectional: Annotated[bool, typer.Option("--bidirectional", help="For shapes that do not say.")] = False,
     skip_input: Annotated[bool, typer.Option("--skip-input", help="No input product, as in DeepBench.")] = False,
     unfused: Annotated[bool, typer.Option("--unfused", help="Add a loop of cells on each device.")] = False,
+    stream: Annotated[
+        bool, typer.Option("--stream", help="Time single steps with the state carried. By default, the set steps.")
+    ] = False,
 ) -> None:
     """Recurrent layers: forward, backward, and its two parts."""
     stack = {"layers": layers, "directions": 1 + bidirectional}
+    if stream:
+        if unfused or options.mode in ("training", "both"):
+            raise ValueError("--stream is only for --mode inference, without --unfused")
+        options, sets = replace(options, mode="inference"), sets or (None if shape or file else ["steps"])
     chosen = _Chosen(options, RnnShape, sets, shape, file, cell=cell, **stack)
     for name, shapes in chosen.sets.items():
         chosen.sets[name] = [
@@ -110,7 +120,12 @@ def rnn(
             raise ValueError(
                 f"--skip-input needs input equal to hidden, but {label!r} has {own.input} and {own.hidden}"
             )
-    run("rnn", chosen.problems(partial(Rnn, skip_input=skip_input)), options, "unfused" * unfused)
+    for label, each in chain(chosen.own, *chosen.sets.values()) if stream else ():
+        if (each.timesteps, each.directions) != (1, 1):
+            found = f"{each.timesteps} and {each.directions}"
+            raise ValueError(f"--stream needs timesteps and directions of 1, but {label!r} has {found}")
+    problems = chosen.problems(partial(Rnn, skip_input=skip_input, stream=stream))
+    run("rnn", problems, options, "unfused" * unfused, explain=stream or options.precisions != ["float32"])
 
 
 @benchmark
@@ -139,6 +154,8 @@ def allreduce(
     entry, *others = options.entries or [ENTRIES["torch"]]
     if others or entry.name not in ("torch", "cuda", "rocm") or False in options.modes([True]):
         raise ValueError("allreduce takes one --backend of torch, cuda or rocm, in a float type, for training")
+    if options.precisions[1:]:
+        raise ValueError("allreduce takes one --precision")
     launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     size = int(os.environ["WORLD_SIZE"]) if launched else ranks or 2
     if size < 2:

@@ -29,7 +29,7 @@ def _batch(options: Options, given: int | None, usual: int) -> int:
 
 def _variants(options: Options, layout: str, training: bool = True) -> Iterator[dict[str, Any]]:
     for mode in options.modes([training]):
-        yield {"training": mode, "precision": options.precision, "channels_last": layout == "nhwc"}
+        yield {"training": mode, "precision": options.precisions[0], "channels_last": layout == "nhwc"}
 
 
 def _network(name: str, nodes: tuple[Node, ...], options: Options, layout: str, scope: str) -> list[Problem]:

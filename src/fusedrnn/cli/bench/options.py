@@ -13,7 +13,7 @@ import typer
 import fusedrnn
 from fusedrnn.bench.backends import ENTRIES, Entry
 from fusedrnn.bench.checking import LOOSEST
-from fusedrnn.bench.problems.base import PARTS
+from fusedrnn.bench.problems.base import ELEMENT_BYTES, PARTS
 from fusedrnn.bench.rows import LEAST_ROUNDS, MOST_ROUNDS, Settings
 from fusedrnn.cli.errors import plain_errors
 
@@ -34,8 +34,11 @@ class Options:
         _method(help="Inference is forward only, on constant weights. By default, what the problems were made for."),
     ] = None
     precision: Annotated[
-        Literal["float32", "float16", "bfloat16", "int8"], _method(help="float32 is never TF32. int8 is for inference.")
-    ] = "float32"
+        list[str] | None,
+        _method(
+            help="float32 (the default; never TF32), float16, bfloat16, or int8 for inference. Several take turns."
+        ),
+    ] = None
     part: Annotated[list[str] | None, _method(help=f"Time only these, from {', '.join(PARTS)}.")] = None
     threads: Annotated[int | None, _method(min=1, max=_MOST_THREADS, help="The most that any back end uses.")] = None
     repeats: Annotated[int | None, _method(min=1, max=MOST_ROUNDS, help="Samples in each row.")] = None
@@ -59,12 +62,16 @@ class Options:
             raise ValueError("give --repeats or --seconds, not both")
         if (self.resume or self.overwrite) and not self.output:
             raise ValueError(f"--{'resume' if self.resume else 'overwrite'} needs --output")
-        if self.precision == "int8" and self.mode in ("training", "both"):
+        if "int8" in self.precisions and self.mode in ("training", "both"):
             raise ValueError("int8 is only for --mode inference")
 
     @property
     def entries(self) -> list[Entry]:
         return [ENTRIES[name] for name in listed("--backend", self.backend, ENTRIES)]
+
+    @property
+    def precisions(self) -> list[str]:
+        return listed("--precision", self.precision, ELEMENT_BYTES) or ["float32"]
 
     @property
     def parts(self) -> Sequence[str]:
@@ -73,7 +80,7 @@ class Options:
     def modes(self, own: Sequence[bool]) -> Sequence[bool]:
         """Whether to train, for each run of a problem that was made for `own`."""
         chosen = {"inference": [False], "training": [True], "both": [False, True]}
-        return [False] if self.precision == "int8" else chosen.get(self.mode or "", own)
+        return [False] if "int8" in self.precisions else chosen.get(self.mode or "", own)
 
     def settings(self, benchmark: str) -> Settings:
         settings = Settings(

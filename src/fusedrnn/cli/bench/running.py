@@ -2,8 +2,9 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Protocol
 
 import typer
@@ -16,7 +17,7 @@ from fusedrnn.bench.problems.base import Problem
 from fusedrnn.bench.results.files import Writer
 from fusedrnn.bench.results.records import Device, Row, Run
 from fusedrnn.bench.rows import Settings, blank_row, is_final
-from fusedrnn.bench.runner import Runner
+from fusedrnn.bench.runner import Runner, Wanted
 from fusedrnn.bench.trial import Fault
 from fusedrnn.cli.bench.options import Options
 from fusedrnn.cli.bench.table import Table
@@ -30,7 +31,7 @@ class Measurer(Protocol):
     libraries: dict[str, str]
     devices: dict[str, Device]
 
-    def measure(self, problem: Problem, wanted: Collection[tuple[str, str]]) -> list[Row]: ...
+    def measure_together(self, problems: Mapping[Problem, Wanted]) -> list[Row]: ...
 
     def close(self) -> None: ...
 
@@ -47,8 +48,12 @@ def run(
     options: Options,
     twins: str = "",
     start: Callable[[Settings], Measurer] | None = None,
+    explain: bool = False,
 ) -> None:
-    """`twins` is the variant that joins each back end that has it. Exits with 1 if a result was wrong or failed."""
+    """Runs each problem in each of the precisions. Exits with 1 if a result was wrong or failed.
+
+    `twins` is the variant that joins each back end that has it. `explain` also prints errors and algorithms.
+    """
     settings, (console, messages) = options.settings(benchmark), consoles()
     problems = [p for p in problems if options.max_gflop is None or p.forward_flop <= options.max_gflop * 1e9]
     if not (problems := [problem for problem in problems if set(problem.parts) & set(options.parts)]):
@@ -57,7 +62,7 @@ def run(
     entries = options.entries or usual({problem.kind for problem in problems})
     entries = list({e.name: e for entry in entries for e in (entry, *entry.twins(twins))}.values())
 
-    with closing(start(settings) if start else Runner(entries, settings, options.precision)) as measurer:
+    with closing(start(settings) if start else Runner(entries, settings, *options.precisions)) as measurer:
         for name, (_, reason) in measurer.absent.items():
             if options.entries or not measurer.entries:
                 raise ValueError(f"{name} cannot run: {reason}")
@@ -68,26 +73,33 @@ def run(
         if writer:
             _check_same_machine(writer.earlier.runs, description)
             writer.start(description)
-        table = Table(console, description, [entry.name for entry in measurer.entries])
+        names = [entry.name for entry in measurer.entries]
+        table = Table(console, description, names, explain or bool(options.precisions[1:]))
 
         def blanks(problem: Problem) -> list[Row]:
             parts = [part for part in problem.parts if part in options.parts]
             return [blank_row(settings, problem, part, entry) for part in parts for entry in measurer.entries]
 
-        lacking = {p: [(b.part, b.backend) for b in blanks(p) if (b.case, b.backend) not in earlier] for p in problems}
+        def lacks(problem: Problem) -> Wanted:
+            return [
+                (blank.part, blank.backend) for blank in blanks(problem) if (blank.case, blank.backend) not in earlier
+            ]
+
+        forms = {problem: [replace(problem, precision=name) for name in options.precisions] for problem in problems}
+        lacking = {p: {form: wanted for form in forms[p] if (wanted := lacks(form))} for p in problems}
         try:
             with _progress(messages) as progress:
                 task = progress.add_task("", total=sum(_cost(problem) for problem in problems if lacking[problem]))
                 for number, problem in enumerate(problems, 1):
                     if lacking[problem]:
                         progress.update(task, description=f"{number}/{len(problems)}", refresh=True)
-                        rows = measurer.measure(problem, lacking[problem])
+                        rows = measurer.measure_together(lacking[problem])
                         if writer:
                             writer.add(rows)
                         earlier |= {(row.case, row.backend): row for row in rows}
                         progress.advance(task, _cost(problem))
                     progress.stop()  # the table may go to the same terminal
-                    table.add([earlier[blank.case, blank.backend] for blank in blanks(problem)])
+                    table.add([earlier[b.case, b.backend] for form in forms[problem] for b in blanks(form)])
                     progress.start()
         except KeyboardInterrupt:
             table.finish()

@@ -1,26 +1,24 @@
 """The table that a benchmark prints, one problem at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import rich.table
 from rich.console import Console
 
-from fusedrnn.bench.results.ratios import by_case
+from fusedrnn.bench.results.ratios import by_case, speed_up
 from fusedrnn.bench.results.records import Row, Run
 from fusedrnn.bench.results.summary import FASTEST_PEER, Gain, gains
+from fusedrnn.bench.results.words import grouped
+from fusedrnn.bench.results.words import printable as printable
 
 _PART_WIDTH, _LEAST_WIDTH = 18, 9
 
 
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
 class Table:
-    def __init__(self, console: Console, run: Run, backends: Sequence[str]) -> None:
+    def __init__(self, console: Console, run: Run, backends: Sequence[str], explain: bool = False) -> None:
         self.rows: list[Row] = []
-        self._console, self._notes = console, dict[str, int]()
-        self._widths = {name: max(len(name) + 1, _LEAST_WIDTH) for name in backends}
+        self._console, self._notes, self._explain = console, dict[str, int](), explain
+        self._widths = {name: max(len(name) + 1, _LEAST_WIDTH + 2 * explain) for name in backends}
         for kind, device in run.devices.items():
             peak = f", peak {device.peak_gflops:,.0f} GFLOP/s" if device.peak_gflops else ""
             self._print(f"{device.name}{f', threads: {run.threads}' * (kind == 'cpu')}{peak}")
@@ -28,23 +26,41 @@ class Table:
         self._print("".join([" " * _PART_WIDTH, *(f"{n:>{w}}" for n, w in self._widths.items()), "  fastest"]), "bold")
 
     def add(self, rows: Sequence[Row]) -> None:
-        """Those of one problem."""
-        first = rows[0]
+        """Those of one problem. Each later precision is set against the first."""
+        first, cases = rows[0], by_case(rows)
         times = f", {first.count} times" if first.count > 1 else ""
-        self._print(f"{printable(first.label)}: {first.problem}, {first.mode}, {first.precision}{times}")
-        for case, rivals in by_case(rows).items():
-            cells = "".join(f"{self._cell(rivals[name]):>{width}}" for name, width in self._widths.items())
-            self._print(f"  {case.part:{_PART_WIDTH - 2}}{cells}  {_best_rate(list(rivals.values()))}".rstrip())
+        for precision, own in grouped(cases, lambda case: case.precision).items():
+            self._print(f"{printable(first.label)}: {first.problem}, {first.mode}, {precision}{times}")
+            for case in own:
+                rivals, bases = cases[case], cases[case._replace(precision=first.precision)]
+                self._line(case.part, map(self._cell, rivals.values()), _best_rate(list(rivals.values())))
+                if precision != first.precision:
+                    self._line(f"  over {first.precision}", map(_ratio, rivals.values(), bases.values()))
+                if self._explain:
+                    self._line("  error", map(self._error, rivals.values()))
         self.rows += rows
 
     def finish(self) -> None:
-        if found := gains(self.rows):
-            self._print("\nSpeed-ups, as geometric means", "bold")
-            self._console.print(_speed_ups(found))
+        by_precision = grouped(self.rows, lambda row: row.precision)
+        for precision, rows in by_precision.items():
+            if found := gains(rows):
+                self._print(f"\nSpeed-ups{f' in {precision}' * (len(by_precision) > 1)}, as geometric means", "bold")
+                self._console.print(_speed_ups(found))
         if self._notes:
             self._print("")
         for text, number in self._notes.items():
             self._print(f"[{number}] {printable(text)}")
+
+    def _line(self, title: str, cells: Iterable[str], ending: str = "") -> None:
+        columns = "".join(f"{cell:>{width}}" for cell, width in zip(cells, self._widths.values(), strict=True))
+        self._print(f"  {title:{_PART_WIDTH - 2}}{columns}  {ending}".rstrip())
+
+    def _error(self, row: Row) -> str:
+        if row.error is None:
+            return ""
+        return f"{row.error:.1e}".replace("e-0", "e-") + (
+            self._note(f"{row.backend}: {row.algorithm}") if row.algorithm else ""
+        )
 
     def _cell(self, row: Row) -> str:
         if row.median is None:
@@ -58,6 +74,10 @@ class Table:
 
     def _print(self, text: str, style: str | None = None) -> None:
         self._console.print(text, style=style, soft_wrap=True)
+
+
+def _ratio(row: Row, base: Row) -> str:
+    return f"{speed_up(row, base):.2f}x" if row.samples and base.samples else ""
 
 
 def _speed_ups(found: Sequence[Gain]) -> rich.table.Table:
