@@ -13,8 +13,8 @@ from fusedrnn.cells.variants import Variant, cell_for
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels.backward_pass import BackwardCall, BackwardPass, Part
 from fusedrnn.kernels.checksum import Checksum
+from fusedrnn.kernels.express import Express
 from fusedrnn.kernels.forward_pass import ForwardCall, forward_job
-from fusedrnn.kernels.guard import guard_for
 from fusedrnn.kernels.job import Job
 from fusedrnn.kernels.layout import Form, Layout, Training
 from fusedrnn.kernels.network import Network
@@ -113,10 +113,11 @@ class NativeEngine:
     def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
         job = self._step(self._frozen, StepCall(len(x), x.strides, y.strides), Machine(threads, system.l2_bytes()))
         ways = [
-            job.bound(self._snapshot, backwards, *after, *before, *self._frozen_vectors)
+            (self._snapshot, backwards, *after, *before, *self._frozen_vectors)
             for backwards, before, after in [(_FORWARDS, old, new), (_BACKWARDS, new, old)]
         ]
-        return Stepper(guard_for(x, y), ways)
+        express = Express(job, threads, x, y, ways)
+        return Stepper(express.run, express.refuses)
 
     def forward(
         self,

@@ -1,7 +1,6 @@
 """What a layer asks of a back end. Arguments are checked before they get here."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -128,10 +127,14 @@ class Context(NamedTuple):
 
 
 class Stepper(NamedTuple):
-    """Single steps, for one caller at a time. Each function takes an x and a y, of shape (N, width)."""
+    """Single steps, for one caller at a time. Way 0 goes from the old states to the new, and way 1 back."""
 
-    fits: Callable[[object, object], bool]  # if so, they need no check, and are laid out as the ways expect
-    ways: Sequence[Callable[[Array, Array], None]]  # from the old states to the new, and back
+    run: Callable[[int, Array, Array], None]  # the way, x and y
+    # For each way: given any x and y, it either takes the step or returns something true. `run` may replace them.
+    refuses: Sequence[Callable[[Any, Any], object]]
+
+
+ALWAYS_REFUSING: Sequence[Callable[[Any, Any], object]] = (lambda x, y: True,) * 2
 
 
 class Engine(Protocol):
@@ -198,10 +201,11 @@ class Backend(Protocol):
 def steps_by_inference(engine: Engine, threads: int, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
     """For an engine that has nothing quicker."""
 
-    def step(before: Sequence[Array], after: Sequence[Array], x: Array, y: Array) -> None:
+    def run(way: int, x: Array, y: Array) -> None:
+        before, after = (new, old) if way else (old, new)
         engine.infer(Context((), threads), x[None], before, None, y[None], after, False)
 
-    return Stepper(lambda x, y: False, [partial(step, old, new), partial(step, new, old)])
+    return Stepper(run, ALWAYS_REFUSING)
 
 
 def full_copies(stack: Stack, frozen: Sequence[Stored], backend: str) -> list[Array]:

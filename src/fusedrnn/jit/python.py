@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from fusedrnn.jit.builder import Code, Signature
-from fusedrnn.jit.values import PTR, Value
+from fusedrnn.jit.values import INT, PTR, Value
 
 # What it was bound to, and the tuple of its arguments. It returns a new reference.
 BUILTIN = Signature("builtin", (PTR, PTR), PTR)
 
 # From CPython's stable ABI
 ADD_REFERENCE = Signature("Py_IncRef", (PTR,))
+THIS_THREAD = Signature("PyThread_get_thread_ident", (), INT)
 IMPORTS = [Signature("PyEval_SaveThread", (), PTR), Signature("PyEval_RestoreThread", (PTR,)), ADD_REFERENCE]
 _METH_VARARGS = 1
 

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +11,13 @@ from numpy.typing import NDArray
 from fusedrnn.jit.records import Address, Words
 from fusedrnn.kernels import scheduler
 from fusedrnn.kernels.race import Race
-from fusedrnn.kernels.team import TEAM_SLOT, launcher, no_helpers, team_for
-from fusedrnn.runtime.memory import ALIGNMENT, Arena, allocate, return_scratch, take_scratch
+from fusedrnn.kernels.team import TEAM_SLOT, Team, launcher, no_helpers, team_for
+from fusedrnn.runtime.memory import ALIGNMENT, Arena, return_scratch, take_scratch
 
 SCRATCH_SLOT = TEAM_SLOT + 1
 FIRST_SLOT = SCRATCH_SLOT + 1  # of the arrays given to `Job.run`
 
 LEG_CYCLES = 4e8  # about 0.2 s
-_MOST_OWN_SCRATCH = 16 << 10
 _DOUBTFUL_CYCLES = 30_000  # if each thread has less to do between meetings, the helpers have to prove their worth
 
 
@@ -50,7 +48,14 @@ class _Piece(NamedTuple):
 
 
 class Job:
-    def __init__(self, waves: Sequence[Sequence[Chain]], threads: int, scratch: Scratch, workspace_bytes: int = 0):
+    def __init__(
+        self,
+        waves: Sequence[Sequence[Chain]],
+        threads: int,
+        scratch: Scratch,
+        workspace_bytes: int = 0,
+        doubtful_cycles: float = _DOUBTFUL_CYCLES,
+    ):
         self.threads = threads
         self._tables: list[NDArray[np.int64]] = []
         legs = self._cut_into_legs(waves)
@@ -60,31 +65,26 @@ class Job:
         workspaces = scratch.address(threads * workspace_bytes)
         counter_count = max(sum(piece.chain.shares + 1 for wave in leg for piece in wave) for leg in legs)
         counters = scratch.address(counter_count * ALIGNMENT)
-        self._legs = [self._lay_out(leg, counters, workspaces, workspace_bytes) for leg in legs]
+        self.legs = [self._lay_out(leg, counters, workspaces, workspace_bytes) for leg in legs]
         self.scratch_bytes = scratch.size
-        self._launch, self._alone = launcher(), no_helpers().words
+        self._launch, self._alone = launcher(), no_helpers()
 
         cycles = sum(chain.cycles for wave in waves for chain in wave)
         meetings = sum(max(chain.phases if chain.shares > 1 else 1 for chain in wave) for wave in waves)
-        self._race = Race() if threads > 1 and 0 < cycles < _DOUBTFUL_CYCLES * threads * meetings else None
+        self.race = Race() if threads > 1 and 0 < cycles < doubtful_cycles * threads * meetings else None
 
     def run(self, *arrays: NDArray[Any]) -> None:
-        race, scratch = self._race, take_scratch(self.scratch_bytes)
-        team = self._alone if self.threads == 1 or (race and race.alone) else team_for(self.threads).words
+        race, scratch, team = self.race, take_scratch(self.scratch_bytes), self.team().words
         start = race and race.wants_sample() and time.perf_counter()
-        for leg in self._legs:
+        for leg in self.legs:
             self._launch(leg, team, scratch, *arrays)
         if race and start:
             race.record(time.perf_counter() - start)
         return_scratch(scratch)
 
-    def bound(self, *first: NDArray[Any]) -> Callable[..., None]:
-        """`run` with its first arrays given, for one caller at a time. A tiny job then runs no Python at all."""
-        if self.threads == 1 and len(self._legs) == 1 and self.scratch_bytes <= _MOST_OWN_SCRATCH:
-            direct = partial(self._launch, self._legs[0], self._alone, allocate(self.scratch_bytes), *first)
-            vars(direct)["tables"] = self._tables  # which the leg points into
-            return direct
-        return partial(self.run, *first)
+    def team(self) -> Team:
+        """For the next call."""
+        return self._alone if self.threads == 1 or (self.race and self.race.alone) else team_for(self.threads)
 
     def _keep(self, words: Words) -> int:
         self._tables.append(np.array(words, np.int64))

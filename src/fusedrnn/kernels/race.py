@@ -26,6 +26,12 @@ class Race:
         self._calls_left -= 1
         return self._calls_left < _SAMPLES
 
+    def unwatched_calls(self) -> int:
+        """How many of the next calls need no timing. They count as made."""
+        count = max(0, self._calls_left - _SAMPLES)
+        self._calls_left -= count
+        return count
+
     def record(self, seconds: float) -> None:
         """The time of a call that ran as `alone` said, if it was wanted."""
         self._best[self.alone] = min(self._best[self.alone], seconds)

@@ -3,17 +3,19 @@
 from typing import NamedTuple
 
 from fusedrnn.jit.records import Address, Words
+from fusedrnn.kernels.express import TICKET_SLOT
 from fusedrnn.kernels.job import Chain, Job, Scratch
 from fusedrnn.kernels.operation import operand_bytes, packed_operation
 from fusedrnn.kernels.planner import Machine, Plan, Work, plan_steps
-from fusedrnn.kernels.snapshot import SNAPSHOT_SLOT, Snapshot
+from fusedrnn.kernels.snapshot import Snapshot
 from fusedrnn.kernels.step import Step, StepState, step_unit
 from fusedrnn.kernels.strips import Buffer
 from fusedrnn.kernels.transfer import View
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.memory import Arena
 
-_BACKWARDS_SLOT, _STATE_SLOT = SNAPSHOT_SLOT + 1, SNAPSHOT_SLOT + 2
+_BACKWARDS_SLOT, _STATE_SLOT = TICKET_SLOT + 1, TICKET_SLOT + 2
+_DOUBTFUL_CYCLES = 300_000  # a step may come after a pause, and then has to wake its helpers
 
 
 class StepCall(NamedTuple):
@@ -23,7 +25,7 @@ class StepCall(NamedTuple):
 
 
 def step_job(snapshot: Snapshot, call: StepCall, machine: Machine) -> Job:
-    """It takes: the snapshot's memory, a word for `Step.backwards`, new and old states, its vectors, x and y."""
+    """It takes: the snapshot's memory, a ticket, a word for `Step.backwards`, new and old states, vectors, x and y."""
     network, scratch, workspace = snapshot.network, Scratch(), Arena()
     works = [Work(1, call.batch, 1, network.weight_shapes(layer)) for layer in range(network.layers)]
     plans, waves = plan_steps(network.format, machine, works), []
@@ -34,7 +36,7 @@ def step_job(snapshot: Snapshot, call: StepCall, machine: Machine) -> Job:
         waves.append(
             [_chain(snapshot, call, layer, plan, rows, scratch, workspace) for rows in map(range, edges, edges[1:])]
         )
-    return Job(waves, max(plan.threads for plan in plans), scratch, workspace.size)
+    return Job(waves, max(plan.threads for plan in plans), scratch, workspace.size, _DOUBTFUL_CYCLES)
 
 
 def _chain(
@@ -59,7 +61,7 @@ def _chain(
         return View(Address(_STATE_SLOT + group * states + index), strides, width).at_step(of_layer)
 
     x = state(0, 0, layer - 1) if layer else View(Address(x_slot), (0, *call.x_strides), network.input_size)
-    block = min(plan.block, format.strips(network.hidden_size))
+    block = plan.block
     arguments = Step.pack(
         first_row=rows.start,
         rows=len(rows),
@@ -70,7 +72,7 @@ def _chain(
         x_offset=private(x.width),
         y=View(Address(x_slot + 1), (0, *call.y_strides), network.output_size).words(),
         on_top=layer == network.layers - 1,
-        products_offset=workspace.reserve((2 * block - 1) * shapes[0].gates * stride),
+        products_offset=workspace.reserve(min((2 * block - 1) * shapes[0].gates, shapes[0].strips(format)) * stride),
         quantised_x_offset=workspace.reserve(operand_bytes(shapes[0], len(rows))),
         quantised_operand_offset=workspace.reserve(max(operand_bytes(shape, len(rows)) for shape in shapes[1:])),
         input_gates=shared(shapes[0].strips(format)),

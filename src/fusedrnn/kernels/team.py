@@ -55,7 +55,7 @@ _WORDS |= {name: _LINE + index for index, name in enumerate(["taken", "credit", 
 _MAILBOXES = 1  # a line for each thread from 1 on: its state, the team, its number, then a semaphore
 _STATE, _TEAM, _NUMBER, _SEMAPHORE = range(4)
 
-_LAUNCH = python.BUILTIN._replace(name="launch")
+LAUNCH = python.BUILTIN._replace(name="launch")
 _RUN_LEG = Signature("run_leg", (PTR,))  # the call's arrays
 _SERVE = Signature("serve", (PTR,))
 _JOIN = Signature("join_from_openmp", (PTR,))
@@ -93,7 +93,7 @@ class _TeamCode:
 
 
 def _define_launch(module: Module) -> None:
-    with module.function(_LAUNCH) as code:
+    with module.function(LAUNCH) as code:
         _, arrays = code.arguments
         with python.without_the_gil(code, _TeamCode(code, array_data(code, arrays, TEAM_SLOT)).call):
             code.call(_RUN_LEG, arrays)
@@ -214,7 +214,7 @@ def team_unit(target: Target) -> Unit:
 @cache
 def launcher() -> Callable[..., None]:
     """Runs a leg, given the call's arrays."""
-    return python.builtin(_LAUNCH.name, team_unit(host_target()).address(_LAUNCH.name))
+    return python.builtin(LAUNCH.name, team_unit(host_target()).address(LAUNCH.name))
 
 
 class Team:

@@ -1,14 +1,15 @@
 """A frozen layer that is fed a little at a time."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic
 from weakref import WeakSet
 
 import numpy as np
+from numpy import empty
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.protocol import ALWAYS_REFUSING, Array
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.runtime import system
@@ -22,9 +23,11 @@ class Stream(Generic[State]):
     """
 
     __slots__ = (
-        "__weakref__", "_dtype", "_fits", "_frozen", "_layout", "_lock", "_states", "_threads", "_turn", "_ways",
-        "_x_shape", "_y_shape",
+        "__weakref__", "_dtype", "_frozen", "_layout", "_lock", "_refuses", "_run", "_states", "_turn", "_x_shape",
+        "_y_shape",
     )  # fmt: skip
+    _layout: object  # of the arrays that the engine's stepper is for
+    _lock: threading.RLock
 
     def __init__(self, frozen: Recurrent[State], batch_size: int) -> None:
         stack = frozen._stack
@@ -40,11 +43,8 @@ class Stream(Generic[State]):
         shapes = [checks.countable((stack.layers, batch, width), stack.dtype) for width in stack.state_widths]
         # A call reads the set whose turn it is, and writes the other.
         self._states = [[np.zeros(shape, self._dtype) for shape in shapes] for _ in range(2)]
-        self._turn, self._lock = 0, threading.RLock()
-        self._fits: Callable[[object, object], bool] = lambda x, y: False  # until a step has passed its checks
-        self._ways: Sequence[Callable[[Array, Array], None]] = ()
-        self._layout: object = None
-        self._threads = 0
+        self._turn = 0
+        self._start_afresh()
         _streams.add(self)
 
     @property
@@ -53,11 +53,9 @@ class Stream(Generic[State]):
 
     def step(self, x: Array, *, out: Array | None = None) -> Array:
         """One step of every layer: from (N, input_size) to the top layer's output, (N, width), in `out` if given."""
-        y = np.empty(self._y_shape, self._dtype) if out is None else out
+        y = empty(self._y_shape, self._dtype) if out is None else out
         with self._lock:
-            if self._fits(x, y) and self._threads == get_num_threads():
-                self._ways[self._turn](x, y)
-            else:
+            if self._refuses[self._turn](x, y):
                 self._checked_step(x, y)
             self._turn ^= 1
         return y
@@ -66,11 +64,16 @@ class Stream(Generic[State]):
         x = checks.array("x", x, self._dtype, self._x_shape)
         y = checks.destination("out", y, self._dtype, self._y_shape)
         checks.apart([("out", y)], [("x", x)])
-        layout, threads = (x.strides, y.strides), get_num_threads()
-        if (layout, threads) != (self._layout, self._threads):
-            self._fits, self._ways = self._frozen._engine.stepper(threads, x, y, *self._states)
-            self._layout, self._threads = layout, threads
-        self._ways[self._turn](x, y)
+        threads = get_num_threads()
+        if (layout := (x.strides, y.strides, threads)) != self._layout:
+            self._run, self._refuses = self._frozen._engine.stepper(threads, x, y, *self._states)
+            self._layout = layout
+        self._run(self._turn, x, y)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._layout = None
+        self._refuses = ALWAYS_REFUSING
 
     def feed(self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None) -> Array:
         """Any number of steps, as (T, N, input_size), or (N, T, input_size) with `batch_first`. Returns the output.
@@ -136,10 +139,10 @@ class Stream(Generic[State]):
 _streams: WeakSet[Stream[Any]] = WeakSet()
 
 
-def _unlock_all() -> None:
-    """In a forked child, the thread that held a lock is gone, and its step has not counted."""
+def _after_a_fork() -> None:
+    """The helpers are gone, and so is any thread that held a lock, whose step has not counted."""
     for stream in _streams:
-        stream._lock = threading.RLock()
+        stream._start_afresh()
 
 
-system.on_fork(in_child=_unlock_all)
+system.on_fork(in_child=_after_a_fork)

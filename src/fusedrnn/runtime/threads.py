@@ -1,5 +1,6 @@
 """How many threads a call may use."""
 
+import ctypes
 import operator
 import os
 
@@ -8,7 +9,7 @@ from fusedrnn.runtime import system
 MOST_THREADS = 1024
 
 _requested: int | None = None
-_effective = 0  # 0 until it is first needed
+effective = ctypes.c_int64()  # 0 until it is first needed; generated code reads it too
 
 
 def set_num_threads(count: int) -> None:
@@ -24,10 +25,9 @@ def set_num_threads(count: int) -> None:
 
 def get_num_threads() -> int:
     """The most threads that a call will use. Small problems use fewer."""
-    global _effective
-    count = _effective
+    count = effective.value
     if not count:
-        count = _effective = min(_requested or _from_environment(), system.usable_cpus(), MOST_THREADS)
+        count = effective.value = min(_requested or _from_environment(), system.usable_cpus(), MOST_THREADS)
     return count
 
 
@@ -41,8 +41,7 @@ def _from_environment() -> int:
 
 
 def _forget() -> None:
-    global _effective
-    _effective = 0
+    effective.value = 0
 
 
 system.on_fork(in_child=_forget)  # children are often pinned to fewer CPUs
