@@ -2,8 +2,8 @@
 
     python examples/silero_vad.py silero_vad_16k_sequence.onnx speech.wav
 
-That model takes many frames in a call, so its LSTM moves to fusedrnn's kernels. silero_vad.onnx works too, but it
-takes one frame at a time and has its LSTMs in the branches of an If, so they stay on ONNX Runtime.
+That model takes many frames in a call. Its LSTM runs on fusedrnn's kernels, and its convolutions on ONNX Runtime.
+silero_vad.onnx works too, but its LSTMs are in the branches of an If, so they stay on ONNX Runtime.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def read_wav(path: Path) -> Floats:
             channels, width, rate = file.getparams()[:3]
             data = file.readframes(file.getnframes())
     except (wave.Error, EOFError, RuntimeError) as error:
-        raise ValueError(f"{path} is not a PCM WAV file ({str(error) or 'it is cut off'}): {advice}") from None
+        raise ValueError(f"{path} is not a plain PCM WAV file ({str(error) or 'it is cut off'}): {advice}") from None
     if (width, rate) != (2, RATE):
         raise ValueError(f"{path} must have 16 bits at {RATE} Hz, and has {8 * width} at {rate}: {advice}")
     samples = np.frombuffer(data, np.int16, len(data) // (width * channels) * channels)
@@ -82,7 +82,8 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         audio = read_wav(arguments.wav)
-        session = fusedrnn.onnx.InferenceSession(arguments.model, precision=arguments.precision)
+        # The LSTM is only a tenth of this model's time, so by default it would stay where it is.
+        session = fusedrnn.onnx.InferenceSession(arguments.model, precision=arguments.precision, move="all")
         segments = segments_of(speech_probabilities(session, frames_of(audio)), len(audio) / RATE)
     except (ValueError, OSError) as error:
         sys.exit(f"{parser.prog}: {error}")

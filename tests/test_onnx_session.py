@@ -102,6 +102,18 @@ def test_sizes_through_computed_shapes_and_dimensions_that_cannot_be_rounded():
     assert_close(session.run(None, feed), runtime(model, feed))
 
 
+@pytest.mark.parametrize("operator", ["MatMul", "Conv"])
+def test_a_node_stays_beside_much_other_work(operator):
+    def placement(width):
+        weights = {"M": uniform(4, width) if operator == "MatMul" else uniform(width // 32, 32, 1)}
+        steps = [gru("x", "y"), node("Squeeze", ["y", "one"], ["a"]), node(operator, ["a", "M"], ["out"])]
+        model, feed = around(steps, ["out"], weights, {"x": uniform(256, 32, 4)})
+        return InferenceSession(model).placements(feed)["y"]
+
+    assert placement(32).moved
+    assert "too small a share" in placement(65536).reason
+
+
 def test_each_node_that_stays_says_why():
     steps = [
         node("Compress", ["x", "keep"], ["kept"], axis=0),
@@ -374,7 +386,7 @@ def test_several_threads(stack):
         ("gtcrn_simple", {}, (0, 14)),
         ("silero_vad", {"input": (1, 576), "state": (2, 1, 128)}, (0, 0)),
         ("silero_vad_16k_sequence", {"input": (1, 576)}, (0, 1)),
-        ("silero_vad_16k_sequence", {"input": (300, 576)}, (1, 1)),
+        ("silero_vad_16k_sequence", {"input": (300, 576)}, (0, 1)),
     ],
 )
 def test_real_models(name, shapes, counts):

@@ -1,4 +1,4 @@
-"""Whether a node gains more on our kernels than it costs to cut the model there.
+"""What a node gains on our kernels, and what it costs to cut the model there.
 
 The figures are microseconds, from models of one node between two products, with H from 8 to 1024, T up to 256 and N up
 to 32, on two cores of an AMD EPYC (Zen 3). Each saving is at the low end of what was measured: a node that stays loses
@@ -22,6 +22,11 @@ _PER_OUTPUT = {"RNN": 0.01, "GRU": 0.005, "LSTM": 0}  # ONNX Runtime's pointwise
 _PER_MULTIPLY_ADD = {"float32": -4e-7, "float16": -4e-7, "int8": 2e-6}
 _LOSS_PER_HALF = 0.004  # for each element of a float16 X or Y, which NumPy converts
 
+# In a cut model each side's threads sleep through the other's turn, and may wake on a core that is taken. That was
+# seen to slow the other nodes by up to this share. Their rates are rough: half of the FMA peak, and 4 GB/s.
+_DISTURBANCE = 0.1
+_MULTIPLY_ADDS_PER_MICROSECOND, _ELEMENTS_PER_MICROSECOND = 45_000, 1000
+
 
 class Widths(NamedTuple):
     operator: str
@@ -37,11 +42,17 @@ def widths(operator: str, weights: Mapping[str, Array]) -> Widths:
     return Widths(operator, directions, gate_rows, inputs, weights["R"].shape[2], weights["W"].dtype == np.float16)
 
 
-def repays(node: Widths, steps: int, batch: int, precision: str) -> bool:
+def saving(node: Widths, steps: int, batch: int, precision: str) -> float:
+    """Less the hand-over."""
     if not batch:
-        return False
+        return -_HAND_OVER
     per_row = _PER_ROW + _PER_OUTPUT[node.operator] * node.hidden
     per_row += _PER_MULTIPLY_ADD[precision] * node.gate_rows * (node.inputs + node.hidden)
     per_row -= _LOSS_PER_HALF * (node.inputs + node.hidden) * node.is_half
     per_step = _PER_WEIGHT[precision] * node.gate_rows * node.hidden / math.sqrt(batch) + per_row * batch
-    return steps * node.directions * per_step > _HAND_OVER
+    return steps * node.directions * per_step - _HAND_OVER
+
+
+def disturbance(multiply_adds: int, elements: int) -> float:
+    """What cutting may cost the model's other nodes, which do this much."""
+    return _DISTURBANCE * (multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND + elements / _ELEMENTS_PER_MICROSECOND)

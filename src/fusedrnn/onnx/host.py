@@ -38,12 +38,13 @@ def start(model: onnx.ModelProto, options: Any) -> Any:
         raise ValueError(f"ONNX Runtime refuses a part of the model: {error}") from None
 
 
-def output_shapes(model: onnx.ModelProto) -> dict[str, Sequence[int | str | None]]:
-    """Unlike onnx's inference, ONNX Runtime's sees through computed shapes, and knows its own operators."""
+def known_shapes(model: onnx.ModelProto) -> dict[str, Sequence[int]]:
+    """Of its outputs. Unlike onnx's inference, ONNX Runtime's sees through computed shapes."""
     options = library().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, FATAL
     options.graph_optimization_level = library().GraphOptimizationLevel.ORT_ENABLE_BASIC
-    return {value.name: value.shape for value in start(model, options).get_outputs()}
+    outputs = start(model, options).get_outputs()
+    return {value.name: value.shape for value in outputs if all(isinstance(size, int) for size in value.shape)}
 
 
 def element_type(text: str) -> int | None:

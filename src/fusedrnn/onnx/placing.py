@@ -8,7 +8,7 @@ import numpy as np
 from fusedrnn.backends import backend_name
 from fusedrnn.onnx import costs, loading, nodes
 from fusedrnn.onnx.dataflow import Dataflow
-from fusedrnn.onnx.sizes import Sizes
+from fusedrnn.onnx.sizes import Sizes, Workload
 
 
 class Placement(NamedTuple):
@@ -53,20 +53,28 @@ class Placer:
         self.movable = {}
 
     def place(self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str]) -> dict[str, Placement]:
-        sizes = self._sizes.of(shapes) if self.movable and not self.forced else {}
-        reasons = self._reasons | {
-            name: self._reason(node, sizes.get(node.number), fed) for name, node in self.movable.items()
-        }
+        reasons, free = dict(self._reasons), {}
+        for name, node in self.movable.items():
+            if overridden := node.defaults.intersection(fed):
+                reasons[name] = f"its weights depend on {min(overridden)!r}, which the feed overrides"
+            else:
+                free[name] = node
+        if free and not self.forced:
+            reasons |= self._unprofitable(free, self._sizes.of(shapes))
         return {name: Placement(not reason, reason) for name, reason in reasons.items()}
 
-    def _reason(self, node: _Movable, size: tuple[int, int] | None, fed: Collection[str]) -> str:
-        if overridden := node.defaults.intersection(fed):
-            return f"its weights depend on {min(overridden)!r}, which the feed overrides"
-        if self.forced:
-            return ""
-        if size is None:
-            return "its size does not follow from the shapes of the inputs"
-        return "" if costs.repays(node.widths, *size, self._precision) else "it is too small to repay the hand-over"
+    def _unprofitable(self, free: Mapping[str, _Movable], workload: Workload) -> dict[str, str]:
+        reasons, total = {}, 0.0
+        for name, node in free.items():
+            if (size := workload.sequences.get(node.number)) is None:
+                reasons[name] = "its size does not follow from the shapes of the inputs"
+            elif (saving := costs.saving(node.widths, *size, self._precision)) <= 0:
+                reasons[name] = "it is too small to repay the hand-over"
+            else:
+                total += saving
+        if total > costs.disturbance(workload.multiply_adds, workload.elements):
+            return reasons
+        return dict.fromkeys(free, "it is too small a share of the model to repay the hand-over") | reasons
 
 
 def _obstacle(found: loading.Found, number: int | None, used: Collection[int]) -> str:

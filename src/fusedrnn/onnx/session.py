@@ -64,23 +64,21 @@ class InferenceSession:
 
         self._lock, self._routes = threading.Lock(), dict[object, Relay | None]()
         self._relay = lru_cache(_MOST_RELAYS)(self._cut)
-        self._varies = bool(placer.movable and placer.open_inputs)
-        if not self._varies:
-            self._varies = self._route({}) is not None
+        self._open = placer.open_inputs if placer.movable else []
+        self._may_move = bool(self._open) or self._route({}) is not None
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The outputs of these names, or all of them."""
-        if self._varies:
+        if self._may_move:
             try:
-                key = tuple([(name, value.shape, value.dtype) for name, value in input_feed.items()])
-                relay = self._routes[key]
-            except (KeyError, AttributeError, TypeError):
-                relay, input_feed = self._meet(input_feed)
+                relay = self._routes[(*input_feed, *[input_feed[name].shape for name in self._open])]
+            except (LookupError, AttributeError, TypeError):
+                relay = self._meet(self._interface.checked(input_feed))
             if relay:
                 self._interface.check_outputs(output_names)
-                return relay.run(output_names, input_feed, run_options)
+                return relay.run(output_names, self._interface.checked(input_feed), run_options)
         try:
             results: list[Any] = self._whole.run(output_names or self._flow.outputs, input_feed, run_options)
         except Exception as error:
@@ -97,8 +95,8 @@ class InferenceSession:
 
         The feed may be left out if the choice does not depend on its shapes.
         """
-        if input_feed is None and self._placer.movable and (names := self._placer.open_inputs):
-            raise ValueError(f"input_feed is needed, since which nodes move depends on the shapes of {names}")
+        if input_feed is None and self._open:
+            raise ValueError(f"input_feed is needed, since which nodes move depends on the shapes of {self._open}")
         return self._plan({} if input_feed is None else self._interface.checked(input_feed))[0]
 
     def get_inputs(self) -> list[Any]:
@@ -133,20 +131,17 @@ class InferenceSession:
                 raise ValueError(f"the recurrent nodes must move, and cannot, since {reason}")
             self._placer.forbid(reason)
 
-    def _meet(self, input_feed: Any) -> tuple[Relay | None, dict[str, Any]]:
-        """A feed of new shapes, or one that is not all arrays."""
-        feed = self._interface.checked(input_feed)
-        key = tuple(
-            (name, getattr(value, "shape", None), getattr(value, "dtype", None)) for name, value in feed.items()
-        )
+    def _meet(self, feed: Mapping[str, Any]) -> Relay | None:
+        """A feed of new shapes, or one that was not all arrays."""
+        key = (*feed, *[np.shape(feed[name]) for name in self._open])
         try:
-            return self._routes[key], feed
+            return self._routes[key]
         except KeyError:
             relay = self._route(feed)
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
         self._routes[key] = relay
-        return relay, feed
+        return relay
 
     def _route(self, feed: Mapping[str, Any]) -> Relay | None:
         placements, relay = self._plan(feed)

@@ -1,16 +1,26 @@
-"""The steps and batch size that recurrent nodes will have, from the shapes of the model's inputs. Nothing is run."""
+"""How large a run's nodes will be, from the shapes of the model's inputs. Nothing is run."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import onnx
 
-from fusedrnn.onnx import host
+from fusedrnn.onnx import host, nodes
 from fusedrnn.onnx.dataflow import Dataflow
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # by input
 _LARGEST_SHAPE_DATA = 1024  # elements; a larger initializer is a weight, of which only the shape is needed
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+
+
+class Workload(NamedTuple):
+    """As far as it follows from shapes."""
+
+    sequences: dict[int, tuple[int, int]]  # T and N of each recurrent node
+    multiply_adds: int = 0  # of the other nodes
+    elements: int = 0  # that they write
 
 
 class Sizes:
@@ -32,32 +42,44 @@ class Sizes:
         """Those whose shapes matter, and are not fixed."""
         return list(self._open)
 
-    def of(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[int, tuple[int, int]]:
-        """Without the nodes whose sizes depend on values.
-
-        Inference takes milliseconds, and every call may have a new length. So open dimensions are rounded down to
+    def of(self, shapes: Mapping[str, tuple[int, ...]]) -> Workload:
+        """Inference takes milliseconds, and every call may have a new length. So open dimensions are rounded down to
         powers of two, unless the model refuses those.
         """
         exact = tuple((name, shapes[name]) for name in self._open if name in shapes)
         found = self._infer(tuple((name, self._rounded(name, shape)) for name, shape in exact))
-        return (self._infer(exact) or {}) if found is None else found
+        return found or self._infer(exact) or Workload({})
 
     def _rounded(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         fixed = {axis for axis, size in enumerate(self._open[name].shape.dim) if size.dim_value > 0}
         return tuple(size if axis in fixed else 1 << size.bit_length() >> 1 for axis, size in enumerate(shape))
 
-    def _inferred(self, shapes: Shapes) -> dict[int, tuple[int, int]] | None:
+    def _inferred(self, shapes: Shapes) -> Workload | None:
+        flow = self._flow
         types = {name: onnx.helper.make_tensor_type_proto(self._open[name].elem_type, shape) for name, shape in shapes}
-        try:
-            found = host.output_shapes(self._flow.part(self._needed, {*self._xs.values()}, self._weights | types))
-        except ValueError:
-            return None
-        sizes = {}
-        for index, name in self._xs.items():
-            match found[name]:
-                case [int(steps), int(batch), _]:
-                    sizes[index] = steps, batch
-        return sizes
+        for indices in (flow.needed(flow.outputs), self._needed):  # later nodes may refuse rounded shapes
+            steps = (flow.nodes[index] for index in indices)
+            others = [node for node in steps if not (nodes.is_recurrent(node) or flow.constants >= {*node.output})]
+            results = [name for node in others for name in node.output if name]
+            names = {*self._xs.values(), *results, *(node.input[1] for node in others if node.op_type in _PRODUCTS)}
+            try:
+                known = host.known_shapes(flow.part(indices, names, self._weights | types))
+            except ValueError:
+                continue
+            return Workload(
+                {index: (x[0], x[1]) for index, name in self._xs.items() if (x := known.get(name))},
+                sum(_multiply_adds(node, known) for node in others),
+                sum(math.prod(known[name]) for name in results if name in known),
+            )
+        return None
+
+
+def _multiply_adds(node: onnx.NodeProto, known: Mapping[str, Sequence[int]]) -> int:
+    if node.op_type not in _PRODUCTS or not (y := known.get(node.output[0])) or not (w := known.get(node.input[1])):
+        return 0
+    if node.op_type == "MatMul":
+        return math.prod(y) * w[-min(2, len(w))]
+    return math.prod(y) * math.prod(w) // max(y[1], 1)  # each of the output's channels has its share of the weights
 
 
 def _is_fixed(tensor: onnx.TypeProto.Tensor) -> bool:
