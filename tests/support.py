@@ -22,6 +22,7 @@ from fusedrnn.kernels import backward_pass, forward_pass, job, planner
 ROOT = Path(__file__).parent.parent
 CELLS = ["gru", "gru_reset_before", "lstm", "lstm_projected", "rnn_tanh", "rnn_relu"]
 TORCH_CELLS = [cell for cell in CELLS if cell != "gru_reset_before"]
+TRAINED_NAMES = ["silero_vad_lstm", "gtcrn_bigru", "g2p_encoder_gru"]
 # Of the largest value. Rounding errors of sums of a few hundred terms, carried through a few layers.
 TOLERANCE = {"float32": 4e-6, "float64": 1e-14}
 
@@ -96,6 +97,18 @@ class Case(NamedTuple):
         module = getattr(torch.nn, type(layer).__name__)(**self.arguments()).to(dtype)
         module.load_state_dict({name: torch.tensor(array) for name, array in layer.params.items()})
         return module
+
+
+def trained(name):
+    """A real layer's case, the layer, and its file, which also has x, y and perhaps lengths."""
+    if not (path := ROOT.parent / "shared" / "data" / "cases" / f"{name}.npz").exists():
+        pytest.skip("the trained layers are not beside this checkout")
+    data = np.load(path)
+    width, hidden = data["weight_ih_l0"].shape[1], data["weight_hh_l0"].shape[1]
+    case = Case(str(data["cell"]), width=width, hidden=hidden, directions=1 + ("weight_ih_l0_reverse" in data))
+    layer = case.layer()
+    layer.load_state_dict({name: data[name] for name in layer.params})
+    return case, layer, data
 
 
 def cases(cells=CELLS, **fixed):

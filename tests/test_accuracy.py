@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import CELLS, ROOT, TORCH_CELLS, Case, flat, run_torch, weights_read
+from support import CELLS, TORCH_CELLS, TRAINED_NAMES, Case, flat, run_torch, trained, weights_read
 
 import fusedrnn
-
-TRAINED = ROOT.parent / "shared" / "data" / "cases"
 
 
 def share_of_the_bound(case, layer, x, lengths=None):
@@ -28,15 +26,9 @@ def assert_promise(*arguments):
     assert share_of_the_bound(*arguments) <= 1
 
 
-@pytest.mark.parametrize("name", ["silero_vad_lstm", "gtcrn_bigru", "g2p_encoder_gru"])
+@pytest.mark.parametrize("name", TRAINED_NAMES)
 def test_trained_layers(target, name):
-    if not TRAINED.is_dir():
-        pytest.skip("the trained layers are not beside this checkout")
-    data = np.load(TRAINED / f"{name}.npz")
-    width, hidden = data["weight_ih_l0"].shape[1], data["weight_hh_l0"].shape[1]
-    case = Case(str(data["cell"]), width=width, hidden=hidden, directions=1 + ("weight_ih_l0_reverse" in data))
-    layer = case.layer()
-    layer.load_state_dict({name: data[name] for name in layer.params})
+    case, layer, data = trained(name)
     assert_promise(case, layer, data["x"], data.get("lengths"))
     exact = run_torch(case.torch_module(layer), data["x"], None, data.get("lengths"))[0]
     np.testing.assert_allclose(exact, data["y"], atol=1e-7)

@@ -70,6 +70,18 @@ def test_nothing_is_touched_out_of_bounds(target, guard, cell):
                     assert_same_bits(layer(guard(x), state, lengths, out=out, out_req="add")[0], expected[0] + 0)
 
 
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("cell", ["gru_reset_before", "lstm_projected"])
+def test_nothing_is_touched_out_of_bounds_in_streams_and_low_precisions(target, guard, cell, precision):
+    for size in (2, Format(target, "float32").lanes + 1, 32, 65):
+        case = Case(cell, 3, 3, size + 1, size, layers=2, stateful=False)
+        frozen, (x, _, _) = case.layer().freeze(precision), case.inputs()
+        stream, (y, _) = frozen.stream(3), frozen(guard(x))
+        stream._states = [[guard(array) for array in arrays] for arrays in stream._states]
+        assert np.isfinite(y).all()
+        assert_same_bits([stream.step(guard(frame), out=guard(y[0] * 0)) for frame in x], list(y))
+
+
 @pytest.mark.parametrize("cell", CELLS)
 def test_nothing_is_touched_out_of_bounds_in_training(target, guard, cell):
     lanes = Format(target, "float32").lanes

@@ -7,9 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import CELLS, Case, assert_same_bits, linux_only
+from support import CELLS, Case, assert_close, assert_same_bits, linux_only
 
 import fusedrnn
+from fusedrnn.backends import native
+from fusedrnn.jit.targets import host_target
 
 CHANGES = {"peepholes": True, "state_clip": (-np.inf, 2), "reverse": True, "activations": ["elu", "tanh", "tanh"]}
 
@@ -28,6 +30,45 @@ def test_a_round_trip(case, tmp_path):
     assert fusedrnn.load(tmp_path / "layer").backend == "native"
 
 
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case(c, 4, 3, 37, 21, 2, 2) for c in CELLS),
+        Case("lstm", width=7, changes=(*CHANGES.items(), ("skip_input", True))),
+    ],
+)
+def test_a_frozen_round_trip(case, precision, tmp_path):
+    layer, inputs = case.layer(), case.inputs()
+    layer.params["weight_hh_l0"][:, 0] *= 1000  # so int8 is mixed with a wider precision
+    frozen = layer.freeze(precision)
+    frozen.save(tmp_path / "frozen")
+    assert b"fusedrnn.layers" not in pickle.dumps(frozen)
+    for loaded in (fusedrnn.load(tmp_path / "frozen"), pickle.loads(pickle.dumps(frozen))):
+        assert (repr(loaded), loaded.precision, loaded.precisions) == (repr(frozen), precision, frozen.precisions)
+        assert_same_bits(loaded(*inputs), frozen(*inputs))
+    stored = safetensors.numpy.load_file(tmp_path / "frozen")
+    assert {name: stored[name].dtype.name for name in frozen.precisions} == frozen.precisions
+
+
+def test_a_frozen_layer_is_saved_from_any_back_end(backend, tmp_path):
+    layer, (x, _, _) = Case().layer(backend=backend), Case().inputs()
+    layer.freeze().save(tmp_path / "frozen")
+    assert_same_bits(fusedrnn.load(tmp_path / "frozen", backend)(x), layer.freeze()(x))
+
+
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_a_frozen_layers_file_is_the_same_from_any_cpu(precision, tmp_path, target):
+    case = Case("rnn_tanh", 1, 9, 70, 37, stateful=False)
+    frozen, x = case.layer().freeze(precision), case.inputs()[0]
+    frozen.save(tmp_path / "theirs")
+    with mock.patch.object(native, "host_target", host_target):
+        case.layer().freeze(precision).save(tmp_path / "ours")
+        assert_close(fusedrnn.load(tmp_path / "theirs")(x), frozen(x))
+    theirs, ours = (safetensors.numpy.load_file(tmp_path / name) for name in ("theirs", "ours"))
+    assert_same_bits([theirs[name] for name in ours], list(ours.values()))
+
+
 OPTIONS = """{"cell": "rnn_relu", "input_size": 1, "hidden_size": 1, "output_size": 1, "layers": 1, "directions": 1,
 "bias": false, "dtype": "float32", "reverse": false, "activations": [], "clip": null, "peepholes": false,
 "coupled": false, "state_clip": null, "state_clip_nan": false, "batch_first": false, "dropout": 0.0}"""
@@ -38,6 +79,16 @@ ARRAYS = {"weight_ih_l0": np.array([[2]], "f"), "weight_hh_l0": np.array([[3]], 
 def test_version_1_opens(tmp_path):
     safetensors.numpy.save_file(ARRAYS, tmp_path / "layer", METADATA)
     assert fusedrnn.load(tmp_path / "layer")(np.ones((2, 1), "f"))[0].tolist() == [[2], [8]]
+
+
+FROZEN = {"format": "fusedrnn frozen layer", "precision": "int8"}
+NARROW = {"weight_ih_l0": np.array([[8]], "int8"), "weight_ih_l0.scales": np.array([[0.25]], "f")}
+NARROW |= {"weight_hh_l0": np.array([[3]], "float16")}
+
+
+def test_frozen_version_1_opens(tmp_path):
+    safetensors.numpy.save_file(NARROW, tmp_path / "layer", METADATA | FROZEN)
+    np.testing.assert_allclose(fusedrnn.load(tmp_path / "layer")(np.ones((2, 1), "f"))[0], [[2], [8]], rtol=1e-6)
 
 
 def _with(metadata=(), arrays=(), **options):
@@ -61,6 +112,17 @@ def _with(metadata=(), arrays=(), **options):
         (_with(peepholes=True), "only for an LSTM"),
         (_with(dropout="much"), "dropout must be a number"),
         (_with(arrays={"weight_hh_l0": np.array([[3]])}), "must be float32, got I64"),
+        (_with(arrays=NARROW), "must be float32, got"),
+        (_with(FROZEN | {"version": "2"}, NARROW), "needs a newer fusedrnn"),
+        (_with(FROZEN | {"precision": "int4"}, NARROW), "precision must be one of"),
+        (_with(FROZEN | {"precision": "float16"}, NARROW), "weight_ih_l0 must be all of one of float16, float32"),
+        (_with(FROZEN, {"weight_ih_l0": NARROW["weight_ih_l0"]}), r"float32 scales of shape \(1, 1\)"),
+        (_with(FROZEN, NARROW | {"weight_ih_l0.scales": np.ones(2, "f")}), "float32 scales of shape"),
+        (_with(FROZEN, NARROW | {"weight_hh_l0.scales": np.ones((1, 1), "f")}), "unexpected: 'weight_hh_l0.scales'"),
+        (_with(FROZEN, NARROW | {"weight_ih_l0.scales": np.array([[np.nan]], "f")}), "int8 weights cannot have"),
+        (_with(FROZEN, NARROW | {"weight_ih_l0": np.full((1, 8), 127, "int8")}, input_size=8), "cannot have"),
+        (_with(FROZEN, {"weight_hh_l0": np.array([[np.inf]], "float16")}), "within ±65504"),
+        (_with(FROZEN, {"weight_hh_l0": np.array([[3.0]])}), "got .'float64'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -11,7 +11,9 @@ from fusedrnn.jit.targets import TARGETS
 from fusedrnn.kernels.backward import backward_unit
 from fusedrnn.kernels.forward import forward_unit
 from fusedrnn.kernels.product import product_unit, tiles_for
+from fusedrnn.kernels.quantising import quantiser_unit
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
+from fusedrnn.kernels.step import step_unit
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.team import team_unit
 from fusedrnn.kernels.tiles import depth_block
@@ -55,16 +57,37 @@ def test_depths_around_a_block(target, dtype):
         assert_matches_reference(Case("lstm", 2, 9, width, hidden=width // 3, dtype=dtype))
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_no_tile_spills_a_vector(name):
-    target = TARGETS[name]
-    assembly = compiler.assembly(product_unit(Format(target, "float32")).ir(), target)
+_FLOAT_INSTRUCTIONS = {
+    "avx512": r"vfmadd\w+ps.*%zmm",
+    "avx2": r"vfmadd\w+ps.*%ymm",
+    "neon": r"fmla\s+v",
+    "plain": "mulps",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "precision", "instruction"),
+    [
+        *((name, "", "", instruction) for name, instruction in _FLOAT_INSTRUCTIONS.items()),
+        ("avx512", "", "float16", "vcvtph2ps.*%zmm"),
+        ("avx2", "", "float16", "vcvtph2ps.*%ymm"),
+        ("neon", "", "float16", "fcvtl"),
+        ("avx512", ",+avx512vnni", "int8", "vpdpbusd.*%zmm"),
+        ("avx512", "", "int8", "vpmaddubsw.*%zmm"),
+        ("avx2", ",+avxvnni", "int8", r"\{vex\}\s+vpdpbusd.*%ymm"),
+        ("avx2", "", "int8", "vpmaddubsw.*%ymm"),
+        ("neon", "", "int8", "sdot"),
+    ],
+)
+def test_no_tile_spills_a_vector(name, features, precision, instruction):
+    target = TARGETS[name]._replace(features=TARGETS[name].features + features)
+    format = Format(target, "float32")
+    assembly = compiler.assembly(product_unit(format, precision).ir(), target)
     tiles = dict(re.findall(r"^(tile_\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL))
-    assert len(tiles) == sum(tiles_for(Format(target, "float32")).tallest.values())
-    arithmetic = {"avx512": r"vfmadd\w+ps.*%zmm", "avx2": r"vfmadd\w+ps.*%ymm", "neon": r"fmla\s+v", "plain": "mulps"}
+    assert len(tiles) == sum(tiles_for(format, precision).tallest.values())
     spill = r"(st|ld)[rp]\s+q.*\[sp" if name == "neon" else r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)"
     for symbol, body in tiles.items():
-        assert re.search(arithmetic[name], body), symbol
+        assert re.search(instruction, body), symbol
         assert not re.search(spill, body), symbol
 
 
@@ -74,7 +97,8 @@ def test_kernels_call_nothing_outside_themselves(name):
     target = TARGETS[name]
     cell, format = cell_for("lstm"), Format(target, "float32")
     units = [team_unit(target), forward_unit(cell, format), backward_unit(cell, format)]
-    units += [product_unit(format), movement_unit(format), training_unit(format)]
+    units += [product_unit(format), movement_unit(format), training_unit(format), step_unit(cell, format)]
+    units += [product_unit(format, "float16"), quantiser_unit(format)]
     ours = {symbol for unit in units for symbol in re.findall(r"define \S+ @(\w+)", unit.ir())}
     for unit in units:
         called = re.findall(

@@ -113,8 +113,11 @@ class Code:
         return self.emit(value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)')
 
     def pinned(self, vector: Value) -> Value:
-        """The same register, computed by here: LLVM would regroup a chain of integer sums, and spill. For x86."""
-        return self.emit(vector.type, f'call {vector.type} asm sideeffect "", "=v,0"({vector}) nounwind')
+        """The same register, computed by here: LLVM would regroup a chain of integer sums, and spill."""
+        register = "w" if self.target.architecture == "aarch64" else "v"
+        return self.emit(
+            vector.type, f'call {vector.type} asm sideeffect "", "={register},0,~{{memory}}"({vector}) nounwind'
+        )
 
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")

@@ -32,7 +32,8 @@ class ByteDot(ABC):
 
 class _Vnni(ByteDot):
     def step(self, total: Value, weights: Value, factors: Value) -> Value:
-        return total.code.intrinsic(f"x86.avx512.vpdpbusd.{8 * total.type.size}", total.type, total, weights, factors)
+        name = f"x86.avx512.vpdpbusd.{8 * total.type.size}"
+        return total.code.pinned(total.code.intrinsic(name, total.type, total, weights, factors))
 
 
 class _Neon(ByteDot):
@@ -40,7 +41,7 @@ class _Neon(ByteDot):
 
     def step(self, total: Value, weights: Value, factors: Value) -> Value:
         operands = (total, weights.viewed_as("i8"), factors.viewed_as("i8"))
-        return total.code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, *operands)
+        return total.code.pinned(total.code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, *operands))
 
 
 class _Halves(ByteDot):
@@ -76,7 +77,7 @@ class _X86Halves(_Halves):
 
     def finish(self, total: Value) -> Value:
         words = total.viewed_as("i16")
-        return total.code.intrinsic(self._words_to_lanes, total.type, words, words.like(1))
+        return total.code.pinned(total.code.intrinsic(self._words_to_lanes, total.type, words, words.like(1)))
 
 
 def byte_dot(target: Target) -> ByteDot:

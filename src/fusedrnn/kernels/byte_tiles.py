@@ -22,7 +22,7 @@ _PANEL_STRIP_BYTES = 12 << 10
 
 class ByteTiles(Tiles):
     most_rows: ClassVar = {4: 2, 3: 3, 2: 8, 1: 8}
-    spare_registers = 1  # for a product on its way to a sum
+    spare_registers = 2  # for a product on its way to a sum, and a constant
 
     def __init__(self, format: Format) -> None:
         super().__init__(format)
@@ -32,7 +32,7 @@ class ByteTiles(Tiles):
         self.depth_block = _PANEL_STRIP_BYTES // ((STEPS + 1) * self.b_row_bytes) * GROUP
 
     def b_rows(self, depth: Count) -> Count:
-        return depth * (STEPS + 1) // GROUP
+        return (depth + GROUP - 1) // GROUP * (STEPS + 1)
 
     def cycles(self, tile: Tile) -> float:
         sums, loads = tile.rows * tile.strips, (STEPS + 1) * (tile.rows + tile.strips)
@@ -86,9 +86,10 @@ class ByteTiles(Tiles):
         for step in range(STEPS):
             for row, strip in tile.order():
                 sums[row, strip] = self._dot.step(sums[row, strip], right(strip, step), left(row, 4 * step))
+        sums = {position: self._dot.finish(total) for position, total in sums.items()}
         for row, strip in tile.order():
             place = c[strip] + row * row_bytes
-            scaled = self._dot.finish(sums[row, strip]).to_float() * right(strip, STEPS).viewed_as("float")
+            scaled = sums[row, strip].to_float() * right(strip, STEPS).viewed_as("float")
             code.store(
                 scaled.times_plus(left(row, SCALE_OFFSET).viewed_as("float"), code.load(format.vector, place)), place
             )

@@ -35,7 +35,7 @@ SCALE_OFFSET, CORRECTION_OFFSET, ROW_BYTES = GROUP, GROUP + 4, GROUP + 8
 # The result, with `rows * ROW_BYTES` as its stride; the operand and its stride; rows; depth
 QUANTISE = Signature("quantise", (PTR, PTR, INT, INT, INT))
 
-_HUGE, _TINY = 1e36, 1e-30  # a group's magnitude is held between these, so that its scale has an inverse
+_HUGE, _LEAST_SCALE = 1e18, 1e-17  # of an operand, so that no square that matters overflows or is flushed to zero
 _TO_INTEGER = 1.5 * 2**23  # adding this rounds, and leaves the integer in the low bits
 
 
@@ -77,7 +77,7 @@ def _squared_norms(groups: NDArray[np.float32]) -> NDArray[np.float32]:
 def quantised(matrix: NDArray[np.float32]) -> Quantised:
     """Of finite weights."""
     groups = in_groups(matrix, np.float32)
-    largest = np.abs(groups).max(axis=2).clip(_TINY)
+    largest = np.abs(groups).max(axis=2).clip(1e-30)
     groups /= largest[..., None]
     # With a little to spare for the rounding of these very sums
     steps = np.maximum(1 / _LARGEST, np.sqrt(_squared_norms(groups)) / (_WEIGHT_NORM - _ROUNDING_NORM - 0.01))
@@ -126,17 +126,15 @@ def _rounded(group: Value) -> tuple[Value, Value]:
     """The integers and their scale, which a NaN in the group makes NaN."""
     group = group.at_least(-_HUGE).at_most(_HUGE)
     magnitudes = group.absolute()
-    widest_pair = _folded(magnitudes + _swapped(magnitudes, 1), Value.at_least, down_to=1).at_least(_TINY)
-    group *= (_LARGEST / widest_pair).broadcast(GROUP)  # so no square overflows
-
+    widest_pair = _folded(magnitudes + _swapped(magnitudes, 1), Value.at_least, down_to=1)
     squares = _folded(group * group, operator.add, down_to=4)
     squares += _swapped(squares, 1)
     first, last = squares.lane(0), squares.lane(2)
-    norm = first.at_least(last).square_root()
-    excess = (norm * (1 / (_OPERAND_NORM - _ROUNDING_NORM))).at_least(1)
-    rounded = group * (1 / excess).broadcast(GROUP) + _TO_INTEGER
-    integers = rounded.viewed_as("i32") - rounded.like(_TO_INTEGER).viewed_as("i32")
-    return integers, widest_pair * (1 / _LARGEST) * (excess + (first + last) * 0)
+    by_norm = first.at_least(last).square_root() * (1 / (_OPERAND_NORM - _ROUNDING_NORM))
+    scale = by_norm.at_least((widest_pair * (1 / _LARGEST)).at_least(_LEAST_SCALE))
+
+    rounded = group * (1 / scale).broadcast(GROUP) + _TO_INTEGER
+    return rounded.viewed_as("i32") - rounded.like(_TO_INTEGER).viewed_as("i32"), scale + (first + last) * 0
 
 
 def _swapped(vector: Value, distance: int) -> Value:

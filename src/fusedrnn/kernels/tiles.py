@@ -66,7 +66,7 @@ class Tiles(ABC):
         return TILE._replace(name=f"tile_{tile.rows}x{tile.strips}_{self.suffix}")
 
     def b_rows(self, depth: Count) -> Count:
-        """Of a strip, for a multiple of `depth_unit`."""
+        """Of a strip."""
         return depth
 
     @abstractmethod
