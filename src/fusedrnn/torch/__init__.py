@@ -9,10 +9,10 @@ except ModuleNotFoundError as error:
 
 from fusedrnn.torch.dynamo import allow_compile
 from fusedrnn.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
-from fusedrnn.torch.swapping import _blank_instance, accelerate, restore
+from fusedrnn.torch.swapping import _blank_frozen, _blank_instance, accelerate, freeze, restore
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "accelerate", "allow_compile", "restore"]
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "accelerate", "allow_compile", "freeze", "restore"]
 
 # Pickles name these, and must not depend on how the package is laid out.
-for _pickled in (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _blank_instance):
+for _pickled in (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _blank_instance, _blank_frozen):
     _pickled.__module__ = __name__

@@ -2,8 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.backends import backend_name, shared_engine
-from fusedrnn.backends.protocol import Array, Context, Destination, Recording, Requests
+from fusedrnn.backends.protocol import Array, Context, Destination, Engine, Recording, Requests
 from fusedrnn.layers import checks
 from fusedrnn.runtime.system import HUGE_PAGE, prefer_huge_pages
 from fusedrnn.runtime.threads import get_num_threads
@@ -54,16 +54,20 @@ def bridge_for(options: Options, dtype: torch.dtype) -> "Bridge":
 
 
 class Bridge:
-    """One for each kind of module. It holds plans, and no weights."""
+    """One for each kind of module. It holds plans, and no weights.
 
-    def __init__(self, options: Options, dtype: torch.dtype) -> None:
+    One on a `frozen` engine only infers, and its inputs have no parameters.
+    """
+
+    def __init__(self, options: Options, dtype: torch.dtype, frozen: Engine | None = None) -> None:
         if dtype not in DTYPES:
             raise InputError(f"input must be float32 or float64, got {dtype}")
         self.options, self.stack, self._dtype = options, options.stack(DTYPES[dtype]), np.dtype(DTYPES[dtype])
-        self.engine = shared_engine(backend_name(options.backend), self.stack)
-        self._names = [parameter.name for parameter in self.stack.parameters()]
+        self.engine = frozen or shared_engine(backend_name(options.backend), self.stack)
+        self._names = [] if frozen else [parameter.name for parameter in self.stack.parameters()]
         self._calls: dict[tuple[object, ...], _Call] = {}
-        self._contexts = lru_cache(64)(self._context_for)
+        self._contexts: Callable[..., Context] = partial(Context, ()) if frozen else lru_cache(64)(self._context_for)
+        self._check_shapes = shapes.check_without_parameters if frozen else shapes.check
 
     def infer(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
         """Returns y and the final states."""
@@ -156,7 +160,7 @@ class Bridge:
         key = (len(inputs), *[tensor.shape for tensor in tensors], *[tensor.dtype for tensor in tensors])
         call = self._calls.get(key)
         if call is None:
-            results = shapes.check(self.stack, inputs, lengths)
+            results = self._check_shapes(self.stack, inputs, lengths)
             arrays = [shape if lengths is not None else (1, *shape)[-3:] for shape in results]
             call = _Call([tuple(tensor.shape) for tensor in inputs], results, arrays, len(inputs) - len(self._names))
             if len(self._calls) >= _CALLS_KEPT:

@@ -13,7 +13,7 @@ from fusedrnn.torch import padding, routes
 from fusedrnn.torch.shapes import InputError, Options
 
 _CELLS = {"GRU": "gru", "LSTM": "lstm", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
-_CELL_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+CELL_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Fused(nn.Module):
@@ -43,6 +43,9 @@ class Fused(nn.Module):
         own: dict[str, Any] = self._parameters
         return state, [own[name] if name in own else getattr(self, name) for name in names]
 
+    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool) -> routes.Route | None:
+        return routes.choose(options, inputs, simple)
+
     def _as_a_leaf(self, *arguments: Any, **options: Any) -> Any:
         """torch.fx traces into every module that is not torch.nn's own."""
         tracer = arguments[0].tracer
@@ -69,7 +72,7 @@ class _Layer(Fused, nn.RNNBase):
 
         options, inputs, dropout = self._options(), [x, *state, *parameters], self._dropout()
         lengths = None if lengths is None else _as_tensor(lengths)
-        route = routes.choose(options, inputs, lengths is None and not dropout)
+        route = self._choose(options, inputs, lengths is None and not dropout)
         if route is not None:
             y, *final = route(options, inputs, lengths, dropout)
         elif lengths is not None:
@@ -88,7 +91,7 @@ class _Layer(Fused, nn.RNNBase):
         if lengths is not None:
             raise InputError("lengths must be None for a PackedSequence, which has its own")
         state, parameters = self._tensors(x, hx, self._flat_weights_names)
-        route = routes.choose(self._options(), [x, *state, *parameters], simple=False)
+        route = self._choose(self._options(), [x, *state, *parameters], simple=False)
         if route is None:
             return super().forward(input, hx)  # type: ignore[no-any-return]
         if x.dim() != 2:
@@ -104,12 +107,16 @@ class _Layer(Fused, nn.RNNBase):
         return PackedSequence(y, batch_sizes, order, inverse), tuple(final) if self._paired else final[0]
 
     def _options(self) -> Options:
-        hidden, projected = self.hidden_size, self.proj_size
-        sizes = (self.input_size, hidden, projected or hidden, self.num_layers, 2 if self.bidirectional else 1)
-        return Options("lstm_projected" if projected else _CELLS[self.mode], sizes, self.bias, self._fused_backend)
+        return layer_options(self, self._fused_backend)
 
     def _dropout(self) -> float:
         return float(self.dropout) if self.training and self.num_layers > 1 else 0.0
+
+
+def layer_options(layer: nn.RNNBase, backend: str) -> Options:
+    hidden, projected = layer.hidden_size, layer.proj_size
+    sizes = (layer.input_size, hidden, projected or hidden, layer.num_layers, 2 if layer.bidirectional else 1)
+    return Options("lstm_projected" if projected else _CELLS[layer.mode], sizes, layer.bias, backend)
 
 
 def _as_tensor(lengths: Any) -> Tensor:
@@ -124,31 +131,41 @@ def _reordered(states: Sequence[Tensor], order: Tensor | None) -> list[Tensor]:
 
 
 class _Cell(Fused, nn.RNNCellBase):
-    _cell: ClassVar[str]
-
     def forward(self, input: Any, hx: Any = None) -> Any:
         """As torch.nn's."""
         if isinstance(input, Proxy):
             return self._as_a_leaf(input, hx)
-        state, parameters = self._tensors(input, hx, _CELL_PARAMETERS)
-        biased = parameters[2] is not None
-        if biased == (parameters[3] is None):  # only one was removed
+        state, parameters = self._tensors(input, hx, CELL_PARAMETERS)
+        biased = bool(parameters) and parameters[2] is not None  # a frozen cell has none
+        if parameters and biased == (parameters[3] is None):  # only one was removed
             return super().forward(input, hx)
         inputs = [input, *state, *(parameters if biased else parameters[:2])]
-        dimensions, hidden = input.dim(), self.hidden_size
+        dimensions, options = input.dim(), self._options(biased)
         if dimensions == 1:
             inputs[: 1 + len(state)] = [tensor.unsqueeze(0) for tensor in (input, *state)]
         elif dimensions != 2:
             raise InputError(f"input must have 1 or 2 dimensions, got shape {tuple(input.shape)}")
-        cell = f"rnn_{self.nonlinearity}" if self._cell == "rnn" else self._cell
-        options = Options(cell, (self.input_size, hidden, hidden, 1, 1), biased, self._fused_backend)
-        route = routes.choose(options, inputs, True)
+        route = self._choose(options, inputs, True)
         if route is None:
             return super().forward(input, hx)
         _, *final = route(options, inputs, None, 0.0)
         if dimensions == 1:
             final = [tensor.squeeze(0) for tensor in final]
         return tuple(final) if self._paired else final[0]
+
+    def _options(self, biased: bool) -> Options:
+        return cell_options(self, biased, self._fused_backend)
+
+
+def cell_options(cell: nn.RNNCellBase, biased: bool, backend: str) -> Options:
+    name = (
+        f"rnn_{cell.nonlinearity}"
+        if isinstance(cell, nn.RNNCell)
+        else "gru"
+        if isinstance(cell, nn.GRUCell)
+        else "lstm"
+    )
+    return Options(name, (cell.input_size, cell.hidden_size, cell.hidden_size, 1, 1), biased, backend)
 
 
 class GRU(_Layer, nn.GRU):
@@ -168,16 +185,12 @@ class RNN(_Layer, nn.RNN):
 class GRUCell(_Cell, nn.GRUCell):
     """`torch.nn.GRUCell` on fused kernels. It also takes `backend=`."""
 
-    _cell = "gru"
-
 
 class LSTMCell(_Cell, nn.LSTMCell):
     """`torch.nn.LSTMCell` on fused kernels. It also takes `backend=`."""
 
-    _cell, _paired = "lstm", True
+    _paired = True
 
 
 class RNNCell(_Cell, nn.RNNCell):
     """`torch.nn.RNNCell` on fused kernels. It also takes `backend=`."""
-
-    _cell = "rnn"

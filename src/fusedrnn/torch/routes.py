@@ -16,7 +16,7 @@ from fusedrnn.torch.shapes import Options
 # From the inputs of shapes.py, lengths and the dropout probability, to y and the final states
 Route = Callable[[Options, list[Tensor], Tensor | None, float], Sequence[Tensor]]
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | None:
@@ -36,7 +36,7 @@ def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | Non
     if torch._C._get_tracing_state():
         return None
     for tensor in inputs:
-        if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
+        if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg():
             return None
     return _direct
 

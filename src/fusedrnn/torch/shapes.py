@@ -66,14 +66,26 @@ def checked_lengths(lengths: Tensor, x: Tensor) -> Lengths:
 def check(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, mixed: bool = False) -> list[Shape]:
     """Returns the results' shapes. Under autocast, dtypes may be `mixed`."""
     x, state, parameters = split(stack, inputs)
+    shapes = check_without_parameters(stack, [x, *state], lengths, mixed)
+    for parameter, tensor in zip(stack.parameters(), parameters, strict=True):
+        _check_beside(x, parameter.name, tensor, parameter.shape, mixed)
+    return shapes
+
+
+def check_without_parameters(
+    stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, mixed: bool = False
+) -> list[Shape]:
+    x, *state = inputs
     if lengths is not None and (lengths.dim() != 1 or lengths.is_floating_point()):
         raise InputError(f"lengths must be one integer for each sequence, got {lengths.dtype} {tuple(lengths.shape)}")
     shapes = result_shapes(stack, x.shape, None if lengths is None else lengths.shape[0])
-    expected = [(f"hx[{index}]" if len(state) > 1 else "hx", shapes[1 + index]) for index in range(len(state))]
-    expected += [(parameter.name, parameter.shape) for parameter in stack.parameters()]
-    for (name, shape), tensor in zip(expected, [*state, *parameters], strict=True):
-        if tensor.dtype != x.dtype and not mixed:
-            raise InputError(f"input and {name} must have the same dtype, got {x.dtype} and {tensor.dtype}")
-        if tensor.shape != shape:
-            raise InputError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+    for index, tensor in enumerate(state):
+        _check_beside(x, f"hx[{index}]" if len(state) > 1 else "hx", tensor, shapes[1 + index], mixed)
     return shapes
+
+
+def _check_beside(x: Tensor, name: str, tensor: Tensor, shape: Shape, mixed: bool) -> None:
+    if tensor.dtype != x.dtype and not mixed:
+        raise InputError(f"input and {name} must have the same dtype, got {x.dtype} and {tensor.dtype}")
+    if tensor.shape != shape:
+        raise InputError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")

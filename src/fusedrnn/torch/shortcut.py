@@ -43,18 +43,19 @@ class Shortcut:
         return results
 
 
-_shortcuts: dict[tuple[object, ...], Shortcut] = {}
+Shortcuts = dict[tuple[object, ...], Shortcut]
+_shortcuts: Shortcuts = {}  # of all live modules; each frozen one has its own
 
 
-def find(options: Options, inputs: Sequence[Tensor]) -> Shortcut | None:
+def find(options: Options, inputs: Sequence[Tensor], kept: Shortcuts = _shortcuts) -> Shortcut | None:
     if type(inputs[0]) is not Tensor or forward_ad._current_level >= 0:
         return None
-    found = _shortcuts.get((options, inputs[0].shape, len(inputs), threads()))
+    found = kept.get((options, inputs[0].shape, len(inputs), threads()))
     return found if found and found.matches(*inputs) and not (found.requires_grad and torch.is_grad_enabled()) else None
 
 
-def remember(bridge: Bridge, inputs: Sequence[Tensor], y: Tensor) -> None:
+def remember(bridge: Bridge, inputs: Sequence[Tensor], y: Tensor, kept: Shortcuts = _shortcuts) -> None:
     if isinstance(bridge.engine, NativeEngine) and y.numel() and all(tensor.is_contiguous() for tensor in inputs[1:]):
-        if len(_shortcuts) >= _MOST_KEPT:
-            _shortcuts.clear()
-        _shortcuts[bridge.options, inputs[0].shape, len(inputs), threads()] = Shortcut(bridge, bridge.engine, inputs, y)
+        if len(kept) >= _MOST_KEPT:
+            kept.clear()
+        kept[bridge.options, inputs[0].shape, len(inputs), threads()] = Shortcut(bridge, bridge.engine, inputs, y)

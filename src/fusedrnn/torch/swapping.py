@@ -1,14 +1,18 @@
-"""Swaps modules in and out by changing their class, so that they keep their parameters, hooks, mode and identity."""
+"""Swaps modules in and out by changing their class, so that they keep their hooks, mode and identity."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from fusedrnn.backends import backend_name
+from fusedrnn.layers import checks
+from fusedrnn.torch import weights
+from fusedrnn.torch.frozen import FrozenModule
 from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell
+from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -16,17 +20,21 @@ _FUSED: dict[type[nn.Module], type[nn.Module]] = {
     getattr(nn, fused.__name__): fused for fused in (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell)
 }
 _PLAIN = {fused: plain for plain, fused in _FUSED.items()}
+_FROZEN: dict[type[nn.Module], type[nn.Module]] = {}  # by the fused class
 
 
 def accelerate(model: Model, backend: str | None = None) -> Model:
     """Make every GRU, LSTM and RNN in `model`, and their cells, run on fused kernels. Returns the same model.
 
-    A module with a `forward` of its own is left alone, with a warning.
+    A module with a `forward` of its own is left alone, with a warning. A frozen one stays frozen.
     """
-    chosen, skipped = backend_name(backend), []
-    for name, module in _recurrent_modules(model):
+    chosen, skipped, modules = backend_name(backend), [], _recurrent_modules(model)
+    for name, module in modules:
+        if isinstance(module, FrozenModule) and backend not in (None, module._fused_backend):
+            raise ValueError(f"{name} is frozen on the {module._fused_backend} back end: {RESTORE_FIRST}")
+    for name, module in modules:
         if not isinstance(module, Fused):
-            if "forward" in vars(module) or type(module).forward is not _base_of(type(module)).forward:
+            if _has_its_own_forward(module):
                 skipped.append(name)
                 continue
             _change_class(module, _fused_class)
@@ -38,13 +46,45 @@ def accelerate(model: Model, backend: str | None = None) -> Model:
     return model
 
 
+def freeze(model: Model, precision: str = "float32") -> Model:
+    """Replace the parameters of every GRU, LSTM and RNN in `model`, and of their cells, by packed snapshots.
+
+    It works in place, and returns the same model. On an error nothing is changed.
+    A torch.nn module with a `forward` of its own is left alone, with a warning.
+
+    precision: of the weight matrices. The modules' dtype, or for float32 ones "float16" or "int8".
+    """
+    checks.choice("precision", precision, ("float32", "float16", "int8", "float64"))
+    snapshots, skipped = {}, []
+    for name, module in _recurrent_modules(model):
+        if not isinstance(module, Fused) and _has_its_own_forward(module):
+            skipped.append(name)
+            continue
+        try:
+            snapshots[module] = _snapshot_of(module, precision)
+        except ValueError as error:
+            raise ValueError(f"cannot freeze {name}: {error}") from None
+    if skipped:  # first, since a warning may be made an error
+        warnings.warn(f"not frozen, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
+    for module, snapshot in snapshots.items():
+        if not isinstance(module, FrozenModule):
+            weights.remove(module)
+            module.__class__ = _frozen_class(type(module))
+        vars(module).update(_snapshot=snapshot, _fused_backend=snapshot.options.backend)
+    return model
+
+
 def restore(model: Model) -> Model:
     """Turn fused modules back into torch.nn's, in place. Returns the same model.
 
-    One whose class was derived from a fused class is left alone, with a warning.
+    A frozen one gets new parameters, with its snapshot's values.
+    One whose class was derived from a fused class stays fused, with a warning.
     """
     skipped = []
     for name, module in _recurrent_modules(model):
+        if isinstance(module, FrozenModule):
+            _change_class(module, lambda frozen: frozen.__bases__[1])
+            weights.put_back(module, vars(module).pop("_snapshot"))
         if parametrize.type_before_parametrizations(module) in _PLAIN:
             _change_class(module, _PLAIN.__getitem__)
             del module._fused_backend
@@ -55,12 +95,26 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _recurrent_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _snapshot_of(module: nn.Module, precision: str) -> Snapshot:
+    if not isinstance(module, FrozenModule):
+        return weights.snapshot(module, precision, backend_name(vars(module).get("_fused_backend")))
+    old = module._snapshot
+    if precision == old.frozen.precision:
+        return old
+    if old.frozen.precision != old.stack.dtype:
+        raise ValueError(f"its weights are already rounded to {old.frozen.precision}, so freeze the original")
+    return Snapshot.of(old.options, old.stack.dtype, precision, old.parameters())
+
+
+def _recurrent_modules(model: nn.Module) -> list[tuple[str, Any]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    for name, module in model.named_modules():
-        if isinstance(module, tuple(_FUSED)):
-            yield f"{name or 'the model itself'} ({type(module).__name__})", module
+    found = [(name, module) for name, module in model.named_modules() if isinstance(module, tuple(_FUSED))]
+    return [(f"{name or 'the model itself'} ({type(module).__name__})", module) for name, module in found]
+
+
+def _has_its_own_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).forward is not _base_of(type(module)).forward
 
 
 def _base_of(kind: type[nn.Module]) -> type[nn.Module]:
@@ -89,3 +143,20 @@ def _fused_class(plain: type[nn.Module]) -> type[nn.Module]:
 def _blank_instance(plain: type[nn.Module]) -> nn.Module:
     """For unpickling an accelerated subclass, whose class has no name to be found by."""
     return object.__new__(_fused_class(plain))
+
+
+def _frozen_class(live: type[nn.Module]) -> type[nn.Module]:
+    if not issubclass(live, Fused):
+        return _frozen_class(_fused_class(live))
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank_frozen, (_PLAIN.get(live, live),), self.__getstate__()
+
+    if live not in _FROZEN:
+        _FROZEN[live] = type(f"Frozen{live.__name__}", (FrozenModule, live), {"__reduce_ex__": reduce})
+    return _FROZEN[live]
+
+
+def _blank_frozen(live: type[nn.Module]) -> nn.Module:
+    """For unpickling, likewise."""
+    return object.__new__(_frozen_class(live))

@@ -1,0 +1,132 @@
+"""What a module becomes when a snapshot takes its parameters' place. All that would reach for them acts or raises."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fusedrnn.backends.protocol import Array, Stored
+from fusedrnn.kernels.quantising import Quantised, groups_in
+from fusedrnn.torch.modules import Fused
+from fusedrnn.torch.routes import Route
+from fusedrnn.torch.shapes import Options
+from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
+from fusedrnn.torch.weights import weight_names
+
+_FIXED = ("mode", "nonlinearity", "input_size", "hidden_size", "proj_size", "num_layers", "bidirectional", "bias")
+_WEIGHT = re.compile(r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?")
+
+
+class FrozenModule(Fused):
+    """It goes in front of a fused class, whose `forward` stays."""
+
+    _snapshot: Snapshot
+
+    def _tensors(self, x: Any, hx: Any, names: Sequence[str]) -> tuple[Sequence[Tensor], list[Tensor]]:
+        return Fused._tensors(self, x, hx, ())
+
+    def _options(self, biased: bool = False) -> Options:
+        return self._snapshot.options
+
+    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool) -> Route:
+        return self._snapshot.choose(inputs, simple)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not _WEIGHT.fullmatch(name):
+                raise
+        raise AttributeError(f"a frozen module has no {name}: read its state_dict(), or {RESTORE_FIRST}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_a_change(name)
+        super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._refuse_a_change(name)
+        super().register_parameter(name, param)
+
+    def _refuse_a_change(self, name: str) -> None:
+        if name in _FIXED or _WEIGHT.fullmatch(name):
+            raise AttributeError(f"{name} cannot be set on a frozen module: {RESTORE_FIRST}")
+
+    def reset_parameters(self) -> NoReturn:
+        raise RuntimeError(f"a frozen module has no parameters to reset: {RESTORE_FIRST}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        dtype = self._snapshot.dtype
+        wanted = fn(torch.empty(0, dtype=dtype, device="cpu"))
+        if wanted.dtype != dtype or not wanted.is_cpu:
+            change = f"{dtype} on the CPU, and cannot become {wanted.dtype} on {wanted.device}"
+            raise RuntimeError(f"this frozen module is {change}: {RESTORE_FIRST}")
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def extra_repr(self) -> str:
+        frozen, names = self._snapshot.frozen, weight_names(self, self._snapshot.options)
+        wider = [f"{names[name]}={kept!r}" for name, kept in frozen.precisions.items() if kept != frozen.precision]
+        return ", ".join([super().extra_repr(), f"precision={frozen.precision!r}", *wider])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_snapshot": self._snapshot.frozen}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_snapshot": Snapshot(state["_snapshot"])})  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """An int8 matrix is `values` and `scales`, so that no live module can take its integers for weights."""
+        names = weight_names(self, self._snapshot.options)
+        with torch.inference_mode():  # so that an edit in place, which could not reach the snapshot, raises
+            for name, value in self._snapshot.parameters().items():
+                parts = (
+                    {f".{k}": v for k, v in value._asdict().items()} if isinstance(value, Quantised) else {"": value}
+                )
+                for suffix, array in parts.items():
+                    destination[prefix + names[name] + suffix] = torch.from_numpy(array.copy())
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Freezes the given weights in this module's precision. On an error it keeps all that it had."""
+        strangers: list[str] = []
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing_keys, strangers, error_msgs)
+        old, given, used = self._snapshot, dict[str, Stored](), set[str]()
+        shapes = {parameter.name: parameter.shape for parameter in old.stack.parameters()}
+        try:
+            for name, own in weight_names(self, old.options).items():
+                key, shape = prefix + own, shapes[name]
+                parts = [f"{key}.{field}" for field in Quantised._fields]
+                if key in state_dict:
+                    used.add(key)
+                    given[name] = _array(state_dict, key, shape, old.dtype)
+                elif len(shape) == 2 and all(part in state_dict for part in parts):
+                    used.update(parts)
+                    scales = _array(state_dict, parts[1], (shape[0], groups_in(shape[1])), torch.float32)
+                    given[name] = Quantised(_array(state_dict, parts[0], shape, torch.int8), scales)
+                elif strict:
+                    missing_keys.append(key)
+            unexpected_keys += [key for key in strangers if key not in used]
+            if given:
+                parameters = given if len(given) == len(shapes) else old.parameters() | given
+                self._snapshot = Snapshot.of(old.options, old.stack.dtype, old.frozen.precision, parameters)
+        except ValueError as error:
+            error_msgs.append(f"cannot load the frozen {prefix.rstrip('.') or 'model'}: {error}")
+
+
+def _array(state_dict: Mapping[str, Any], key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+    tensor = state_dict[key]
+    if not isinstance(tensor, Tensor) or tensor.is_meta:
+        raise ValueError(f"{key} must be a tensor with values, got {tensor!r:.80}")
+    if tensor.shape != shape or not (tensor.is_floating_point() if dtype.is_floating_point else tensor.dtype == dtype):
+        raise ValueError(f"{key} must be {dtype} {shape}, got {tensor.dtype} {tuple(tensor.shape)}")
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()

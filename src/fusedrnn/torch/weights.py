@@ -1,0 +1,150 @@
+"""From a live module's weights, with all that they are computed from, to a snapshot, and back.
+
+PyTorch's own `remove` functions will not do: they write into parameters and classes that other modules may share.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from fusedrnn.torch.bridge import DTYPES
+from fusedrnn.torch.modules import CELL_PARAMETERS, cell_options, layer_options
+from fusedrnn.torch.routes import PLAIN
+from fusedrnn.torch.shapes import Options
+from fusedrnn.torch.snapshots import Snapshot, widened
+
+
+def weight_names(module: nn.Module, options: Options) -> dict[str, str]:
+    """The module's own, by the stack's."""
+    is_cell = isinstance(module, nn.RNNCellBase)
+    return {p.name: p.kind if is_cell else p.name for p in options.stack().parameters()}
+
+
+def snapshot(module: Any, precision: str, backend: str) -> Snapshot:
+    """Of the weights that a call in `eval` would use. The module is not changed."""
+    tensors = _effective(module)
+    if isinstance(module, nn.RNNBase):
+        options = layer_options(module, backend)
+    else:
+        biases = [bias for name in CELL_PARAMETERS[2:] if (bias := tensors[name]) is not None]
+        options = cell_options(module, bool(biases), backend)
+        tensors |= {
+            name: torch.zeros_like(biases[0]) for name in CELL_PARAMETERS[2:] if biases and tensors[name] is None
+        }
+
+    names, arrays = weight_names(module, options), {}
+    dtype = getattr(next(iter(tensors.values())), "dtype", None)
+    for parameter in options.stack().parameters():
+        tensor = tensors[name := names[parameter.name]]
+        if type(tensor) not in PLAIN or tensor.layout != torch.strided:
+            raise ValueError(f"{name} must be a plain dense tensor, got {tensor!r:.80}")
+        if not tensor.is_cpu or tensor.dtype not in DTYPES:
+            raise ValueError(f"{name} must be float32 or float64 on the CPU, got {tensor.dtype} on {tensor.device}")
+        if (tensor.dtype, tensor.shape) != (dtype, parameter.shape):
+            raise ValueError(f"{name} must be {dtype} {parameter.shape}, got {tensor.dtype} {tuple(tensor.shape)}")
+        arrays[parameter.name] = tensor.detach().clone(memory_format=torch.contiguous_format).numpy()
+    try:
+        return Snapshot.of(options, DTYPES[tensor.dtype], precision, arrays)
+    except ValueError as error:
+        raise ValueError(str(error) if isinstance(module, nn.RNNBase) else str(error).replace("_l0", "")) from None
+
+
+def remove(module: nn.Module) -> None:
+    if parametrize.is_parametrized(module):
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module.parametrizations
+    names = _attributes(module)
+    recipes = [recipe for name, recipe in _recipes(module).items() if name in names]
+    hooks: dict[int, Any]
+    for hooks in (module._forward_pre_hooks, module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key, hook in list(hooks.items()):
+            if _serves(getattr(hook, "hook", hook), recipes):
+                del hooks[key]
+    for name in [*names, *(source for recipe in recipes for source in recipe.sources)]:
+        for holder in (module._parameters, module._buffers, vars(module)):
+            holder.pop(name, None)
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+
+
+def _serves(hook: object, recipes: Sequence["_Recipe"]) -> bool:
+    """Both norms add hooks for state dicts. Weight norm's cannot be pickled."""
+    is_weight_norms = getattr(hook, "__name__", "") == "_weight_norm_compat_hook"
+    return is_weight_norms or any(getattr(hook, "fn", hook) is recipe.hook for recipe in recipes)
+
+
+def put_back(module: nn.Module, snapshot: Snapshot) -> None:
+    names = weight_names(module, snapshot.options)
+    arrays = {names[name]: widened(value, snapshot.stack.dtype) for name, value in snapshot.parameters().items()}
+    with torch.inference_mode(False):  # or they could never be trained
+        for name in _attributes(module):
+            module.register_parameter(
+                name, nn.Parameter(torch.tensor(arrays[name], device="cpu")) if name in arrays else None
+            )
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+
+
+def _attributes(module: nn.Module) -> Sequence[str]:
+    return module._flat_weights_names if isinstance(module, nn.RNNBase) else CELL_PARAMETERS
+
+
+class _Recipe(NamedTuple):
+    """A hook that computes a weight before each call. Between calls, the attribute may be out of date."""
+
+    hook: object
+    sources: list[str]
+    compute: Callable[[nn.Module], Tensor]
+
+
+def _recipes(module: nn.Module) -> dict[str, _Recipe]:
+    found = {}
+    for hook in module._forward_pre_hooks.values():
+        compute: Callable[[nn.Module], Tensor]
+        if isinstance(hook, BasePruningMethod):
+            name, suffixes, compute = hook._tensor_name, ["orig", "mask"], hook.apply_mask
+        elif isinstance(hook, WeightNorm):
+            name, suffixes, compute = hook.name, ["g", "v"], hook.compute_weight
+        elif isinstance(hook, SpectralNorm):
+            name, suffixes = hook.name, ["orig", "u", "v"]
+            compute = partial(hook.compute_weight, do_power_iteration=False)
+        else:
+            continue
+        found[name] = _Recipe(hook, [f"{name}_{suffix}" for suffix in suffixes], compute)
+    return found
+
+
+def _effective(module: nn.Module) -> dict[str, Any]:
+    """A cell's bias may be None."""
+    names = _attributes(module)
+    recipes, parametrised = _recipes(module), list(getattr(module, "parametrizations", ()))
+    sources = [source for name in names for source in (recipes[name].sources if name in recipes else [name])]
+    for name in parametrised:
+        if name not in sources:
+            raise ValueError(f"{name} is parametrised but is none of its weights: remove that parametrisation")
+    for name in sources:
+        if isinstance(vars(module).get(name), Tensor) or not (name in parametrised or hasattr(module, name)):
+            raise ValueError(f"{name} is set by code that freeze cannot follow: make it a parameter")
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), _evaluating(module):
+        return {name: recipes[name].compute(module) if name in recipes else getattr(module, name) for name in names}
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """A parametrisation may drop weights or update itself in training."""
+    modes = {each: each.training for each in module.modules()}
+    try:
+        for each in modes:
+            each.training = False
+        yield
+    finally:
+        for each, training in modes.items():
+            each.training = training
