@@ -265,17 +265,113 @@ def onednn() -> None:
             print("  {:5}{:9}{:6.0f} ms {:.3f} {:.3f}".format(cell, name, *np.median(samples[1:], axis=0)))
 
 
-_ALL = (onednn, start_up, planning, recompute, ragged, denormals, memory, scaling, between, lm_step, agreement)
+def latency() -> None:
+    """Of `Stream.step` on an LSTM, in microseconds."""
+    clock = time.perf_counter_ns
+    for hidden in (16, 64, 128, 256):
+        step, x = fusedrnn.LSTM(hidden, hidden).freeze().stream().step, sequence((1, hidden))
+        out = step(x)
+        median = back_to_back(f"H={hidden}", partial(step, x, out=out))
+        numbers = range(round(median / min(timeit.repeat(partial(sum, range(1000)), number=1, repeat=99)) / 1e3))
+        back_to_back("  a plain loop about as long", partial(sum, numbers))  # shows the machine's own interruptions
+
+        peer = onnx_runtime_step(hidden, x)
+        paced: dict[str, list[float]] = {"ours": [], "ONNX Runtime": []}
+        for _, (name, call) in itertools.product(range(4), zip(paced, [partial(step, x, out=out), peer], strict=True)):
+            for _ in range(100):
+                time.sleep(0.01)
+                start = clock()
+                call()
+                paced[name].append((clock() - start) / 1e3)
+        for name, samples in paced.items():
+            print(
+                "    every 10 ms, {}: median {:.0f}, 99th percentile {:.0f}".format(
+                    name, *np.percentile(samples, [50, 99])
+                )
+            )
+
+
+def back_to_back(name: str, call) -> float:
+    clock, times = time.perf_counter_ns, np.ones(1_000_000)
+    before = resident_mib()
+    for index in range(len(times)):
+        start = clock()
+        call()
+        times[index] = clock() - start
+    growth, (median, *tail) = resident_mib() - before, np.percentile(times, [50, 99, 99.9]) / 1e3
+    print(f"  {name}: median {median:.1f}, 99% {tail[0]:.1f}, 99.9% {tail[1]:.1f}; memory {growth:+.2f} MiB")
+    return median
+
+
+def resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+
+
+def onnx_runtime_step(hidden: int, x: np.ndarray):
+    """On one thread, since its helpers would spin through the pauses, and on buffers that are bound once."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    with tempfile.TemporaryDirectory() as folder:
+        fusedrnn.onnx.export(fusedrnn.LSTM(hidden, hidden), f"{folder}/layer.onnx")
+        session = onnxruntime.InferenceSession(f"{folder}/layer.onnx", options)
+    binding, feed = session.io_binding(), {value.name: x[None].copy() for value in session.get_inputs()}
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for value, array in zip(session.get_outputs(), results := session.run(None, feed), strict=True):
+        binding.bind_ortvalue_output(value.name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+    return lambda _kept=(feed, results): session.run_with_iobinding(binding)
+
+
+def errors(folder: str) -> None:
+    """Relative RMS errors of trained layers. Each .npz file has `cell`, the parameters, x, y and perhaps lengths."""
+    import torch
+
+    for path in sorted(Path(folder).glob("*.npz")):
+        data = np.load(path)
+        x, lengths, kind = data["x"], data.get("lengths"), str(data["cell"]).upper()
+        sizes, both = (x.shape[2], data["weight_hh_l0"].shape[1]), "weight_hh_l0_reverse" in data
+        layer, module = (getattr(library, kind)(*sizes, bidirectional=both) for library in (fusedrnn, torch.nn))
+        layer.load_state_dict({name: data[name] for name in layer.params})
+        module.load_state_dict({name: torch.tensor(data[name]) for name in layer.params})
+        theirs = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module))[0](torch.tensor(x))[0].numpy()
+        outputs = {precision: layer.freeze(precision)(x, None, lengths)[0] for precision in ("float16", "int8")}
+        outputs["PyTorch's int8"] = theirs * (
+            True if lengths is None else (np.arange(len(x))[:, None] < lengths)[..., None]
+        )
+        figures = (
+            f"{name} {np.linalg.norm(y - data['y']) / np.linalg.norm(data['y']):.3%}" for name, y in outputs.items()
+        )
+        print(f"  {path.stem}: {', '.join(figures)}")
+
+
+_ALL = (
+    latency,
+    errors,
+    onednn,
+    start_up,
+    planning,
+    recompute,
+    ragged,
+    denormals,
+    memory,
+    scaling,
+    between,
+    lm_step,
+    agreement,
+)
 FIGURES = {figure.__name__.replace("_", "-"): figure for figure in _ALL}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("figures", nargs="+", choices=FIGURES)
-    parser.add_argument("--data", help="the text for lm-step")
+    parser.add_argument("--data", help="the text for lm-step, or the folder for errors")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="for agreement")
     arguments = parser.parse_args()
     FIGURES["agreement"] = partial(agreement, arguments.device)
     FIGURES["lm-step"] = partial(lm_step, arguments.data)
+    FIGURES["errors"] = partial(errors, arguments.data)
     for name in arguments.figures:
         print(name)
         FIGURES[name]()

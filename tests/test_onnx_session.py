@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import fusedrnn
 from fusedrnn.cli.main import app
+from fusedrnn.kernels import team
 from fusedrnn.onnx import Backend, InferenceSession, export, host
 
 node = helper.make_node
@@ -467,3 +468,15 @@ def test_bench_model_names_a_mistake(arguments, message, tmp_path):
     model, _ = around([gru("x", "y")], ["y"], (), {"count": np.array(1)})
     result = bench(model, tmp_path, *arguments)
     assert (result.exit_code, message in result.stderr, len(result.stderr.splitlines())) == (1, True, 1)
+
+
+def test_moved_nodes_keep_off_pytorchs_threads(tmp_path, monkeypatch):
+    """They would spin against ONNX Runtime's."""
+    export(layer := fusedrnn.GRU(128, 128, seed=0), tmp_path / "gru.onnx")
+    session, asked = InferenceSession(tmp_path / "gru.onnx", move="all"), []
+    monkeypatch.setattr(team._borrowed, "team", asked.append)
+    x = np.ones((50, 16, 128), "float32")
+    session.run(None, {"x": x})
+    assert not asked
+    layer(x)
+    assert len(asked) == (fusedrnn.get_num_threads() > 1)

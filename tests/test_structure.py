@@ -59,7 +59,9 @@ def test_results_need_none_of_the_runner():
     assert {name.split(".")[2] for name in names if name.startswith("fusedrnn.bench")} == {"results", "report"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md", "docs/pytorch.md", "docs/models.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "streaming", "training", "pytorch", "models"))]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -26,7 +26,7 @@ from fusedrnn.jit.targets import Target, host_target
 from fusedrnn.jit.values import INT, INT32, PTR, Operand, Value
 from fusedrnn.kernels.scheduler import DISMISSED, WAIT, WORK, Leg, define_scheduler, reset_counters
 from fusedrnn.runtime import memory, system
-from fusedrnn.runtime.threads import MOST_THREADS
+from fusedrnn.runtime.threads import MOST_THREADS, may_borrow
 
 LEG_SLOT, TEAM_SLOT = 0, 1  # where a call's arrays hold the leg's table and the team's memory
 
@@ -286,7 +286,7 @@ _borrowed = _Borrowed()
 
 def team_for(threads: int) -> Team:
     """For two or more."""
-    team = _borrowed.team(threads) or _own_team()
+    team = (may_borrow.get() and _borrowed.team(threads)) or _own_team()
     if not team.openmp and team.workers < threads - 1:
         team.grow(threads - 1)
     return team

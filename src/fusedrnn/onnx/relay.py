@@ -9,6 +9,7 @@ import onnx
 from fusedrnn.backends import backend_name
 from fusedrnn.onnx import host, nodes, running
 from fusedrnn.onnx.dataflow import Dataflow
+from fusedrnn.runtime.threads import may_borrow
 
 Values = dict[str, Any]
 _BY_ROW = "{} as (T, N, D, H)"  # the name of a Y that is handed over as we wrote it
@@ -106,11 +107,14 @@ class Relay:
         self._steps = [(runner, [name for name in spent if spent[name] is runner]) for runner in self._runners]
 
     def run(self, output_names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any) -> list[Any]:
-        values = dict(feed)
-        for runner, spent in self._steps:
-            values.update(zip(runner.writes, runner.run(values, run_options), strict=False))
-            for name in spent:
-                values.pop(name, None)
+        values, before = dict(feed), may_borrow.set(False)
+        try:
+            for runner, spent in self._steps:
+                values.update(zip(runner.writes, runner.run(values, run_options), strict=False))
+                for name in spent:
+                    values.pop(name, None)
+        finally:
+            may_borrow.reset(before)
         return [values[name] for name in output_names or self._outputs]
 
 

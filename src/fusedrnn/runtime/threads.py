@@ -3,10 +3,14 @@
 import ctypes
 import operator
 import os
+from contextvars import ContextVar
 
 from fusedrnn.runtime import system
 
 MOST_THREADS = 1024
+
+# For calls that take turns with another library's threads, against which PyTorch's would spin for milliseconds
+may_borrow = ContextVar("may_borrow", default=True)
 
 _requested: int | None = None
 effective = ctypes.c_int64()  # 0 until it is first needed; generated code reads it too
