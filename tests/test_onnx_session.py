@@ -115,6 +115,36 @@ def test_a_node_stays_beside_much_other_work(operator):
     assert "too small a share" in placement(65536).reason
 
 
+def test_a_large_lstm_moves_for_its_padding_and_is_never_called_small():
+    def placement(inputs):
+        steps = [node("LSTM", ["x", "W", "R", "", *inputs], ["y"], "y", hidden_size=256)]
+        weights = {"W": uniform(1, 1024, 128), "R": uniform(1, 1024, 256)}
+        model, feed = around(steps, ["y"], weights, {"x": uniform(64, 32, 128)} | inputs)
+        return InferenceSession(model).placements(feed)["y"]
+
+    assert placement({}) == (False, "ONNX Runtime is about as fast at this width and batch size")
+    assert placement({"lengths": np.arange(32, dtype=np.int32)}).moved
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 2), (5, 0)])
+def test_an_empty_input_is_kept_from_onnx_runtime(steps, batch):
+    session, feed = InferenceSession(around([gru("x", "y")], ["y"])[0]), {"x": uniform(steps, batch, 4)}
+    assert moved(session, feed) == ["y"]  # or the run would abort
+    assert session.run(None, feed)[0].shape == (steps, 1, batch, 4)
+
+
+def test_an_empty_input_moves_a_node_of_unknown_size():
+    steps = [node("Compress", ["x", "keep"], ["kept"], axis=0), gru("kept", "y")]
+    model, feed = around(steps, ["y"], (), {"keep": np.ones(5, bool)})
+    assert moved(InferenceSession(model), feed | {"x": uniform(5, 0, 4)}) == ["y"]
+
+
+def test_a_node_moves_if_the_model_empties_its_input():
+    steps = [node("Slice", ["x", "one", "end"], ["rest"]), gru("rest", "y")]
+    model, _ = around(steps, ["y"], {"end": np.array([99])})
+    assert moved(InferenceSession(model), {"x": uniform(1, 2, 4)}) == ["y"]
+
+
 def test_each_node_that_stays_says_why():
     steps = [
         node("Compress", ["x", "keep"], ["kept"], axis=0),
@@ -459,6 +489,7 @@ def test_bench_model_reports_the_whole(tmp_path):
         (["--shape", "x=1,-2"], "--shape must be like"),
         (["--shape", "x=99999,99999,4"], "more than 268,435,456 elements"),
         (["--shape", "x=5,2,4"], "give --value count=?"),
+        (["--value", "count=1", "--shape", "x=5,0,4"], "must not be empty"),
         (["--value", "count=1.5"], "a number that suits int64"),
         (["--value", "count=absent.npy"], "absent.npy: No such file"),
         (["--value", "count=1", "--shape", "x=5,2,3"], "ONNX Runtime fails on these inputs"),

@@ -21,6 +21,7 @@ _PER_OUTPUT = {"RNN": 0.01, "GRU": 0.005, "LSTM": 0}  # ONNX Runtime's pointwise
 # In a large product of floats its kernels may be 3% ahead.
 _PER_MULTIPLY_ADD = {"float32": -4e-7, "float16": -4e-7, "int8": 2e-6}
 _LOSS_PER_HALF = 0.004  # for each element of a float16 X or Y, which NumPy converts
+_PADDING = 0.1  # the share of a batch with `sequence_lens` that is taken for padding, which only ONNX Runtime computes
 
 # In a cut model each side's threads sleep through the other's turn, and may wake on a core that is taken. That was
 # seen to slow the other nodes by up to this share. Their rates are rough: half of the FMA peak, and 4 GB/s.
@@ -35,19 +36,33 @@ class Widths(NamedTuple):
     inputs: int
     hidden: int
     is_half: bool
+    has_lengths: bool
+
+    @property
+    def multiply_adds(self) -> int:
+        """For each step, sequence and direction."""
+        return self.gate_rows * (self.inputs + self.hidden)
 
 
-def widths(operator: str, weights: Mapping[str, Array]) -> Widths:
+def widths(operator: str, weights: Mapping[str, Array], has_lengths: bool) -> Widths:
     directions, gate_rows, inputs = weights["W"].shape
-    return Widths(operator, directions, gate_rows, inputs, weights["R"].shape[2], weights["W"].dtype == np.float16)
+    is_half = weights["W"].dtype == np.float16
+    return Widths(operator, directions, gate_rows, inputs, weights["R"].shape[2], is_half, has_lengths)
+
+
+def is_small(node: Widths, steps: int, batch: int) -> bool:
+    """Whether the hand-over would be a tenth of its time, or more."""
+    return steps * batch * node.directions * node.multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND <= 10 * _HAND_OVER
 
 
 def saving(node: Widths, steps: int, batch: int, precision: str) -> float:
     """Less the hand-over."""
-    if not batch:
-        return -_HAND_OVER
+    if not (steps and batch):
+        return math.inf  # the model emptied it, and ONNX Runtime would abort
     per_row = _PER_ROW + _PER_OUTPUT[node.operator] * node.hidden
-    per_row += _PER_MULTIPLY_ADD[precision] * node.gate_rows * (node.inputs + node.hidden)
+    per_row += _PER_MULTIPLY_ADD[precision] * node.multiply_adds
+    if node.has_lengths and batch > 1:
+        per_row += _PADDING * node.multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND
     per_row -= _LOSS_PER_HALF * (node.inputs + node.hidden) * node.is_half
     per_step = _PER_WEIGHT[precision] * node.gate_rows * node.hidden / math.sqrt(batch) + per_row * batch
     return steps * node.directions * per_step - _HAND_OVER

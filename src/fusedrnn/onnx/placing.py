@@ -39,7 +39,9 @@ class Placer:
                 raise ValueError(f"precision={precision!r} is not for float64 nodes, such as {found.name!r}")
             self.beyond_host |= double or found.layer.batch_first
             defaults = flow.sources(flow.needed(weights), weights) & flow.inputs
-            self.movable[found.name] = _Movable(number, costs.widths(found.node.op_type, found.weights), defaults)
+            has_lengths = bool(nodes.inputs_of(found.node, ["sequence_lens"]))
+            widths = costs.widths(found.node.op_type, found.weights, has_lengths)
+            self.movable[found.name] = _Movable(number, widths, defaults)
         self.forced = everything or self.beyond_host
         self._sizes = Sizes(flow, [] if self.forced else [node.number for node in self.movable.values()])
 
@@ -59,7 +61,9 @@ class Placer:
                 reasons[name] = f"its weights depend on {min(overridden)!r}, which the feed overrides"
             else:
                 free[name] = node
-        if free and not self.forced:
+        # ONNX Runtime's kernels abort the process on an empty input, which can also hide the nodes' sizes.
+        is_empty = any(0 in shapes.get(name, ()) for name in self.open_inputs)
+        if free and not (self.forced or is_empty):
             reasons |= self._unprofitable(free, self._sizes.of(shapes))
         return {name: Placement(not reason, reason) for name, reason in reasons.items()}
 
@@ -68,10 +72,12 @@ class Placer:
         for name, node in free.items():
             if (size := workload.sequences.get(node.number)) is None:
                 reasons[name] = "its size does not follow from the shapes of the inputs"
-            elif (saving := costs.saving(node.widths, *size, self._precision)) <= 0:
+            elif (saving := costs.saving(node.widths, *size, self._precision)) > 0:
+                total += saving
+            elif costs.is_small(node.widths, *size):
                 reasons[name] = "it is too small to repay the hand-over"
             else:
-                total += saving
+                reasons[name] = "ONNX Runtime is about as fast at this width and batch size"
         if total > costs.disturbance(workload.multiply_adds, workload.elements):
             return reasons
         return dict.fromkeys(free, "it is too small a share of the model to repay the hand-over") | reasons

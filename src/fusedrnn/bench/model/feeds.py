@@ -61,6 +61,9 @@ def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], wishes: Wishes) -> 
             wanted.append(f"--value {name}=?")
     if wanted:
         raise CannotGuessError(f"give {' '.join(wanted)}")
+    for name, array in feed.items():
+        if not array.size:  # on which ONNX Runtime's recurrent kernels abort the process
+            raise CannotGuessError(f"the input {name!r} must not be empty, got shape {array.shape}")
     return feed
 
 
