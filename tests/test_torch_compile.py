@@ -142,3 +142,12 @@ def test_onnx_gets_standard_nodes(name, dynamo, ragged, tmp_path):
     session = onnxruntime.InferenceSession(path)
     (y,) = session.run(None, {info.name: t.numpy() for info, t in zip(session.get_inputs(), fresh, strict=True)})
     torch.testing.assert_close(torch.from_numpy(y), model(*fresh))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
+def test_a_bare_layer_exports_to_onnx(name):
+    layer, x, file = getattr(fusedrnn.torch, name)(4, 6), torch.randn(5, 3, 4), io.BytesIO()
+    torch.onnx.export(layer, (x,), file, dynamo=False, input_names=["x"])
+    y = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})[0]
+    torch.testing.assert_close(torch.from_numpy(y), layer(x)[0])

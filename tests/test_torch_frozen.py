@@ -189,6 +189,11 @@ def test_identity_hooks_and_subclasses(x):
     assert type(restore(reloaded(freeze(Named(4, 6)), weights_only=False))) is Named
 
 
+def test_a_model_with_nothing_to_freeze_warns():
+    with pytest.warns(UserWarning, match="nothing was frozen"):
+        freeze(nn.Linear(4, 6), "int8")
+
+
 @pytest.mark.parametrize(
     ("spoil", "precision", "message"),
     [
@@ -284,6 +289,8 @@ def test_loading_in_part_or_wrongly():
         lambda module: torch.jit.script(module),
         lambda module: torch.jit.trace(module, torch.ones(5, 3, 4)),
         lambda module: torch.export.export(module, (torch.ones(5, 3, 4),)),
+        lambda module: torch.onnx.export(module, (torch.ones(5, 3, 4),), io.BytesIO(), dynamo=False),
+        lambda module: module.all_weights,
         lambda module: torch.vmap(module)(torch.ones(2, 5, 3, 4)),
         lambda module: torch.func.jvp(module, (torch.ones(5, 3, 4),), (torch.ones(5, 3, 4),)),
     ],

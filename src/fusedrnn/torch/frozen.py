@@ -37,7 +37,7 @@ class FrozenModule(Fused):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if not _WEIGHT.fullmatch(name):
+            if name != "all_weights" and not _WEIGHT.fullmatch(name):
                 raise
         raise AttributeError(f"a frozen module has no {name}: read its state_dict(), or {RESTORE_FIRST}")
 

@@ -53,7 +53,8 @@ class Fused(nn.Module):
 
 
 class _Layer(Fused, nn.RNNBase):
-    def forward(self, input: Any, hx: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:
+    # `lengths` is not keyword-only, since the TorchScript ONNX exporter passes every default by position.
+    def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[Any, Any]:
         """As torch.nn's. `lengths` has one integer for each sequence of a padded input; padding is never read."""
         if isinstance(input, PackedSequence):
             return self._forward_packed(input, hx, lengths)

@@ -66,6 +66,8 @@ def freeze(model: Model, precision: str = "float32") -> Model:
             raise ValueError(f"cannot freeze {name}: {error}") from None
     if skipped:  # first, since a warning may be made an error
         warnings.warn(f"not frozen, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
+    elif not snapshots:
+        warnings.warn("nothing was frozen, since the model has none of torch.nn's recurrent modules", stacklevel=2)
     for module, snapshot in snapshots.items():
         if not isinstance(module, FrozenModule):
             weights.remove(module)
