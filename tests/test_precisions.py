@@ -17,7 +17,6 @@ from support import (
     doubled,
     forced_plan,
     plans,
-    run_torch,
     trained,
 )
 
@@ -173,26 +172,34 @@ def _with_outliers(layer, count, seed, largest):
     return layer
 
 
-@pytest.mark.parametrize("cell", ["gru", "lstm", "rnn_tanh"])
-@pytest.mark.parametrize("hidden", [16, 64, 256])
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("hidden", [16, 32, 128])
 def test_a_few_outliers(cell, hidden):
-    for seed, count in enumerate([1, 3, 5, 10, 20] * 2):
+    for seed, count in enumerate([1, 3, 5, 10, 20] * 4):
         case = Case(cell, 30, 4, hidden, hidden, seed=seed, stateful=False)
-        layer, x = _with_outliers(case.layer(), count, seed, largest=seed < 5), case.inputs()[0]
-        assert relative_error(layer.freeze("int8")(x)[0], run_torch(case.torch_module(layer), x)[0]) < 0.05
+        layer, x = _with_outliers(case.layer(), count, seed, largest=seed < 5 and cell != "rnn_relu"), case.inputs()[0]
+        assert relative_error(layer.freeze("int8")(x)[0], case.oracle(layer)(doubled(x))[0]) < 0.05
 
 
 @pytest.mark.parametrize("name", TRAINED_NAMES)
-@pytest.mark.parametrize("seed", range(4))
-def test_a_few_outliers_in_trained_layers(name, seed):
-    _, layer, data = trained(name)
-    _with_outliers(layer, 4, seed, largest=seed < 1)
-    assert layer.precision_error("int8", data["x"], None, data.get("lengths")) < 0.05
+def test_a_few_outliers_in_trained_layers(name):
+    for seed in range(25):
+        _, layer, data = trained(name)
+        _with_outliers(layer, 4 + seed % 3, seed, largest=seed < 1)
+        assert layer.precision_error("int8", data["x"], None, data.get("lengths")) < 0.05
+
+
+def test_large_rows_do_not_hide_the_damage_to_others():
+    layer, x = fusedrnn.GRU(64, 64, seed=0), np.random.default_rng(0).standard_normal((30, 4, 64), "float32")
+    layer.params["weight_ih_l0"][2:, 3] *= 100
+    layer.params["weight_ih_l0"][:2] *= 100
+    x[..., 3] /= 100
+    assert layer.precision_error("int8", x) < 0.01
 
 
 def test_only_the_matrices_that_would_be_spoilt_are_kept_wider():
     layer = fusedrnn.GRU(64, 64, num_layers=2, bidirectional=True, seed=0)
-    layer.params["weight_ih_l0_reverse"][:, 5] *= 100
+    layer.params["weight_ih_l0_reverse"][7, 5] = 15
     layer.params["weight_ih_l1"][:, 5] *= 1e6  # beyond float16
     layer.params["weight_hh_l0"][:150] = 0
     layer.params["weight_hh_l1"][np.random.default_rng(0).random((192, 64)) < 0.9] = 0
@@ -203,8 +210,12 @@ def test_only_the_matrices_that_would_be_spoilt_are_kept_wider():
     }
     assert layer.precision_error("int8", np.ones((5, 2, 64), "float32")) < 0.02
 
+    layer.params["weight_hh_l0_reverse"][7, 5] = 15  # which magnifies the other matrix's error too
+    layer.params["weight_ih_l0_reverse"][7, 5] = 0
+    assert [layer.freeze("int8").precisions[f"weight_{kind}_l0"] for kind in ("ih", "hh")] == ["float16"] * 2
+
     tiny = fusedrnn.GRU(8, 8, seed=0)
-    tiny.params["weight_ih_l0"][...] *= 1e-7  # which float16 would round to a few values
+    tiny.params["weight_ih_l0"][...] *= 1e-4  # of which float16 would keep a few bits
     assert tiny.freeze("float16").precisions == {"weight_ih_l0": "float32", "weight_hh_l0": "float16"}
 
 

@@ -200,6 +200,8 @@ def test_what_cannot_stream():
         fusedrnn.GRU(3, 4, bidirectional=True).freeze().stream()
     with pytest.raises(ValueError, match="reversed layer cannot stream"):
         fusedrnn.GRU(3, 4, reverse=True).freeze().stream()
+    with pytest.raises(TypeError, match="needs a frozen layer"):
+        fusedrnn.Stream(fusedrnn.GRU(3, 4), 1)
     for size, error in [(0, ValueError), (1.0, TypeError), (2**62, MemoryError)]:
         with pytest.raises(error, match=r"batch_size|allocate"):
             fusedrnn.GRU(3, 4).freeze().stream(size)
@@ -217,6 +219,28 @@ def test_a_step_into_out_allocates_nothing_and_skips_python():
     assert kept <= peak < 400  # the interpreter's own, for the loop and the lock; an array and its data take more
 
 
+@pytest.mark.parametrize(("hidden", "batch"), [(128, 8), (512, 8)])
+def test_nor_do_large_steps_or_changing_strides(hidden, batch):
+    stream, out = fusedrnn.LSTM(hidden, hidden, 2).freeze().stream(batch), np.zeros((batch, hidden), "f")
+    frames = [np.ones((batch, hidden), "f"), np.ones((batch, 2, hidden), "f")[:, 0]] * 50
+    for frame in frames:
+        stream.step(frame, out=out)
+    tracemalloc.start()
+    for frame in frames:
+        stream.step(frame, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < out.nbytes  # small Python objects only
+
+
+def test_a_call_from_within_a_call_is_refused():
+    stream, x = fusedrnn.GRU(4, 4).freeze().stream(2), np.ones((2, 4), "float32")
+    for inner in (lambda *_: stream.reset([1]), lambda *_: stream.step(x)):
+        with mock.patch.object(job.Job, "run", inner), pytest.raises(RuntimeError, match="signal handler"):
+            stream.step(x)
+    assert stream.step(x).any()
+
+
 @two_cpus
 def test_a_stream_follows_the_thread_setting():
     stream, x = fusedrnn.LSTM(256, 256).freeze().stream(), np.ones((1, 256), "float32")
@@ -224,7 +248,9 @@ def test_a_stream_follows_the_thread_setting():
         stream.step(x)
         fusedrnn.set_num_threads(threads)
         stream.step(x)
-        assert stream._run.__self__._job.threads == threads
+        assert {s.run.__self__._job.threads for s in stream._steppers.values() if s.refuses is stream._refuses} == {
+            threads
+        }
 
 
 @pytest.mark.parametrize("hidden", [8, 200])

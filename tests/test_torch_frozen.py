@@ -350,9 +350,9 @@ def test_freezing_again_and_restoring(x):
 
 
 def test_the_repr_tells_what_was_kept_wider():
-    cell = nn.GRUCell(4, 32)
-    cell.weight_hh.data[:, 0] = 100
-    assert repr(freeze(cell, "int8")) == "FrozenGRUCell(4, 32, precision='int8', weight_hh='float16')"
+    cell = nn.GRUCell(32, 4)
+    cell.weight_ih.data[:, 0] = 100.1
+    assert repr(freeze(cell, "int8")) == "FrozenGRUCell(32, 4, precision='int8', weight_ih='float32')"
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it at any graph break

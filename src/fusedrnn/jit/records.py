@@ -67,6 +67,11 @@ class Record:
         return [0] * cls.words
 
     @classmethod
+    def word_of(cls, name: str) -> int:
+        """Where that field begins."""
+        return cls._fields[name].offset // WORD
+
+    @classmethod
     def pack(cls, **values: Any) -> list[int]:
         if values.keys() != cls._fields.keys():
             raise TypeError(f"{cls.__name__} has the fields {list(cls._fields)}, got {list(values)}")

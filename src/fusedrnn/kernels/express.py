@@ -58,6 +58,9 @@ class _Ticket(Record):
     matrices = Many(_Matrix)  # x and y
 
 
+_CALLS_LEFT, _CALLER = map(_Ticket.word_of, ("calls_left", "caller"))
+
+
 class Express:
     """For one caller at a time. The job takes the arrays of one of the `ways`, with a ticket second, then x and y."""
 
@@ -78,7 +81,7 @@ class Express:
         )
         self._job, self._ticket = job, np.array(words, np.int64)
         self._ways = [(first, self._ticket, *rest) for first, *rest in ways]
-        small = len(job.legs) == 1 and job.scratch_bytes <= _MOST_SCRATCH
+        small = len(job.legs) == 1 and job.scratch_bytes <= _MOST_SCRATCH and (job.threads == 1 or job.race)
         self._scratch = memory.allocate(job.scratch_bytes) if small else None
         self._team: Team | None = None
         self.refuses: list[Callable[[Any, Any], object]] = [lambda x, y: True] * len(ways)
@@ -88,12 +91,12 @@ class Express:
         job = self._job
         job.run(*self._ways[way], x, y)
         if self._scratch is not None:
-            self._ticket[0] = 0
+            self._ticket[_CALLS_LEFT] = 0
             if (team := job.team()) is not self._team:
                 first = (job.legs[0], team.words, self._scratch)
                 self.refuses[:], self._team = [partial(_express(), *first, *arrays) for arrays in self._ways], team
-            calls = job.race.unwatched_calls() if job.race else sys.maxsize * (job.threads == 1)
-            self._ticket[:2] = calls, threading.get_ident() if team.openmp else 0
+            self._ticket[_CALLER] = threading.get_ident() if team.openmp else 0
+            self._ticket[_CALLS_LEFT] = job.race.unwatched_calls() if job.race else sys.maxsize
 
 
 def _described(matrix: NDArray[Any]) -> Words:
@@ -147,5 +150,5 @@ def _define(module: Module) -> None:
         require((x_end <= y_start) | (y_end <= x_start))
         require((code.load(INT32, array + _FLAGS) & _WRITEABLE).differs(0))
 
-        code.store(ticket.calls_left - 1, ticket.address)
+        code.store(ticket.calls_left - 1, ticket.address + _CALLS_LEFT * WORD)
         code.leave(code.call(LAUNCH, none, arguments))

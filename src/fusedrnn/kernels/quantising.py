@@ -51,7 +51,7 @@ class Quantised(NamedTuple):
     def is_sound(self) -> bool:
         """Whether the kernels' sums can be trusted with it."""
         squares = _squared_norms(in_groups(self.values, np.float32))
-        return bool(squares.max() <= _WEIGHT_NORM**2 and np.isfinite(self.scales).all())
+        return bool(squares.max() <= _WEIGHT_NORM**2 and (np.isfinite(self.scales) & (self.scales >= 0)).all())
 
 
 def groups_in(depth: int) -> int:

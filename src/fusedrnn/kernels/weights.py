@@ -63,8 +63,9 @@ class WeightShape(NamedTuple):
     @staticmethod
     def offsets(placed: Words) -> tuple[int, int]:
         """Of the matrix and the bias, from what `place` returned."""
-        _, matrix, _, _, bias, *_ = placed
-        return matrix, bias
+        words = (Weights.word_of("matrix") + Buffer.word_of("base"), Weights.word_of("bias"))
+        matrix, bias = (Address(*placed[word : word + Pointer.words]) for word in words)
+        return matrix.offset, bias.offset
 
     def unplaced(self) -> Words:
         """For a kernel that reads only the sizes."""

@@ -1,7 +1,8 @@
 """Which precision each matrix of a frozen layer gets."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -10,37 +11,48 @@ from fusedrnn.kernels.quantising import Quantised, quantised
 from fusedrnn.kernels.snapshot import precision_of
 from fusedrnn.layers import checks
 
-# From the narrowest, each with the most error that it may leave in a matrix, by `_error`. Bell-shaped weights get
-# 0.6% in int8. Trained layers stayed under 1%, and at 2.4% outliers moved the outputs of random ones by about 2%.
-_LIMITS = {"int8": 0.024, "float16": 0.003}
+_LOWER = ("int8", "float16")  # from the narrowest
+# The most error that int8 may leave in a matrix, by `_Sizes.error`. Bell-shaped weights get 0.6%, and the trained
+# layers that were tried at most 1.1%. Outliers also magnify the operand's rounding, so with them less is allowed.
+_INT8_LIMIT, _INT8_LIMIT_WITH_OUTLIERS, _OUTLIER = 0.02, 0.008, 25
+_FLOAT16_LIMIT = 4e-4  # twice what bell-shaped weights get
 _LARGEST_FLOAT16 = 65519.99  # which still rounds to a finite one
 
 
 def checked_precision(stack: Stack, precision: object) -> str:
     if precision is None:
         return stack.dtype
-    if stack.dtype == "float64" and isinstance(precision, str) and precision in _LIMITS:
+    if stack.dtype == "float64" and isinstance(precision, str) and precision in _LOWER:
         raise ValueError(f"precision {precision!r} computes in float32, so it needs a float32 layer, got a float64 one")
     return checks.choice(
-        "precision", precision, [stack.dtype, *reversed(_LIMITS)][: 3 if stack.dtype == "float32" else 1]
+        "precision", precision, [stack.dtype, *reversed(_LOWER)][: 3 if stack.dtype == "float32" else 1]
     )
 
 
 def lowered(stack: Stack, arrays: Mapping[str, Array], precision: str) -> dict[str, Stored]:
     """Vectors stay as they are. So does a matrix that `precision` would spoil, unless a wider one will do."""
     stored: dict[str, Stored] = dict(arrays)
-    for names in _matrices(stack) if precision != stack.dtype else ():
-        matrices = [arrays[name].copy() for name in names]  # another thread may be training the layer
-        for name, matrix in zip(names, matrices, strict=True):
+    for layer in _matrices(stack) if precision != stack.dtype else ():
+        # Copies, since another thread may be training the layer
+        groups = [{name: arrays[name].copy() for name in names} for names in layer]
+        for name, matrix in ChainMap(*groups).items():
             _refuse_what_it_cannot_hold(name, matrix, precision)
-        stored.update(zip(names, _narrowest(matrices, precision), strict=True))
+        recurrent = 0 if stack.skip_input and "weight_hh_l0" in groups[0] else 1
+        found: list[Mapping[str, Stored] | None] = [None] * len(groups)
+        for attempt in _ATTEMPTS[precision]:
+            with np.errstate(all="ignore"):
+                tried = [earlier or attempt(group) for earlier, group in zip(found, groups, strict=True)]
+            # Outliers within the recurrence magnify every matrix's error.
+            found = tried if all(tried[recurrent:]) or precision == "float16" else found
+        for group, narrow in zip(groups, found, strict=True):
+            stored |= narrow or group
     return stored
 
 
 def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> None:
     """That `lowered` could have made them. Their shapes are already checked."""
-    allowed = [*_widening_from(precision), stack.dtype]
-    for names in _matrices(stack):
+    allowed = [*(_LOWER[_LOWER.index(precision) :] if precision in _LOWER else ()), stack.dtype]
+    for names in (names for layer in _matrices(stack) for names in layer):
         found = {precision_of(stored[name]) for name in names}
         if len(found) > 1 or not found <= set(allowed):
             raise ValueError(f"{' and '.join(names)} must be all of one of {', '.join(allowed)}, got {sorted(found)}")
@@ -50,21 +62,17 @@ def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> 
                 raise ValueError(f"{name} has values or scales that int8 weights cannot have")
         elif value.ndim == 1 and value.dtype != stack.dtype:
             raise ValueError(f"{name} must be {stack.dtype}, got {value.dtype}")
-        elif value.dtype == np.float16:
-            _refuse_what_it_cannot_hold(name, value, "float16")
+        elif value.ndim == 2 and precision != stack.dtype:
+            _refuse_what_it_cannot_hold(name, value, "float16" if value.dtype == np.float16 else precision)
 
 
-def _matrices(stack: Stack) -> list[list[str]]:
-    """Their names, with the two directions together."""
-    names = defaultdict(list)
+def _matrices(stack: Stack) -> list[list[list[str]]]:
+    """Their names: by layer, by kind with the input's first, and by direction."""
+    layers: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(stack.layers)]
     for parameter in stack.parameters():
         if len(parameter.shape) == 2:
-            names[parameter.kind, parameter.layer].append(parameter.name)
-    return list(names.values())
-
-
-def _widening_from(precision: str) -> list[str]:
-    return list(_LIMITS)[list(_LIMITS).index(precision) :] if precision in _LIMITS else []
+            layers[parameter.layer][parameter.kind].append(parameter.name)
+    return [list(kinds.values()) for kinds in layers]
 
 
 def _refuse_what_it_cannot_hold(name: str, matrix: Array, precision: str) -> None:
@@ -79,20 +87,45 @@ def _refuse_what_it_cannot_hold(name: str, matrix: Array, precision: str) -> Non
         )
 
 
-def _narrowest(matrices: list[Array], precision: str) -> Sequence[Stored]:
-    with np.errstate(all="ignore"):  # an overflow shows as too large an error
-        for tried in _widening_from(precision):
-            narrow = [quantised(matrix) if tried == "int8" else matrix.astype(np.float16) for matrix in matrices]
-            if all(_error(*pair) <= _LIMITS[tried] for pair in zip(narrow, matrices, strict=True)):
-                return narrow
-    return matrices
+def _in_int8(matrices: Mapping[str, Array]) -> Mapping[str, Stored] | None:
+    narrow = {name: quantised(matrix) for name, matrix in matrices.items()}
+    for name, matrix in matrices.items():
+        sizes = _Sizes(matrix)
+        limit = _INT8_LIMIT_WITH_OUTLIERS if sizes.has_outliers else _INT8_LIMIT
+        if not sizes.error(narrow[name].widened() - matrix) <= limit:
+            return None
+    return narrow
 
 
-def _error(narrow: Stored, matrix: Array) -> float:
-    """Over the size of ordinary weights, the upper quartile of each row's nonzero ones, which outliers do not move."""
-    magnitudes, depth = np.sort(np.abs(matrix), axis=1), matrix.shape[1]
-    nonzero = np.count_nonzero(magnitudes, axis=1)
-    ordinary = magnitudes[np.arange(len(matrix)), depth - 1 - (nonzero + 2) // 4].astype(np.float64)
-    difference = (narrow.widened() if isinstance(narrow, Quantised) else narrow) - matrix
-    squares = np.einsum("rk,rk->", difference, difference, dtype=np.float64)
-    return float(np.sqrt(squares / (nonzero * ordinary**2).sum())) if squares else 0.0
+def _in_float16(matrices: Mapping[str, Array], counted_below: float) -> Mapping[str, Stored] | None:
+    narrow = {name: matrix.astype(np.float16) for name, matrix in matrices.items()}
+    for name, matrix in matrices.items():
+        magnitudes = np.abs(matrix)
+        lost = np.where(magnitudes < counted_below, narrow[name] - matrix, 0)
+        if magnitudes.max() > _LARGEST_FLOAT16 or _Sizes(matrix).error(lost) > _FLOAT16_LIMIT:
+            return None
+    return narrow
+
+
+# Where float16 was asked for, only its underflow counts against it. In int8's place, its rounding of outliers does too.
+_ATTEMPTS: dict[str, list[Callable[[Mapping[str, Array]], Mapping[str, Stored] | None]]] = {
+    "int8": [_in_int8, partial(_in_float16, counted_below=np.inf)],
+    "float16": [partial(_in_float16, counted_below=2.0**-14)],
+}
+
+
+class _Sizes:
+    """A row's ordinary size is the upper quartile of its nonzero weights, which a few outliers do not move."""
+
+    def __init__(self, matrix: Array) -> None:
+        magnitudes = np.sort(np.abs(matrix), axis=1)
+        self._counts = counts = np.count_nonzero(magnitudes, axis=1)
+        ordinary = magnitudes[np.arange(len(matrix)), -1 - (counts + 2) // 4].astype(np.float64)
+        # A row that is larger than most counts no more than they do, and one that is all but dead counts little.
+        self._ordinary, self._unit = ordinary, ordinary.clip(np.median(ordinary[counts > 0]) if counts.any() else 1)
+        self.has_outliers = bool((magnitudes[:, -1] > _OUTLIER * self._unit.min()).any())
+
+    def error(self, difference: Array) -> float:
+        """Its RMS, over the ordinary size."""
+        squares = (np.einsum("rk,rk->r", difference, difference, dtype=np.float64) / self._unit**2).sum()
+        return float(np.sqrt(squares / (self._counts * (self._ordinary / self._unit) ** 2).sum())) if squares else 0.0

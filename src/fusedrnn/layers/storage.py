@@ -78,8 +78,10 @@ def restored(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Saved
     parameters: dict[str, Any] = arrays
     for name, found in scales.items():
         shape = (len(arrays[name]), groups_in(arrays[name].shape[-1]))
-        if arrays[name].ndim != 2 or found is None or found.dtype != np.float32 or found.shape != shape:
-            raise ValueError(f"{name} is int8, so it must be a matrix with float32 scales of shape {shape}")
+        if arrays[name].ndim != 2:
+            raise ValueError(f"{name} must be {saved.stack.dtype}, got int8")
+        if found is None or found.dtype != np.float32 or found.shape != shape:
+            raise ValueError(f"{name} is int8, so it must come with float32 scales of shape {shape}")
         parameters[name] = Quantised(arrays[name], found)
     check_stored(saved.stack, parameters, saved.precision or saved.stack.dtype)
     return saved._replace(parameters=parameters)
@@ -89,6 +91,10 @@ def _description(metadata: Mapping[str, str]) -> Saved:
     """Without the parameters."""
     if (format := metadata.get("format")) not in _VERSIONS:
         raise ValueError("it is a safetensors file, but layer.save did not write it")
+    for missing in {"version", "options", *["precision"] * (format == _FROZEN)} - metadata.keys():
+        raise ValueError(f"its metadata has no {missing!r}")
+    if int(metadata["version"]) < 1:
+        raise ValueError(f"it has format version {metadata['version']}, which never existed")
     if int(metadata["version"]) > _VERSIONS[format]:
         raise ValueError(f"it has format version {metadata['version']}, and needs a newer fusedrnn")
     options = dict(json.loads(metadata["options"]))

@@ -1,7 +1,8 @@
 """A frozen layer that is fed a little at a time."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic
 from weakref import WeakSet
 
@@ -9,27 +10,34 @@ import numpy as np
 from numpy import empty
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import ALWAYS_REFUSING, Array
+from fusedrnn.backends.protocol import ALWAYS_REFUSING, Array, Stepper
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.runtime import system
 from fusedrnn.runtime.threads import get_num_threads
 
+_LAYOUTS_KEPT = 4  # of x and out
+_REENTERED = "a stream cannot be used from a signal handler or a finaliser in the middle of one of its own calls"
+
 
 class Stream(Generic[State]):
     """What `frozen.stream(batch_size)` returns. Each row of the batch is a sequence, whose state starts at zero.
 
-    Calls from several threads take turns. One that raises leaves the state as it was.
+    Calls from several threads take turns. Each changes the state wholly or not at all.
     """
 
     __slots__ = (
-        "__weakref__", "_dtype", "_frozen", "_layout", "_lock", "_refuses", "_run", "_states", "_turn", "_x_shape",
+        "__weakref__", "_busy", "_dtype", "_frozen", "_lock", "_refuses", "_states", "_steppers", "_turn", "_x_shape",
         "_y_shape",
     )  # fmt: skip
-    _layout: object  # of the arrays that the engine's stepper is for
+    _busy: bool
     _lock: threading.RLock
+    _refuses: Sequence[Callable[[Any, Any], object]]
+    _steppers: dict[object, Stepper]
 
     def __init__(self, frozen: Recurrent[State], batch_size: int) -> None:
+        if not hasattr(frozen, "stream"):
+            raise TypeError(f"a stream needs a frozen layer, got {frozen!r:.80}: use layer.freeze().stream()")
         stack = frozen._stack
         if stack.directions == 2 or stack.reverse:
             raise ValueError(
@@ -54,10 +62,16 @@ class Stream(Generic[State]):
     def step(self, x: Array, *, out: Array | None = None) -> Array:
         """One step of every layer: from (N, input_size) to the top layer's output, (N, width), in `out` if given."""
         y = empty(self._y_shape, self._dtype) if out is None else out
-        with self._lock:
-            if self._refuses[self._turn](x, y):
-                self._checked_step(x, y)
-            self._turn ^= 1
+        with self._lock:  # as `_held` does, without its calls
+            if self._busy:
+                raise RuntimeError(_REENTERED)
+            try:
+                self._busy = True
+                if self._refuses[self._turn](x, y):
+                    self._checked_step(x, y)
+                self._turn ^= 1
+            finally:
+                self._busy = False
         return y
 
     def _checked_step(self, x: Any, y: Any) -> None:
@@ -65,15 +79,27 @@ class Stream(Generic[State]):
         y = checks.destination("out", y, self._dtype, self._y_shape)
         checks.apart([("out", y)], [("x", x)])
         threads = get_num_threads()
-        if (layout := (x.strides, y.strides, threads)) != self._layout:
-            self._run, self._refuses = self._frozen._engine.stepper(threads, x, y, *self._states)
-            self._layout = layout
-        self._run(self._turn, x, y)
+        if (layout := (x.strides, y.strides, threads)) not in self._steppers:
+            if len(self._steppers) >= _LAYOUTS_KEPT:
+                self._steppers.clear()
+            self._steppers[layout] = self._frozen._engine.stepper(threads, x, y, *self._states)
+        run, self._refuses = self._steppers[layout]
+        run(self._turn, x, y)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
-        self._layout = None
-        self._refuses = ALWAYS_REFUSING
+        self._lock, self._busy = threading.RLock(), False
+        self._steppers, self._refuses = {}, ALWAYS_REFUSING
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        with self._lock:
+            if self._busy:
+                raise RuntimeError(_REENTERED)
+            try:
+                self._busy = True
+                yield
+            finally:
+                self._busy = False
 
     def feed(self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None) -> Array:
         """Any number of steps, as (T, N, input_size), or (N, T, input_size) with `batch_first`. Returns the output.
@@ -85,7 +111,7 @@ class Stream(Generic[State]):
         if x.ndim != 3 or (x.shape[1 - batch_first], x.shape[2]) != self._x_shape:
             expected = f"({batch}, T, {width})" if batch_first else f"(T, {batch}, {width})"
             raise ValueError(f"x must have shape {expected}, got {x.shape}")
-        with self._lock:
+        with self._held():
             y, final = self._frozen(x, self._frozen._as_state(self._states[self._turn]), lengths, out=out)
             self._replace([array for _, array in self._frozen._named_states("state", final)], slice(None))
         return y
@@ -93,7 +119,7 @@ class Stream(Generic[State]):
     def get_state(self, rows: ArrayLike | None = None) -> State:
         """A copy, shaped as the layer's state, of all rows or of those chosen by indices or a mask."""
         chosen = np.arange(self.batch_size) if rows is None else checks.rows(rows, self.batch_size)
-        with self._lock:
+        with self._held():
             return self._frozen._as_state([array.take(chosen, axis=1) for array in self._states[self._turn]])
 
     def set_state(self, state: State, rows: ArrayLike | None = None) -> None:
@@ -107,13 +133,13 @@ class Stream(Generic[State]):
             checks.array(name, value, self._dtype, (len(own), len(chosen), own.shape[2]))
             for (name, value), own in zip(self._frozen._named_states("state", state), self._states[0], strict=True)
         ]
-        with self._lock:
+        with self._held():
             self._replace(arrays, chosen)
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Set the state to zero, for all rows or for those chosen by indices or a mask."""
         chosen = slice(None) if rows is None else checks.rows(rows, self.batch_size)
-        with self._lock:
+        with self._held():
             self._replace([0] * len(self._states[0]), chosen)
 
     def _replace(self, values: Sequence[Any], rows: Array | slice) -> None:
