@@ -272,8 +272,12 @@ def latency() -> None:
         step, x = fusedrnn.LSTM(hidden, hidden).freeze().stream().step, sequence((1, hidden))
         out = step(x)
         median = back_to_back(f"H={hidden}", partial(step, x, out=out))
-        numbers = range(round(median / min(timeit.repeat(partial(sum, range(1000)), number=1, repeat=99)) / 1e3))
-        back_to_back("  a plain loop about as long", partial(sum, numbers))  # shows the machine's own interruptions
+        length = 100
+        for _ in range(4):
+            length = round(
+                length * median / 1e3 / statistics.median(timeit.repeat(partial(sum, range(length)), number=1000))
+            )
+        back_to_back("  a plain loop as long", partial(sum, range(length)))  # shows the machine's own interruptions
 
         peer = onnx_runtime_step(hidden, x)
         paced: dict[str, list[float]] = {"ours": [], "ONNX Runtime": []}
