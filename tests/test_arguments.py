@@ -1,6 +1,5 @@
 """Bad arguments raise, name the cause, and reach no generated code."""
 
-
 import numpy as np
 import pytest
 from support import assert_same_bits, linux_only, run_python
