@@ -113,8 +113,8 @@ def test_a_row_tells_of_a_matrix_that_was_kept_wider():
             return parameters
 
     (work,) = Native("", 1).prepare(WithOutliers(LSTM.shape, precision="int8")).values()
-    assert work.algorithm.endswith("product; weight_hh_l0 kept in float16")
-    assert work.bytes == replace(LSTM, precision="int8").bytes("forward") + 80 * 20
+    assert work.algorithm.endswith("product; weight_ih_l0 kept in float16; weight_hh_l0 kept in float16")
+    assert work.bytes == replace(LSTM, precision="int8").bytes("forward") + 2 * 80 * 20
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
