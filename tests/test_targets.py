@@ -5,7 +5,9 @@ import re
 import pytest
 from support import CELLS, Case, assert_gradients_match_reference, assert_matches_reference
 
-from fusedrnn.cells.variants import cell_for
+from fusedrnn import cells
+from fusedrnn.cells.staging import Regularisers, staged
+from fusedrnn.cells.tracing import trace
 from fusedrnn.jit import compiler
 from fusedrnn.jit.targets import TARGETS
 from fusedrnn.kernels.backward import backward_unit
@@ -95,7 +97,7 @@ def test_no_tile_spills_a_vector(name, features, precision, instruction):
 def test_kernels_call_nothing_outside_themselves(name):
     """A call of fmaf or memcpy would be slow, or fail to link."""
     target = TARGETS[name]
-    cell, format = cell_for("lstm"), Format(target, "float32")
+    cell, format = staged(trace(cells.layer_norm_lstm), Regularisers(True, (1, 1), True)), Format(target, "float32")
     units = [team_unit(target), forward_unit(cell, format), backward_unit(cell, format)]
     units += [product_unit(format), movement_unit(format), training_unit(format), step_unit(cell, format)]
     units += [product_unit(format, "float16"), quantiser_unit(format)]

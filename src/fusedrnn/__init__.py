@@ -3,13 +3,26 @@
 import importlib
 from types import ModuleType
 
+from fusedrnn import cells
 from fusedrnn.layers.frozen import Frozen
 from fusedrnn.layers.gradients import Gradients
-from fusedrnn.layers.live import GRU, LSTM, RNN, load
+from fusedrnn.layers.live import GRU, LSTM, RNN, CellLayer, load
 from fusedrnn.layers.stream import Stream
 from fusedrnn.runtime.threads import get_num_threads, set_num_threads
 
-__all__ = ["GRU", "LSTM", "RNN", "Frozen", "Gradients", "Stream", "get_num_threads", "load", "set_num_threads"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "CellLayer",
+    "Frozen",
+    "Gradients",
+    "Stream",
+    "cells",
+    "get_num_threads",
+    "load",
+    "set_num_threads",
+]
 __version__ = "0.1.0"
 
 # Pickles name these, and must not depend on how the package is laid out.

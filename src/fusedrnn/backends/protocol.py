@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fusedrnn.cells.program import Program, is_program, parsed
+from fusedrnn.cells.variants import Variant, program_for
 from fusedrnn.kernels.snapshot import Stored as Stored
 
 Array: TypeAlias = NDArray[Any]
@@ -19,6 +21,7 @@ class Parameter(NamedTuple):
     layer: int
     direction: int
     shape: tuple[int, ...]
+    initial: float | None = None  # None for random values
 
     @property
     def name(self) -> str:
@@ -28,7 +31,7 @@ class Parameter(NamedTuple):
 class Stack(NamedTuple):
     """A stack of recurrent layers, without its weights."""
 
-    cell: str  # gru, gru_reset_before, lstm, lstm_projected, rnn_tanh or rnn_relu
+    cell: str  # gru, gru_reset_before, lstm, lstm_projected, rnn_tanh, rnn_relu, or a `Program`'s text
     input_size: int
     hidden_size: int
     output_size: int  # of one direction
@@ -44,10 +47,24 @@ class Stack(NamedTuple):
     state_clip: tuple[float, float] | None = None
     state_clip_nan: bool = False
     skip_input: bool = False  # layer 0 has no input weights, and adds x to every gate
+    recurrent_dropout: float = 0.0
+    weight_dropout: float = 0.0
+    zoneout: tuple[float, ...] = ()  # for each state, or none
 
     @property
     def kind(self) -> str:
-        return self.cell.split("_")[0]
+        return "custom" if is_program(self.cell) else self.cell.split("_")[0]
+
+    def program(self, direction: int = 0) -> Program:
+        if is_program(self.cell):
+            return parsed(self.cell)
+        options = (getattr(self, name) for name in Variant._fields[1:])
+        return program_for(self.cell, Variant(self.activations_of(direction), *options))
+
+    @property
+    def is_random(self) -> bool:
+        """In training, beside the dropout between layers."""
+        return bool(self.recurrent_dropout or self.weight_dropout or self.zoneout)
 
     @property
     def gates(self) -> int:
@@ -66,15 +83,30 @@ class Stack(NamedTuple):
     @property
     def changes(self) -> list[str]:
         """The options in which its equations differ from the usual ones."""
-        names = ("activations", "clip", "peepholes", "coupled", "state_clip", "skip_input")
-        return [name for name in names if getattr(self, name)]
+        names: tuple[str, ...] = ("activations", "clip", "peepholes", "coupled", "state_clip", "skip_input")
+        names += ("recurrent_dropout", "weight_dropout", "zoneout")
+        return ["a cell of its own"] * is_program(self.cell) + [name for name in names if getattr(self, name)]
 
     @property
     def state_widths(self) -> tuple[int, ...]:
-        return (self.output_size, self.hidden_size) if self.cell.startswith("lstm") else (self.output_size,)
+        count = len(self.program().results) if is_program(self.cell) else 1 + self.cell.startswith("lstm")
+        return (self.output_size, *[self.hidden_size] * (count - 1))
 
     def parameters(self) -> Iterator[Parameter]:
         """In PyTorch's order."""
+        return self._declared_parameters() if is_program(self.cell) else self._usual_parameters()
+
+    def _declared_parameters(self) -> Iterator[Parameter]:
+        declared, sizes = self.program().parameters(), {"hidden": self.hidden_size, "output": self.output_size}
+        for layer in range(self.layers):
+            sizes["input"] = self.directions * self.output_size if layer else self.input_size
+            for direction in range(self.directions):
+                for kind, gates, units, depth, initial in declared:
+                    shape = (gates * sizes[units], *([sizes[depth]] if depth else []))
+                    yield Parameter(kind, layer, direction, shape, initial)
+
+    def _usual_parameters(self) -> Iterator[Parameter]:
+        """Written out, so that the reference back end does not depend on the traced equations."""
         rows = self.gates * self.hidden_size
         for layer in range(self.layers):
             width = self.directions * self.output_size if layer else self.input_size
@@ -97,6 +129,7 @@ class Recording(NamedTuple):
     dropout: float
     seed: int  # below 2**64
     recompute: bool
+    random: bool = True  # if not, the stack's dropouts are off, and zoneout is as in inference
 
 
 class Destination(NamedTuple):
@@ -124,6 +157,14 @@ class Context(NamedTuple):
 
     parameters: Sequence[Array]  # C-contiguous, in the order of `Stack.parameters`; none for a frozen engine
     threads: int  # the most that it may use
+    resets: NDArray[np.bool_] | None = None  # (T, N), for a forward pass that is not packed
+    # For each state, C-contiguous (T, L * D, N, width): for a forward pass to write, but not in the padding, or the
+    # gradients for a backward pass to read. Not for packed sequences.
+    history: Sequence[Array] = ()
+
+    def refuse_extras(self, backend: str) -> None:
+        if self.resets is not None or self.history:
+            raise ValueError(f"{backend} cannot take resets or keep a history: use the native back end")
 
 
 class Stepper(NamedTuple):

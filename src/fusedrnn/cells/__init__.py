@@ -1,8 +1,27 @@
-"""Cells: functions from the input and the states to the new states. The first state is also the output."""
+"""Cells: functions from the input and the states to the new states. The first state is also the output.
 
-from fusedrnn.cells import gru, lstm, rnn
+Write one with the operations here, or take a ready one, and give it to `fusedrnn.CellLayer`.
+"""
 
-EQUATIONS = {
-    equations.__name__: equations
-    for equations in (gru.gru, gru.gru_reset_before, lstm.lstm, lstm.lstm_projected, rnn.rnn_tanh, rnn.rnn_relu)
-}
+from fusedrnn.cells.gru import gru, gru_reset_before, layer_norm_gru
+from fusedrnn.cells.lstm import layer_norm_lstm, lstm, lstm_projected, slstm
+from fusedrnn.cells.operations import (
+    exp,
+    layer_norm,
+    linear,
+    log,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    softplus,
+    sqrt,
+    tanh,
+    vector,
+    where,
+)
+from fusedrnn.cells.rnn import rnn
+
+__all__ = ["exp", "layer_norm", "linear", "log", "maximum", "minimum", "relu", "sigmoid", "softplus", "sqrt", "tanh"]
+__all__ += ["vector", "where"]
+__all__ += ["gru", "gru_reset_before", "layer_norm_gru", "layer_norm_lstm", "lstm", "lstm_projected", "rnn", "slstm"]

@@ -6,14 +6,26 @@ state, carried value and vector has one buffer for its gradient, which is update
 over the steps there, and still has a row for each sequence.
 """
 
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
-from fusedrnn.cells.tracing import Cell
+from fusedrnn.cells.staging import Cell
 from fusedrnn.jit.differentiation import backpropagate
-from fusedrnn.jit.expressions import Expr, constant, in_order, leaf
+from fusedrnn.jit.expressions import Expr, constant, in_order, leaf, uniform_among
 
-_CHEAPER_TO_REPEAT = ("constant", "add", "subtract", "multiply", "clamp", "where_positive")
+_CHEAPER_TO_REPEAT = (
+    "constant",
+    "add",
+    "subtract",
+    "multiply",
+    "clamp",
+    "where_positive",
+    "where_greater",
+    "where_at_least",
+    "minimum",
+    "maximum",
+    "stationary",
+)
 
 
 class BackwardStage(NamedTuple):
@@ -21,6 +33,7 @@ class BackwardStage(NamedTuple):
     writes: dict[Expr, Expr]  # a state or carried value, and its gradient so far
     deltas: tuple[Expr, ...]
     input_deltas: tuple[Expr | None, ...]  # None for the gates that other stages use
+    input_reads: tuple[Expr | None, ...]  # leaves for the input's deltas that later stages have begun
     accumulates: bool  # the product adds to its operand's gradient, which the pointwise work has begun
 
 
@@ -29,14 +42,16 @@ class Derivative(NamedTuple):
     stages: tuple[BackwardStage, ...]
     saved: dict[Expr, int]  # the values on the tape, and the forward stage that writes each
     checkpoints: frozenset[Expr]  # those from which the others can be recomputed
+    narrow: frozenset[Expr]  # those that are the same for all of a row's units
 
     @property
-    def shares_deltas(self) -> bool:
-        """Whether the input's deltas are those of the first stage, as when the two products are simply added."""
-        return self.stages[0].deltas == self.stages[0].input_deltas
+    def sharing_stage(self) -> int | None:
+        """The one whose deltas are the input's too, as when the two products are simply added."""
+        number, *others = (number for number, stage in enumerate(self.stages) if any(stage.input_deltas))
+        return None if others or self.stages[number].deltas != self.stages[number].input_deltas else number
 
 
-@cache
+@lru_cache(1024)
 def derive(cell: Cell) -> Derivative:
     output_gradient = leaf("dy")
     begun = set(cell.vectors)
@@ -48,7 +63,7 @@ def derive(cell: Cell) -> Derivative:
         for node in in_order([*stage.new_states.values(), *stage.carried]):
             stage_of.setdefault(node, number)
 
-    checkpoints = [*cell.states, *(stage.product.operand for stage in cell.stages)]
+    checkpoints = [*cell.states, *(stage.product.operand for stage in cell.stages), *cell.masks]
     kept = {node for node in stage_of if node.operation not in _CHEAPER_TO_REPEAT and node not in cell.vectors}
     kept.update(checkpoints)
     results = [
@@ -56,7 +71,13 @@ def derive(cell: Cell) -> Derivative:
     ]
     needed = [node for node in in_order(results, given=kept) if node in kept]
     saved = {node: stage_of[node] for node in [*checkpoints, *needed]}
-    return Derivative(output_gradient, tuple(reversed(stages)), saved, frozenset(checkpoints))
+    return Derivative(
+        output_gradient,
+        tuple(reversed(stages)),
+        saved,
+        frozenset(checkpoints),
+        frozenset(uniform_among(stage_of).intersection(saved)),
+    )
 
 
 def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Expr]) -> BackwardStage:
@@ -69,7 +90,7 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
         return gradient
 
     seeds = [(node, read(cell.states[index])) for index, node in stage.new_states.items()]
-    seeds += [(node, read(node)) for node in stage.carried]
+    seeds += [(node, read(node)) for node in stage.carried if node in begun]
     if 0 in stage.new_states:
         seeds.append((stage.new_states[0], output_gradient))
     earlier = [node for other in cell.stages[:number] for node in other.carried]
@@ -80,14 +101,29 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
         for node in (*cell.states, *earlier, *cell.vectors)
         if node in gradients
     }
-    if any(state in writes and cell.stage_of_state(index) < number for index, state in enumerate(cell.states)):
-        raise NotImplementedError(f"{cell.name} reads a state in a later stage than the one that replaces it")
     begun.update(writes)
-    accumulates = stage.product.operand in begun
-    begun.add(stage.product.operand)
-    zero, used = constant(0), in_order(node for s in cell.stages for node in (*s.new_states.values(), *s.carried))
+    accumulates, zero = stage.product.operand in begun, constant(0)
+    if stage.product.gates:
+        begun.add(stage.product.operand)
+
+    input_gates = cell.input_product.results
+    input_reads = tuple(leaf("gradient") if gate in gradients and gate in begun else None for gate in input_gates)
+    input_deltas = [
+        gradients[gate] + so_far if so_far else gradients.get(gate)
+        for gate, so_far in zip(input_gates, input_reads, strict=True)
+    ]
+    begun.update(gate for gate in input_gates if gate in gradients)
+
+    # Whatever no gradient has reached by the last stage of its width gets zeros.
+    if all(other.product.projection != stage.product.projection for other in cell.stages[:number]):
+        of_this_width = [
+            s
+            for i, s in enumerate(cell.states)
+            if cell.stages[cell.stage_of_state(i)].product.projection == stage.product.projection
+        ]
+        multiplied = cell.stages[0].product.operand if cell.stages[0].product.gates else None
+        writes |= {state: zero for state in of_this_width if state not in begun and state is not multiplied}
+        if not stage.product.projection:
+            input_deltas = [d if gate in begun else zero for d, gate in zip(input_deltas, input_gates, strict=True)]
     deltas = tuple(gradients.get(gate, zero) for gate in stage.product.results)
-    input_deltas = tuple(
-        gradients.get(gate, None if number or gate in used else zero) for gate in cell.input_product.results
-    )
-    return BackwardStage(reads, writes, deltas, input_deltas, accumulates)
+    return BackwardStage(reads, writes, deltas, tuple(input_deltas), input_reads, accumulates)

@@ -3,14 +3,14 @@
 from typing import Any
 
 from fusedrnn.cells.activations import Activation
-from fusedrnn.cells.tracing import linear, vector
-from fusedrnn.jit.expressions import Expr, sigmoid, tanh
+from fusedrnn.cells.operations import exp, layer_norm, linear, maximum, sigmoid, softplus, tanh, vector, where
+from fusedrnn.cells.symbols import Symbol
 
 
 def lstm(
-    x: Expr,
-    h: Expr,
-    c: Expr,
+    x: Symbol,
+    h: Symbol,
+    c: Symbol,
     *,
     gate: Activation = sigmoid,
     candidate: Activation = tanh,
@@ -18,21 +18,39 @@ def lstm(
     limit: Activation = lambda c: c,
     peepholes: bool = False,
     coupled: bool = False,
-) -> tuple[Expr, Expr]:
-    def peeping(total: Expr, name: str, c: Expr) -> Expr:
+) -> tuple[Symbol, Symbol]:
+    def peeping(total: Symbol, name: str, c: Symbol) -> Symbol:
         return total + vector(name) * c if peepholes else total
 
-    x_i, x_f, x_g, x_o = linear(x, "ih", gates=range(4))
-    h_i, h_f, h_g, h_o = linear(h, "hh", gates=range(4))
-    i = gate(peeping(x_i + h_i, "peephole_i", c))
-    f = 1 - i if coupled else gate(peeping(x_f + h_f, "peephole_f", c))
-    g = candidate(x_g + h_g)
-    c = limit(f * c + i * g)
-    o = gate(peeping(x_o + h_o, "peephole_o", c))
-    return o * squash(c), c
+    i, f, g, o = linear(x, "ih", gates=4) + linear(h, "hh", gates=4)
+    i = gate(peeping(i, "peephole_i", c))
+    f = 1 - i if coupled else gate(peeping(f, "peephole_f", c))
+    c = limit(f * c + i * candidate(g))
+    return gate(peeping(o, "peephole_o", c)) * squash(c), c
 
 
-def lstm_projected(x: Expr, h: Expr, c: Expr, **options: Any) -> tuple[Expr, Expr]:
+def lstm_projected(x: Symbol, h: Symbol, c: Symbol, **options: Any) -> tuple[Symbol, Symbol]:
     wide, c = lstm(x, h, c, **options)
-    (h,) = linear(wide, "hr", projection=True)
-    return h, c
+    return linear(wide, "hr", bias=False, projection=True), c
+
+
+def layer_norm_lstm(x: Symbol, h: Symbol, c: Symbol, *, eps: float = 1e-5) -> tuple[Symbol, Symbol]:
+    """As in Ba, Kiros and Hinton (2016), with its three biases of the gates as one."""
+    from_x = layer_norm(linear(x, "ih", gates=4, bias=False), eps) * vector("gain_ih", 4, initial=1)
+    from_h = layer_norm(linear(h, "hh", gates=4, bias=False), eps) * vector("gain_hh", 4, initial=1)
+    i, f, g, o = from_x + from_h + vector("shift", 4, initial=0)
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    return sigmoid(o) * tanh(layer_norm(c, eps) * vector("gain_c", initial=1) + vector("shift_c", initial=0)), c
+
+
+def slstm(
+    x: Symbol, h: Symbol, c: Symbol, n: Symbol, m: Symbol, *, exponential_forget: bool = False
+) -> tuple[Symbol, ...]:
+    """From xLSTM (Beck and others, 2024), with one head. n normalises c, and both are kept divided by e^m."""
+    i, f, z, o = linear(x, "ih", gates=4) + linear(h, "hh", gates=4)
+    kept = m + (f if exponential_forget else -softplus(-f))  # the logarithm of the old memory's weight
+    m = where(n > 0, maximum(kept, i), i)  # an empty memory has no say, or n could underflow to 0
+    i, f = exp(i - m), exp(where(n > 0, kept - m, 0))
+    c = f * c + i * tanh(z)
+    n = f * n + i
+    return sigmoid(o) * c / n, c, n, m

@@ -1,13 +1,11 @@
 """Elman's plain recurrent cell."""
 
+from typing import Any
+
 from fusedrnn.cells.activations import Activation
-from fusedrnn.cells.tracing import linear
-from fusedrnn.jit.expressions import Expr, relu, tanh
+from fusedrnn.cells.operations import linear, tanh
+from fusedrnn.cells.symbols import Symbol
 
 
-def rnn_tanh(x: Expr, h: Expr, *, candidate: Activation = tanh) -> tuple[Expr]:
-    return (candidate(linear(x, "ih")[0] + linear(h, "hh")[0]),)
-
-
-def rnn_relu(x: Expr, h: Expr, *, candidate: Activation = relu) -> tuple[Expr]:
-    return rnn_tanh(x, h, candidate=candidate)
+def rnn(x: Symbol, h: Symbol, *, candidate: Activation = tanh) -> Any:
+    return candidate(linear(x, "ih") + linear(h, "hh"))

@@ -1,93 +1,74 @@
-"""Runs a cell's equations on symbols, and cuts them into stages: a matrix product, then pointwise work."""
+"""Runs a cell's function on symbols, and so gets its program."""
 
-from __future__ import annotations
-
+import inspect
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from fusedrnn.jit.expressions import Expr, in_order, leaf
-
-
-class Product:
-    """`operand @ weight.T + bias`, for some of the gates of the parameters `weight_<name>` and `bias_<name>`."""
-
-    def __init__(self, operand: Expr, name: str, gates: range, projection: bool) -> None:
-        self.operand, self.name, self.gates, self.projection = operand, name, gates, projection
-        self.results = tuple(leaf(self) for _ in gates)
+from fusedrnn.cells.program import Fault, Program, operands_of
+from fusedrnn.cells.symbols import Gates, Line, Recorder, Symbol, recording
 
 
-def linear(operand: Expr, name: str, gates: range = range(1), projection: bool = False) -> tuple[Expr, ...]:
-    """One result for each gate, of the hidden width. A projection has the output's width, and no bias."""
-    return Product(operand, name, gates, projection).results
+def trace(function: Callable[..., Any]) -> Program:
+    """Its positional parameters without defaults are x and the states. It is run afresh each time."""
+    if not callable(function):
+        raise TypeError(f"cell must be a function of x and the states, got {function!r:.80}")
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    recorder = Recorder()
+    if len(names) < 2:
+        message = f"a cell's function takes x and then each state by name, as in (x, h, c), got ({', '.join(names)})"
+        raise TypeError(_last_line(function, recorder).about(message))
+
+    arguments = [recorder.add("x"), *(recorder.add("state", index) for index in range(len(names) - 1))]
+    before = recording.set(recorder)
+    try:
+        returned = function(*(Symbol(recorder, number) for number in arguments))
+    finally:
+        recording.reset(before)
+    line = _last_line(function, recorder)
+
+    states = list(returned) if isinstance(returned, tuple | list | Gates) else [returned] * (returned is not None)
+    if len(states) != len(names) - 1:
+        message = f"the cell must return a new value for each of its states ({', '.join(names[1:])}), got {len(states)}"
+        raise ValueError(line.about(message))
+    for name, state in zip(names[1:], states, strict=True):
+        if not isinstance(state, Symbol):
+            raise TypeError(line.about(f"the new {name} must be one of the cell's values, got {type(state).__name__}"))
+    program = Program(_name_of(function), tuple(recorder.nodes), tuple(map(recorder.number_of, states)))
+    try:
+        program.check()
+    except Fault as fault:
+        raise ValueError((line if fault.node is None else recorder.lines[fault.node]).about(str(fault))) from None
+    return _pruned(program)
 
 
-class _Vector(NamedTuple):
-    name: str
+def _innermost(function: Any) -> Any:
+    return _innermost(function.func) if isinstance(function, partial) else inspect.unwrap(function)
 
 
-def vector(name: str) -> Expr:
-    """The parameter `name`, which has a value for each hidden unit."""
-    return leaf(_Vector(name))
+def _name_of(function: Any) -> str:
+    name = getattr(_innermost(function), "__name__", type(function).__name__)
+    return name if re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII) else "cell"
 
 
-class Stage(NamedTuple):
-    product: Product
-    new_states: dict[int, Expr]  # those that this stage completes, by index
-    carried: tuple[Expr, ...]  # what later stages need from this one
+def _last_line(function: Any, recorder: Recorder) -> Line:
+    """Where it returned, if one of its frames was seen, or else where it begins."""
+    function = _innermost(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    frame = recorder.frame
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    if code is None:
+        return Line(repr(function), 0)
+    return Line(code.co_filename, frame.f_lineno if frame else code.co_firstlineno)
 
 
-@dataclass(frozen=True, eq=False)
-class Cell:
-    name: str
-    states: tuple[Expr, ...]
-    input_product: Product  # needs no state, so it runs ahead of the recurrence
-    stages: tuple[Stage, ...]
-    vectors: dict[Expr, str]  # with their parameters' names
-
-    @property
-    def products(self) -> list[Product]:
-        return [self.input_product, *(stage.product for stage in self.stages)]
-
-    @property
-    def carried(self) -> list[Expr]:
-        return [node for stage in self.stages for node in stage.carried]
-
-    def stage_of_state(self, index: int) -> int:
-        return next(number for number, stage in enumerate(self.stages) if index in stage.new_states)
-
-
-def trace(name: str, equations: Callable[..., tuple[Expr, ...]], **options: Any) -> Cell:
-    """Compiled code is found by the name, so it must spell out the options."""
-    x = leaf("x")
-    states = tuple(leaf(("state", index)) for index in range(equations.__code__.co_argcount - 1))
-    new_states = equations(x, *states, **options)
-    input_product, *products = _products(new_states, x)
-
-    # A node belongs to the first stage that has everything it needs. Stage -1 is what a step starts with.
-    nodes = in_order([*(product.operand for product in products), *new_states])
-    stage_of = {result: number for number, product in enumerate(products) for result in product.results}
-    for node in nodes:
-        stage_of.setdefault(node, max((stage_of[operand] for operand in node.operands), default=-1))
-
-    crossing = {operand for node in nodes for operand in node.operands if stage_of[operand] < stage_of[node]}
-    crossing.update(product.operand for product in products)
-    stages = (
-        Stage(
-            product,
-            {index: node for index, node in enumerate(new_states) if stage_of[node] == number},
-            tuple(node for node in nodes if node in crossing and stage_of[node] == number),
-        )
-        for number, product in enumerate(products)
-    )
-    vectors = {node: node.label.name for node in nodes if isinstance(node.label, _Vector)}
-    return Cell(name, states, input_product, tuple(stages), vectors)
-
-
-def _products(results: tuple[Expr, ...], x: Expr) -> list[Product]:
-    """The input's product, and then each after those that it depends on."""
-    found: dict[Product, None] = {}
-    for node in in_order(results):
-        if isinstance(node.label, Product) and node.label not in found:
-            found.update(dict.fromkeys([*_products((node.label.operand,), x), node.label]))
-    return sorted(found, key=lambda product: product.operand is not x)
+def _pruned(program: Program) -> Program:
+    numbers = {old: new for new, old in enumerate(sorted(program.used()))}
+    nodes = []
+    for old in numbers:
+        node, operands = program.nodes[old], operands_of(program.nodes[old])
+        nodes.append((node[0], *(numbers[operand] for operand in operands), *node[1 + len(operands) :]))
+    return program._replace(nodes=tuple(nodes), results=tuple(numbers[result] for result in program.results))

@@ -1,14 +1,26 @@
-"""From a layer's options to its cell."""
+"""From a built-in layer's options to its program."""
 
-import hashlib
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from fusedrnn.cells import EQUATIONS
 from fusedrnn.cells.activations import ACTIVATIONS, Activation
-from fusedrnn.cells.tracing import Cell, trace
-from fusedrnn.jit.expressions import Expr, clamp, where_positive
+from fusedrnn.cells.gru import gru, gru_reset_before
+from fusedrnn.cells.lstm import lstm, lstm_projected
+from fusedrnn.cells.operations import clamp, relu, where_positive
+from fusedrnn.cells.program import Program
+from fusedrnn.cells.rnn import rnn
+from fusedrnn.cells.symbols import Symbol
+from fusedrnn.cells.tracing import trace
 
+EQUATIONS: dict[str, Callable[..., Any]] = {
+    "gru": gru,
+    "gru_reset_before": gru_reset_before,
+    "lstm": lstm,
+    "lstm_projected": lstm_projected,
+    "rnn_tanh": rnn,
+    "rnn_relu": partial(rnn, candidate=relu),
+}
 _ROLES = {1: ["candidate"], 2: ["gate", "candidate"], 3: ["gate", "candidate", "squash"]}
 
 
@@ -16,17 +28,15 @@ class Variant(NamedTuple):
     """Of one direction. Its numbers are compiled in."""
 
     activations: tuple[tuple[Any, ...], ...]  # each a name, followed by its parameters
-    clip: float | None
-    peepholes: bool
-    coupled: bool
-    state_clip: tuple[float, float] | None
-    state_clip_nan: bool
+    clip: float | None = None
+    peepholes: bool = False
+    coupled: bool = False
+    state_clip: tuple[float, float] | None = None
+    state_clip_nan: bool = False
 
 
 @cache
-def cell_for(name: str, variant: Variant | None = None) -> Cell:
-    if variant is None:
-        return trace(name, EQUATIONS[name])
+def program_for(name: str, variant: Variant) -> Program:
     options: dict[str, Any] = {
         role: _activation(variant.clip if role != "squash" else None, *choice)
         for role, choice in zip(_ROLES[len(variant.activations)], variant.activations, strict=True)
@@ -34,7 +44,7 @@ def cell_for(name: str, variant: Variant | None = None) -> Cell:
     options |= {flag: True for flag in ("peepholes", "coupled") if getattr(variant, flag)}
     if variant.state_clip:
         options["limit"] = _limit(*variant.state_clip, variant.state_clip_nan)
-    return trace(f"{name}_{hashlib.sha256(repr(variant).encode()).hexdigest()[:24]}", EQUATIONS[name], **options)
+    return trace(partial(EQUATIONS[name], **options))
 
 
 def _activation(clip: float | None, name: str, *parameters: float) -> Activation:
@@ -42,7 +52,7 @@ def _activation(clip: float | None, name: str, *parameters: float) -> Activation
 
 
 def _limit(low: float, high: float, nan_too: bool) -> Activation:
-    def limit(c: Expr) -> Expr:
+    def limit(c: Symbol) -> Any:
         return clamp(where_positive(low - c, low, c) if nan_too else c, low, high)
 
     return limit

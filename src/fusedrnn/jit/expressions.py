@@ -4,6 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable
 
+# `mean` is over a row's units, and gives each of them the result. `stationary` is its operand, at a place where the
+# gradient is known to come to nothing, and so is not passed on.
+ARITIES = dict.fromkeys(("sigmoid", "tanh", "relu", "softplus", "exp", "log", "sqrt", "inverse_sqrt"), 1)
+ARITIES |= dict.fromkeys(("mean", "stationary"), 1)
+ARITIES |= dict.fromkeys(("add", "subtract", "multiply", "divide", "minimum", "maximum"), 2)
+ARITIES |= {"clamp": 3, "where_positive": 3, "where_greater": 4, "where_at_least": 4}
+
 
 class Expr:
     """An operation on other expressions, or a leaf, whose `label` says what it stands for."""
@@ -44,38 +51,33 @@ def sigmoid(x: Expr) -> Expr:
     return Expr("sigmoid", x)
 
 
-def tanh(x: Expr) -> Expr:
-    return Expr("tanh", x)
-
-
-def relu(x: Expr) -> Expr:
-    return Expr("relu", x)
-
-
-def softplus(x: Expr) -> Expr:
-    return Expr("softplus", x)
-
-
-def clamp(x: Expr, low: float, high: float) -> Expr:
-    """NaN stays NaN."""
-    return Expr("clamp", x, low, high)
-
-
 def where_positive(test: Expr, if_so: Expr | float, if_not: Expr | float) -> Expr:
     """NaN counts as positive."""
     return Expr("where_positive", test, if_so, if_not)
 
 
+def where_greater(first: Expr, second: Expr | float, if_so: Expr | float, if_not: Expr | float) -> Expr:
+    return Expr("where_greater", first, second, if_so, if_not)
+
+
 def in_order(results: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
     """Everything that `results` depend on, operands first. What lies behind a `given` node is left out."""
     order: dict[Expr, None] = {}
-
-    def visit(node: Expr) -> None:
-        if node not in order:
-            for operand in () if node in given else node.operands:
-                visit(operand)
+    pending = [(result, False) for result in reversed(list(results))]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready or node in given:
             order[node] = None
-
-    for result in results:
-        visit(result)
+        elif node not in order:
+            pending += [(node, True), *((operand, False) for operand in reversed(node.operands))]
     return list(order)
+
+
+def uniform_among(order: Iterable[Expr]) -> set[Expr]:
+    """Means, and what is made of nothing but means and numbers: each is the same for all of a row's units."""
+    uniform: set[Expr] = set()
+    for node in order:
+        varying = [operand for operand in node.operands if operand.operation != "constant"]
+        if node.operation == "mean" or (varying and uniform.issuperset(varying)):
+            uniform.add(node)
+    return uniform

@@ -198,7 +198,10 @@ class Value:
 
     def to_float(self) -> Value:
         """A 32-bit integer or a float16, as a float32."""
-        to = Type("float", self.type.lanes)
+        return self.converted(Type("float", self.type.lanes))
+
+    def converted(self, to: Type) -> Value:
+        """To a float."""
         return self.code.emit(to, f"{'fpext' if self.type.is_float else 'sitofp'} {self} to {to}")
 
     def viewed_as(self, element: str) -> Value:

@@ -1,4 +1,4 @@
-"""Sigmoid, tanh, ReLU and softplus on vectors.
+"""Sigmoid, tanh, ReLU, softplus, exp and log on vectors.
 
 The curves are built on the exponential, so they keep their relative accuracy near 0, and reach their limits
 exactly: a forget gate that stops just short of 1 leaks a long memory away. NaN passes through every clamp.
@@ -10,7 +10,7 @@ m = r / (1 - e^-r) = 1 + r/2 + r^2/12 - r^4/720 + ... needs half as many terms a
 import math
 from typing import NamedTuple
 
-from fusedrnn.jit.values import Value
+from fusedrnn.jit.values import Type, Value
 
 
 class _Float(NamedTuple):
@@ -71,6 +71,28 @@ def softplus(x: Value) -> Value:
     for power in reversed(range(_FLOATS[x.type.element].mantissa_bits // 3 + 1)):
         series = series.times_plus(z * z, 2 / (2 * power + 1))
     return z.times_plus(series, relu(x))
+
+
+def exp(x: Value) -> Value:
+    """It overflows from 0.7 times the largest number on."""
+    limit = _FLOATS[x.type.element].exponent_bias * _LN2
+    scale, m, r = _exponential(x.at_least(-limit).at_most(limit + _LN2), factor=1, exact_tail=True)
+    return scale * (1 + r / (m - r))
+
+
+def log(x: Value) -> Value:
+    """Of 2^n m, with m within a factor of root 2 from 1, where log m = 2 atanh(z) has a short series."""
+    form, integer = _FLOATS[x.type.element], x.type.as_integer
+    bits = x.bitcast(integer)
+    power = (bits - x.like(math.sqrt(0.5)).bitcast(integer)).shifted_keeping_sign(form.mantissa_bits)
+    m = (bits - (power << form.mantissa_bits)).bitcast(x.type)
+    z, series = (m - 1) / (m + 1), x.like(0)
+    for term in reversed(range(form.mantissa_bits // 5 + 1)):
+        series = series.times_plus(z * z, 2 / (2 * term + 1))
+    n = power.resize(Type("i32", integer.lanes)).converted(x.type)
+    ordinary = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, z * series))
+    special = x.equals(0).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
+    return ((x > 0) & (x < math.inf)).select(ordinary, special)
 
 
 def relu(x: Value) -> Value:

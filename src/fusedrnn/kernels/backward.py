@@ -17,7 +17,7 @@ chunk, done while its deltas are still in cache.
 from functools import partial
 
 from fusedrnn.cells.derivative import derive
-from fusedrnn.cells.tracing import Cell
+from fusedrnn.cells.staging import Cell
 from fusedrnn.jit.builder import Code, Module
 from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
@@ -25,7 +25,6 @@ from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.dropout import Dropout, drop
 from fusedrnn.kernels.gradients import add_strips, clear_depth_padding, sum_gates, sum_rows, transpose
-from fusedrnn.kernels.pointwise import Pointwise
 from fusedrnn.kernels.product import Size, Sweep, multiply, product_unit
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import training_unit
@@ -56,6 +55,7 @@ class BackwardOperation(Record):
 class StateGradient(Record):
     final = Nested(Array)  # given; of width 0 for zeros
     initial = Nested(Array)  # the result
+    history = Nested(Array)  # given for every step; of width 0 for zeros
 
 
 class Backward(Record):
@@ -99,9 +99,10 @@ class _BackwardLoop(TimeLoop):
         super().__init__(code, cell, format, self.args.schedule)
         self.derivative = derive(cell)
         self.operations = [self.args.operations[index] for index in range(len(cell.products))]
-        self.own = [self.own_strips(operation.sums.units) for operation in self.operations[1:]]
+        self.own_of_product = [self.own_strips(operation.sums.units) for operation in self.operations]
+        self.own = self.own_of_product[1:]
         self.lasting = {node: self.own[cell.stage_of_state(index)] for index, node in enumerate(cell.states)}
-        self.lasting |= dict.fromkeys(cell.vectors, self.own[0])
+        self.lasting |= dict.fromkeys(cell.vectors, self.own_of_product[0])
 
     def _gradient(self, node: Expr) -> Strips:
         return self.args.gradients[[*self.lasting, *self.cell.carried].index(node)].strips
@@ -124,6 +125,8 @@ class _BackwardLoop(TimeLoop):
     def finish(self) -> None:
         for index, (node, strips) in enumerate(self.lasting.items()):
             rows = self.first_rows(self.rows.count)
+            if node in self.cell.states:
+                self.reset(0, self._gradient(node), strips, self.schedule.reverse)
             region = self.region(self.args.states[index].initial, 0, rows, strips)
             scatter(self.code, self.format, self._gradient(node), region)
 
@@ -142,8 +145,9 @@ class _BackwardLoop(TimeLoop):
             self._input_gradient(chunk)
         add = (chunk.number % self.args.chunks_in_a_sum).differs(0)
         with code.when((chunk.tokens.length > 0) | ~add):  # even an empty chunk can start a sum
-            for index in range(len(self.operations)):
-                self._parameter_gradients(index, chunk, add)
+            for index, product in enumerate(self.cell.products):
+                if product.gates:
+                    self._parameter_gradients(index, chunk, add)
 
     # The recurrence
 
@@ -162,14 +166,17 @@ class _BackwardLoop(TimeLoop):
                 with self.code.when(step > chunk.first_step):
                     self._propagate(0, step - 1, chunk, block, phase)
 
-            equations = Pointwise(self.code, self.format, f"stage{number}")
+            for index in self.cell.stages[number].new_states:
+                self._complete_gradient(index, time, self.first_rows(tokens.length), block)
+
+            equations = self.equations(f"stage{number}", self.args.vectors)
             if 0 in self.cell.stages[number].new_states:
                 dy = self.workspace.from_strip(-block.begin)
                 gather(
                     self.code, self.format, self.region(self.args.dy, time, self.first_rows(tokens.length), block), dy
                 )
                 equations.provide([self.derivative.output_gradient], dy)
-            equations.provide_vectors(self.vectors(self.args.vectors))
+            equations.provide(stage.input_reads, input_deltas)
             for node, matrix in tape.items():
                 equations.provide([node], matrix)
             for node, owner in stage.reads.items():
@@ -177,12 +184,24 @@ class _BackwardLoop(TimeLoop):
             for owner, node in stage.writes.items():
                 equations.compute([node], self._gradient(owner))
             equations.compute(stage.deltas, deltas)
-            if any(stage.input_deltas) and not self.derivative.shares_deltas:
+            if self.derivative.sharing_stage is None:
                 equations.compute(stage.input_deltas, input_deltas)
             equations.run(tokens.length, block, self.operations[1 + number].sums.units)
 
+    def _complete_gradient(self, index: int, time: Value, rows: Span, block: Span) -> None:
+        """Of a new state: nothing comes back across a reset, and the history has a gradient of its own."""
+        code, gradient, history = self.code, self._gradient(self.cell.states[index]), self.args.states[index].history
+        self.reset_after(time, ~self.schedule.reverse, gradient, block)
+        with code.when((history.width > 0) & (rows.length > 0)):
+            gather(code, self.format, self.region(history, time, rows, block), self.workspace.from_strip(-block.begin))
+            add_strips(
+                code, self.format, self.workspace, gradient.from_strip(block.begin), rows.length, block.length, True
+            )
+
     def _propagate(self, stage: int, step: Value, chunk: Chunk, strips: Span, phase: Value) -> None:
         """From a stage's deltas to some strips of its operand's gradient."""
+        if not self.cell.stages[stage].product.gates:
+            return
         operation, tokens = self.operations[1 + stage], self.rows.tokens_at(self.time_of(step))
         result = self._gradient(self.cell.stages[stage].product.operand).from_strip(strips.begin)
         deltas, weights = self.at_token(operation.deltas, tokens.begin, chunk), operation.reverse_weights
@@ -199,20 +218,20 @@ class _BackwardLoop(TimeLoop):
         stages = sorted(set(missing.values()))
         skipped, x = self.args.skipped, tape[self.cell.input_product.operand]
         with self.code.when(skipped.present):
-            skipped.apply(self.format, self.operations[0].gates.strips, x, rows, self.own[0])
+            skipped.apply(self.format, self.operations[0].gates.strips, x, rows, self.own_of_product[0])
         with self.code.when(~skipped.present):
             self._recompute_gates(0, rows)
+        for stage in range(max(stages, default=-1) + 1):
+            if self.cell.stages[stage].product.gates:
+                self._recompute_gates(1 + stage, rows)
         for stage in stages:
-            self._recompute_gates(1 + stage, rows)
-        for stage in stages:
-            equations = Pointwise(self.code, self.format, f"recompute{stage}")
-            equations.provide_vectors(self.vectors(self.args.vectors))
+            equations = self.equations(f"recompute{stage}", self.args.vectors)
             for operation, product in zip(self.operations, self.cell.products, strict=True):
                 equations.provide(product.results, operation.gates.strips)
             for node, matrix in tape.items():
                 if missing.get(node) == stage:
-                    equations.compute([node], matrix)
-                else:
+                    equations.compute([node], matrix, narrow=node in derivative.narrow)
+                elif missing.get(node, -1) < stage:
                     equations.provide([node], matrix)
             equations.run(rows, self.own[stage], self.operations[1 + stage].sums.units)
 
@@ -220,7 +239,7 @@ class _BackwardLoop(TimeLoop):
         """As the transpose of weight @ operand.T, whose factors are at hand. That spares a packed copy of weights."""
         code, format, operation = self.code, self.format, self.operations[index]
         own, weights = (
-            self.own[max(0, index - 1)].times(len(self.cell.products[index].gates)),
+            self.own_of_product[index].times(len(self.cell.products[index].gates)),
             operation.reverse_weights,
         )
         workspace = Strips(self.workspace.base, code.constant(format.stride(RECOMPUTED_STRIPS * format.lanes)))
@@ -237,13 +256,15 @@ class _BackwardLoop(TimeLoop):
     def _transpose_operands(self, chunk: Chunk) -> None:
         tape = self._tape(chunk.tokens.begin, chunk)
         for operation, product in zip(self.operations, self.cell.products, strict=True):
+            if not product.gates:
+                continue
             with self.code.when(operation.wants_weight | self.args.recompute):
                 matrices = (tape[product.operand], operation.transposed_operand.strips)
                 transpose(self.code, self.format, *matrices, chunk.tokens.length, self.own_strips(operation.sums.depth))
 
     def _parameter_gradients(self, index: int, chunk: Chunk, add: Value) -> None:
         code, format, operation, tokens = self.code, self.format, self.operations[index], chunk.tokens.length
-        strips = self.own[max(0, index - 1)].times(len(self.cell.products[index].gates))
+        strips = self.own_of_product[index].times(len(self.cell.products[index].gates))
         deltas = self.at_token(operation.deltas, chunk.tokens.begin, chunk).from_strip(strips.begin)
         moves, adds_to_totals = ~add & (chunk.number > 0), chunk.number > self.args.chunks_in_a_sum
 

@@ -45,12 +45,14 @@ class BackwardCall(NamedTuple):
     wants_state: bool
     parameter_modes: tuple[int, ...]
     threads: int
+    has_dhistory: bool = False
 
 
 class BackwardPass:
     """`job` takes: the tape, the table, the seed, dx, dy, the initial states' gradients, the final states'
-    gradients, memory for `deltas`, the parameters, their gradients, and for each of the cell's vectors an array like
-    a state, for its gradients row by row. Any array can stand in for one that is not used."""
+    gradients, memory for `deltas`, the parameters, their gradients, an array with something like a state for each of
+    the cell's vectors, for its gradients row by row, and perhaps the histories' gradients. Any array can stand in
+    for one that is not used."""
 
     def __init__(self, layout: Layout, call: BackwardCall) -> None:
         network = layout.network
@@ -85,7 +87,7 @@ class BackwardPass:
         layout, format = self._layout, self._format
         tokens = max(plan.chunk_steps * layout.rows(Lane(layer, 0, 0)) for layer, plan in enumerate(self._plans))
         return max(
-            layout.workspace_bytes(self._plans, gates=1),
+            layout.workspace_bytes(self._plans),
             format.strips(max(map(self._network.input_width, range(2)))) * format.vector.size,
             format.strips(tokens) * format.stride(RECOMPUTED_STRIPS * format.lanes) * self._recomputes,
         )
@@ -193,15 +195,15 @@ class BackwardPass:
 
     def _delta_buffers(self, lane: Lane) -> list[Words]:
         """For each product. The "data" and "weights" parts reserve theirs in the same order, and so agree."""
-        layout, shared = self._layout, derive(self._layout.cell(lane)).shares_deltas
+        layout, shared = self._layout, derive(self._layout.cell(lane)).sharing_stage
         shapes = self._network.weight_shapes(lane.layer)
         buffers = [
             layout.chunk_buffer(self._scratch, lane, self._plans[lane.layer], shape.strips(self._format))
             if self._call.part == "all"
             else layout.whole_buffer(self.deltas, layout.first_free_slot, lane, shape.strips(self._format))
-            for shape in (shapes[1:] if shared else shapes)
+            for shape in (shapes if shared is None else shapes[1:])
         ]
-        return [buffers[0], *buffers] if shared else buffers
+        return buffers if shared is None else [buffers[shared], *buffers]
 
     def _chain(self, lane: Lane, operations: Sequence[Words], dy: View, dx: View, dx_mode: int) -> Chain:
         layout, call, network, format, scratch = self._layout, self._call, self._network, self._format, self._scratch
@@ -211,7 +213,7 @@ class BackwardPass:
             *map(network.state_width, range(len(cell.states))),
             *[network.hidden_size] * (len(cell.vectors) + len(cell.carried)),
         ]
-        vector_slots = [layout.first_free_slot + 1 + 2 * len(network.parameters) + i for i in range(len(cell.vectors))]
+        vector_slot = layout.first_free_slot + 1 + 2 * len(network.parameters)
         arguments = Backward.pack(
             schedule=layout.schedule(lane, plan, not network.runs_backwards(lane.direction), step_phases),
             dy=dy.words(),
@@ -232,15 +234,17 @@ class BackwardPass:
                 StateGradient.pack(
                     final=layout.state(lane, index, group=1, present=call.has_dstate),
                     initial=layout.state(lane, index, group=0, present=call.wants_state),
+                    history=layout.history(lane, index, vector_slot + 1 if call.has_dhistory else None),
                 )
                 for index in range(len(cell.states))
             ]
             + [
                 StateGradient.pack(
                     final=layout.nothing.words(),
-                    initial=layout.state_in(slot, lane, network.hidden_size * self._recurs),
+                    initial=layout.state_in(vector_slot, lane, network.hidden_size * self._recurs, index).words(),
+                    history=layout.nothing.words(),
                 )
-                for slot in vector_slots
+                for index in range(len(cell.vectors))
             ],
             vectors=network.vectors(lane.layer, lane.direction, self._parameters),
             gradients=[layout.buffer(scratch, rows, format.strips(width)) for width in widths],

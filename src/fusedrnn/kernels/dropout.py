@@ -1,6 +1,6 @@
 """Dropout whose mask is a hash of the seed and of an element's position, so it needs no state and no memory.
 
-Each row gets a 64-bit key from SplitMix64's finaliser, applied to the seed, layer, step and row in turn. Each
+Each row gets a 64-bit key from SplitMix64's finaliser, applied to the seed, mask, step and row in turn. Each
 column then goes through MurmurHash3's 32-bit finaliser, with half of the key mixed in at each of its rounds.
 """
 
@@ -8,9 +8,11 @@ import struct
 
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.records import WORD, Address, Int, Pointer, Record, Words
-from fusedrnn.jit.values import FLOATS, INT, INT32, PTR, Value
+from fusedrnn.jit.values import BOOL, FLOATS, INT, INT32, PTR, Value
 from fusedrnn.kernels.strips import Format, Strips
 from fusedrnn.kernels.transfer import Region
+
+RECURRENT_MASK, WEIGHT_MASK, ZONEOUT_MASK = range(3)
 
 _LEVEL_BITS = 24
 _GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
@@ -19,27 +21,41 @@ _GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
 class Dropout(Record):
     threshold = Int()  # an element is dropped if its level is below this; 0 turns dropout off
     scale_bits = Int()  # in the layer's type
-    layer = Int()
+    mask = Int()  # as `mask_number` gives it
     seed = Pointer()
 
 
-def dropout_words(format: Format, probability: float, layer: int, seed: Address) -> Words:
+def mask_number(layer: int, direction: int, kind: int) -> int:
+    """Of RECURRENT_MASK, WEIGHT_MASK, or ZONEOUT_MASK plus a state's index. That of a layer's input is its number."""
+    return layer + (1 + direction + 2 * kind << 32)
+
+
+def dropout_words(format: Format, probability: float, mask: int, seed: Address) -> Words:
     scale = 1 / (1 - probability) if probability < 1 else 0
     real, integer = ("f", "i") if format.scalar == FLOATS["float32"] else ("d", "q")
     (bits,) = struct.unpack(integer, struct.pack(real, scale))
-    return Dropout.pack(threshold=round(probability * 2**_LEVEL_BITS), scale_bits=bits, layer=layer, seed=seed)
+    return Dropout.pack(threshold=round(probability * 2**_LEVEL_BITS), scale_bits=bits, mask=mask, seed=seed)
 
 
 def drop(code: Code, format: Format, dropout: Dropout, region: Region, matrix: Strips) -> None:
     """In place, on a matrix that holds `region` as `gather` leaves it."""
     with code.when(dropout.threshold > 0):
-        key = _mix(_mix(code.load(INT, dropout.seed), dropout.layer), code.constant(region.step))
-        where = (region.order, *region.rows, *region.strips)
-        code.call(_signature(format), *matrix, *where, key, dropout.threshold, dropout.scale_bits)
+        _apply(code, format, dropout, region, matrix, fill=False)
+
+
+def make_mask(code: Code, format: Format, dropout: Dropout, region: Region, matrix: Strips) -> None:
+    """As `drop` on a matrix of ones. The region's array is not used."""
+    _apply(code, format, dropout, region, matrix, fill=True)
+
+
+def _apply(code: Code, format: Format, dropout: Dropout, region: Region, matrix: Strips, fill: bool) -> None:
+    key = _mix(_mix(code.load(INT, dropout.seed), dropout.mask), code.constant(region.step))
+    where = (region.order, *region.rows, *region.strips)
+    code.call(_signature(format), *matrix, *where, key, dropout.threshold, dropout.scale_bits, fill)
 
 
 def _signature(format: Format) -> Signature:
-    return Signature(f"drop_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, INT, INT, INT, INT))
+    return Signature(f"drop_{format.suffix}", (PTR, INT, PTR, INT, INT, INT, INT, INT, INT, INT, BOOL))
 
 
 def _mix(key: Value, index: Value) -> Value:
@@ -52,7 +68,7 @@ def _mix(key: Value, index: Value) -> Value:
 def define_dropout(module: Module, format: Format) -> None:
     lanes = format.lanes
     with module.function(_signature(format)) as code:
-        base, stride, order, begin, end, first_strip, last_strip, step_key, threshold, scale_bits = code.arguments
+        base, stride, order, begin, end, first_strip, last_strip, step_key, threshold, scale_bits, fill = code.arguments
         scale = scale_bits.resize(format.scalar.as_integer).bitcast(format.scalar).broadcast(lanes)
         for row in code.range(begin, end):
             index = code.variable(row)
@@ -66,4 +82,7 @@ def define_dropout(module: Module, format: Format) -> None:
                 bits = (bits ^ bits >> 13) * 0xC2B2AE35
                 dropped = bits >> (32 - _LEVEL_BITS) < threshold.resize(INT32).broadcast(lanes)
                 address = Strips(base, stride).from_strip(strip).from_row(row - begin, format).base
-                code.store(dropped.select(0, code.load(format.vector, address) * scale), address)
+                kept = code.variable(scale)
+                with code.when(~fill):
+                    kept.value *= code.load(format.vector, address)
+                code.store(dropped.select(0, kept.value), address)

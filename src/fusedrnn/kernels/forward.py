@@ -17,16 +17,15 @@ kernel is the same loop with dropout on its input, and with equations that also 
 from functools import partial
 
 from fusedrnn.cells.derivative import derive
-from fusedrnn.cells.tracing import Cell
+from fusedrnn.cells.staging import Cell
 from fusedrnn.jit.builder import Code, Module
 from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.bands import Bands
-from fusedrnn.kernels.dropout import Dropout, drop
+from fusedrnn.kernels.dropout import Dropout, drop, make_mask
 from fusedrnn.kernels.operation import Operation
-from fusedrnn.kernels.pointwise import Pointwise
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.skipped_product import SkippedProduct
@@ -40,6 +39,7 @@ FORWARD_PHASES = ChunkPhases(opening=2, closing=0)
 class State(Record):
     initial = Nested(Array)  # of width 0 for zeros
     final = Nested(Array)
+    history = Nested(Array)  # of width 0 if it is not wanted
     even = Nested(Buffer)  # before steps 0, 2, 4 and so on
     odd_offset = Int()
 
@@ -64,6 +64,7 @@ class Forward(Record):
     operations = Many(Operation)  # as in `Cell.products`
     vectors = Many(Vector)  # as in `Cell.vectors`
     states = Many(State)
+    masks = Many(Dropout)  # as in `Cell.masks`
     carried = Many(Buffer)  # as in `Cell.carried`
     tape = Many(TokenBuffer)  # as in `Derivative.saved`
 
@@ -87,8 +88,11 @@ class _ForwardLoop(TimeLoop):
         self.args = Forward(code, *code.arguments[:2])
         super().__init__(code, cell, format, self.args.schedule)
         self.saved = derive(cell).saved if training else {}
-        self.own = [self.own_strips(self.args.operations[1 + n].weights.units) for n in range(len(cell.stages))]
-        self.can_band = len(cell.stages) == 1
+        self.narrow = derive(cell).narrow if training else frozenset()
+        self.own_input, *self.own = (
+            self.own_strips(self.args.operations[index].weights.units) for index in range(len(cell.products))
+        )
+        self.can_band = len(cell.stages) == 1 and bool(cell.stages[0].product.gates)
 
     def start(self) -> None:
         """Loads both buffers of a ragged batch: in reverse, a short row joins in at a step of either parity."""
@@ -97,6 +101,7 @@ class _ForwardLoop(TimeLoop):
             region = self.region(state.initial, 0, self.first_rows(self.rows.count), strips)
             for parity in self.code.walk(0, self.rows.ragged.select(2, 1), 1):
                 gather(self.code, self.format, region, state.before_step(parity))
+            self.reset(0, state.even.strips, strips, ~self.schedule.reverse)
         if self.can_band:
             with self.code.when(self.args.bands.rows > 0):
                 self.args.bands.clear(self.format, self.own[0].times(len(self.cell.stages[0].product.gates)))
@@ -132,9 +137,9 @@ class _ForwardLoop(TimeLoop):
         operation, skipped = self.args.operations[0], self.args.skipped
         x, gates = (self.at_token(b, chunk.tokens.begin, chunk) for b in (self.args.packed_x, self.args.input_gates))
         with self.code.when(skipped.present):
-            skipped.apply(self.format, gates, x, chunk.tokens.length, self.own[0])
+            skipped.apply(self.format, gates, x, chunk.tokens.length, self.own_input)
         with self.code.when(~skipped.present):
-            strips = self.own[0].times(len(self.cell.input_product.gates))
+            strips = self.own_input.times(len(self.cell.input_product.gates))
             sweep, rows = self.sweep(phase, operation.prefetch), chunk.tokens.length
             operand = self._prepared(operation, x, rows)
             operation.apply(self.format, gates.from_strip(strips.begin), operand, rows, strips, sweep)
@@ -154,13 +159,11 @@ class _ForwardLoop(TimeLoop):
         input_gates = self.at_token(args.input_gates, tokens.begin, chunk)
         results = [(node, args.states[index].before_step(step + 1)) for index, node in stage.new_states.items()]
         results += [(node, carried[node]) for node in stage.carried]
-        results += [
-            (node, self.at_token(args.tape[index], tokens.begin, chunk))
-            for index, (node, writer) in enumerate(self.saved.items())
-            if writer == number
-        ]
+        tape = {node: self.at_token(args.tape[index], tokens.begin, chunk) for index, node in enumerate(self.saved)}
+        values |= {node: tape[node] for node in cell.masks}
+        taped = [node for node, writer in self.saved.items() if writer == number]
 
-        own, banded = self.own[number], args.bands.rows > 0
+        own, rows, banded = self.own[number], self.first_rows(tokens.length), args.bands.rows > 0
         if self.can_band:
             begin, end = (self.code.variable(edge) for edge in own)
             with self.code.when(banded):
@@ -170,23 +173,35 @@ class _ForwardLoop(TimeLoop):
         operand = self._prepared(operation, values[stage.product.operand], tokens.length)
         for block in self.blocks(own, phase):
             strips, sweep = block.times(len(stage.product.gates)), self.sweep(phase, operation.prefetch)
-            with self.code.when(~banded):
-                operation.apply(self.format, self.workspace, operand, tokens.length, strips, sweep)
+            if stage.product.gates:
+                with self.code.when(~banded):
+                    operation.apply(self.format, self.workspace, operand, tokens.length, strips, sweep)
             if self.can_band:
                 with self.code.when(banded):
                     band = self.band(step, operation.weights.units)
                     args.bands.apply(self.format, self.workspace, operation, step, band, strips)
+            for index, (node, mask) in enumerate(cell.masks.items()):
+                if node in taped:
+                    region = self.region(args.y, 0 if mask.zoneout_of is None else time, rows, block)
+                    make_mask(self.code, self.format, args.masks[index], region, tape[node])
 
-            equations = Pointwise(self.code, self.format, f"stage{number}")
+            equations = self.equations(f"stage{number}", args.vectors)
             equations.provide(stage.product.results, self.workspace.from_strip(-strips.begin))
             equations.provide(cell.input_product.results, input_gates)
-            equations.provide_vectors(self.vectors(args.vectors))
             for node, matrix in values.items():
                 equations.provide([node], matrix)
             for node, matrix in results:
                 equations.compute([node], matrix)
+            for node in taped:
+                if node not in cell.masks:
+                    equations.compute([node], tape[node], narrow=node in self.narrow)
             equations.run(tokens.length, block, operation.weights.units)
 
-        if 0 in stage.new_states:
-            region = self.region(args.y, time, self.first_rows(tokens.length), own)
-            scatter(self.code, self.format, args.states[0].before_step(step + 1), region, args.y_mode)
+        for index in stage.new_states:
+            state = args.states[index]
+            new = state.before_step(step + 1)
+            if index == 0:
+                scatter(self.code, self.format, new, self.region(args.y, time, rows, own), args.y_mode)
+            with self.code.when(state.history.width > 0):
+                scatter(self.code, self.format, new, self.region(state.history, time, rows, own))
+            self.reset_after(time, self.schedule.reverse, new, own)

@@ -23,12 +23,13 @@ class ForwardCall(NamedTuple):
     y_strides: tuple[int, ...]
     has_state: bool
     add: bool
+    history_slot: int | None = None  # of the first state's, counted from the first parameter's
 
 
 def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) -> Job:
     """It takes: the snapshot or tape, the table, the seed, x, y, the final states, the initial states, and the
-    parameters, of which with a snapshot it reads only those that are never packed. Any array can stand in for
-    one that is not used."""
+    parameters, or a snapshot's vectors; then perhaps the states' histories. Any array can stand in for one that is
+    not used."""
     network, scratch = layout.network, Scratch()
     packs = [not snapshot and packing_pays(layout.format, work) for work in layout.works]
     threads = max(plan.threads for plan in layout.plans)
@@ -39,7 +40,7 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
     sequences = [x, *layout.between_layers(scratch), y]
     parameters, layer_floor = network.parameter_slots(layout.first_free_slot), scratch.top
 
-    block_bytes = layout.workspace_bytes(layout.plans, len(network.cell.input_product.gates))
+    block_bytes = layout.workspace_bytes(layout.plans)
     waves: list[list[Chain]] = []
     for layer, plan in enumerate(layout.plans):
         debug.log(f"{network.cell.name} layer {layer}, T={layout.steps} N={layout.batch}, forward: {plan}")
@@ -94,11 +95,14 @@ def _chain(
         sums = layout.buffer(scratch, 2 * rows, layout.works[lane.layer].weights[1].strips(format))
         banding, plan = Bands.pack(rows=rows, states=stacked, sums=sums), plan._replace(items=plan.band_items)
 
+    history_slot = None if call.history_slot is None else layout.first_free_slot + call.history_slot
+
     def state(index: int) -> Words:
         strips = format.strips(network.state_width(index))
         return State.pack(
             initial=layout.state(lane, index, group=1, present=call.has_state),
             final=layout.state(lane, index, group=0),
+            history=layout.history(lane, index, history_slot),
             even=stacked if stacked and not index else layout.buffer(scratch, rows, 2 * strips),
             odd_offset=rows * format.vector.size if stacked and not index else strips * format.stride(rows),
         )
@@ -118,6 +122,7 @@ def _chain(
         operations=operations,
         vectors=network.vectors(lane.layer, lane.direction, parameters),
         states=[state(index) for index in range(len(cell.states))],
+        masks=layout.masks(lane),
         carried=[layout.buffer(scratch, rows, format.strips(network.hidden_size)) for _ in cell.carried],
         tape=layout.saved(scratch, lane, plan),
     )

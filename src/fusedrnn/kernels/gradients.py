@@ -40,7 +40,7 @@ def sum_rows(code: Code, format: Format, matrix: Strips, result: Value, rows: Va
 
 
 def add_strips(
-    code: Code, format: Format, source: Strips, result: Strips, rows: Operand, strips: Value, add: Value
+    code: Code, format: Format, source: Strips, result: Strips, rows: Operand, strips: Value, add: Operand
 ) -> None:
     """Without `add`, it copies."""
     code.call(_add_strips(format), *source, *result, rows, strips, add)

@@ -8,15 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusedrnn.cells.derivative import derive
-from fusedrnn.cells.tracing import Cell
+from fusedrnn.cells.staging import Cell
 from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD, Address, Words
 from fusedrnn.kernels.batch import Slicing, first_rows
-from fusedrnn.kernels.dropout import dropout_words
+from fusedrnn.kernels.dropout import RECURRENT_MASK, ZONEOUT_MASK, dropout_words, mask_number
 from fusedrnn.kernels.job import Chain, Scratch
 from fusedrnn.kernels.network import Network
 from fusedrnn.kernels.planner import Machine, Plan, Work, plan_layers
+from fusedrnn.kernels.resets import Resets
+from fusedrnn.kernels.row_passes import spare_bytes
 from fusedrnn.kernels.snapshot import SNAPSHOT_SLOT
 from fusedrnn.kernels.strips import Buffer
 from fusedrnn.kernels.timeloop import ChunkPhases, Schedule, TokenBuffer
@@ -34,6 +36,8 @@ Form = Literal["full", "padded", "packed"]  # of the caller's sequences; the las
 class Training(NamedTuple):
     dropout: float
     recompute: bool
+    recurrent_dropout: float = 0
+    zoneout: tuple[float, ...] = ()
 
 
 class Lane(NamedTuple):
@@ -46,12 +50,20 @@ class Lane(NamedTuple):
 
 class Layout:
     def __init__(
-        self, network: Network, steps: int, batch: int, form: Form, machine: Machine, training: Training | None
+        self,
+        network: Network,
+        steps: int,
+        batch: int,
+        form: Form,
+        machine: Machine,
+        training: Training | None,
+        resets: bool = False,
     ):
         self.network, self.steps, self.batch, self.form, ragged = network, steps, batch, form, form != "full"
         self.format, self.machine, self.training = network.format, machine, training
+        self._resets, traits = resets, (training is not None, ragged, network.cell.needs_whole_rows, resets)
         self.works = [
-            Work(steps, batch, network.directions, network.weight_shapes(layer), training is not None, ragged)
+            Work(steps, batch, network.directions, network.weight_shapes(layer), *traits)
             for layer in range(network.layers)
         ]
         self.plans = plan_layers(self.format, machine, self.works)
@@ -64,11 +76,13 @@ class Layout:
             {lane: self._reserve_tape(lane, training.recompute) for lane in self.all_lanes()} if training else {}
         )
 
-    def table(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For TABLE_SLOT."""
-        tables = [slicing.table(lengths) for slicing in self._slicings.values()]
-        if self.form == "packed":
+    def table(self, lengths: NDArray[np.int64] | None, resets: NDArray[np.bool_] | None) -> NDArray[np.int64]:
+        """For TABLE_SLOT, if there are lengths or resets. Packed sequences have no resets."""
+        tables = [] if lengths is None else [slicing.table(lengths) for slicing in self._slicings.values()]
+        if lengths is not None and self.form == "packed":
             tables.append(first_rows(lengths, self.steps))
+        if resets is not None:
+            tables.append(resets.astype(np.int64).ravel())
         return tables[0] if len(tables) == 1 else np.concatenate(tables)
 
     def lanes(self, layer: int, direction: int) -> list[Lane]:
@@ -97,24 +111,42 @@ class Layout:
             rows=self._slicing(lane).rows(lane.slice),
             block=plan.block,
             workspace_stride=self.format.stride(self.rows(lane)),
+            means_offset=self._block_bytes(plan, lane.layer),
+            resets=Resets.pack(present=self._resets, flags=self._after_slicings, batch=self.batch),
         )
+
+    @property
+    def _after_slicings(self) -> Address:
+        return Address(TABLE_SLOT, len(self._slicings) * 2 * self.batch * WORD if self.form != "full" else 0)
 
     def chain(self, unit: Unit, plan: Plan, chunk_phases: ChunkPhases, step_phases: int, arguments: Words) -> Chain:
         phases = chunk_phases.in_a_chain(self.steps, plan.chunk_steps, step_phases)
         task, period = unit.address(unit.name), len(self.network.cell.stages)
         return Chain(task, arguments, plan.chain_cycles, phases, plan.items, plan.split.shares, period)
 
-    def workspace_bytes(self, plans: Sequence[Plan], gates: int) -> int:
-        """Room for the largest block."""
-        return max(
-            (2 * plan.block - 1) * gates * self.format.stride(self.rows(Lane(layer, 0, 0)))
-            for layer, plan in enumerate(plans)
-        )
+    def workspace_bytes(self, plans: Sequence[Plan]) -> int:
+        """Room for the largest block, and for equations with means."""
+        spare = spare_bytes(self.format, self.network.hidden_size) * self.network.cell.needs_whole_rows
+        return max(self._block_bytes(plan, layer) for layer, plan in enumerate(plans)) + spare
+
+    def _block_bytes(self, plan: Plan, layer: int) -> int:
+        strips = min(2 * plan.block - 1, self.format.strips(self.network.hidden_size))
+        return strips * self.network.cell.most_gates * self.format.stride(self.rows(Lane(layer, 0, 0)))
 
     def dropout(self, layer: int) -> Words:
         """On that layer's input."""
         probability = self.training.dropout if self.training and layer else 0
         return dropout_words(self.format, probability, layer, Address(SEED_SLOT))
+
+    def masks(self, lane: Lane) -> list[Words]:
+        """As in `Cell.masks`."""
+        found = []
+        for (state,) in self.cell(lane).masks.values():
+            assert self.training
+            probability = self.training.recurrent_dropout if state is None else self.training.zoneout[state]
+            number = mask_number(lane.layer, lane.direction, RECURRENT_MASK if state is None else ZONEOUT_MASK + state)
+            found.append(dropout_words(self.format, probability, number, Address(SEED_SLOT)))
+        return found
 
     # Buffers
 
@@ -150,7 +182,10 @@ class Layout:
 
     def _saved_strips(self, lane: Lane) -> dict[Expr, int]:
         shapes, saved = self.works[lane.layer].weights, derive(self.cell(lane)).saved
-        return {node: self.format.strips(shapes[1 + stage].units) for node, stage in saved.items()}
+        narrow = derive(self.cell(lane)).narrow
+        return {
+            node: 1 if node in narrow else self.format.strips(shapes[1 + stage].units) for node, stage in saved.items()
+        }
 
     def _reserve_tape(self, lane: Lane, recompute: bool) -> dict[Expr, Words]:
         cell, kept = self.cell(lane), self._saved_strips(lane)
@@ -163,8 +198,7 @@ class Layout:
     def callers_sequence(self, slot: int, strides: tuple[int, ...], width: int) -> View:
         if self.form != "packed":
             return View(Address(slot), strides, width)
-        table = Address(TABLE_SLOT, len(self._slicings) * 2 * self.batch * WORD)
-        return View(Address(slot), (0, *strides), width, table)
+        return View(Address(slot), (0, *strides), width, self._after_slicings)
 
     def sequence(self, scratch: Scratch, width: int) -> View:
         """A (T, N, width) array in scratch memory."""
@@ -181,12 +215,21 @@ class Layout:
     def state(self, lane: Lane, index: int, group: int, present: bool = True) -> Words:
         """The lane's part of a C-contiguous state array. From STATE_SLOT on there are two groups of them."""
         slot = STATE_SLOT + group * len(self.network.cell.states) + index
-        return self.state_in(slot, lane, self.network.state_width(index)) if present else self.nothing.words()
+        return self.state_in(slot, lane, self.network.state_width(index)).words() if present else self.nothing.words()
 
-    def state_in(self, slot: int, lane: Lane, width: int) -> Words:
+    def history(self, lane: Lane, index: int, first_slot: int | None) -> Words:
+        """The lane's part of a C-contiguous array with a state for each step."""
+        if first_slot is None:
+            return self.nothing.words()
+        view = self.state_in(first_slot + index, lane, self.network.state_width(index))
+        lanes = self.network.layers * self.network.directions
+        return view._replace(strides=(lanes * view.strides[0], *view.strides[1:])).words()
+
+    def state_in(self, slot: int, lane: Lane, width: int, array: int = 0) -> View:
+        """Several such arrays may follow one another."""
         row_bytes = width * self.format.scalar.size
         view = View(Address(slot), (self.batch * row_bytes, row_bytes, self.format.scalar.size), width)
-        return view.at_step(lane.layer * self.network.directions + lane.direction).words()
+        return view.at_step((array * self.network.layers + lane.layer) * self.network.directions + lane.direction)
 
     @property
     def nothing(self) -> View:

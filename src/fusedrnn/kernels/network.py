@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fusedrnn.cells.tracing import Cell
+from fusedrnn.cells.staging import Cell
 from fusedrnn.jit.records import Address, Words
 from fusedrnn.kernels.in_place import InPlace
 from fusedrnn.kernels.job import Chain
@@ -57,8 +57,10 @@ class Network(NamedTuple):
         return self.reverse or direction == 1
 
     def vectors(self, layer: int, direction: int, slots: Slots) -> list[Words]:
-        names = self.cells[direction].vectors.values()
-        return [Vector.pack(values=Address(slots[name, layer, direction][0])) for name in names]
+        gate_bytes, parts = self.hidden_size * self.format.scalar.size, self.cells[direction].vectors.values()
+        return [
+            Vector.pack(values=Address(slots[name, layer, direction][0], gate * gate_bytes)) for name, gate in parts
+        ]
 
     def skips_input(self, layer: int) -> bool:
         return self.skip_input and layer == 0
@@ -79,20 +81,20 @@ class Network(NamedTuple):
     def weight_shapes(self, layer: int) -> tuple[WeightShape, ...]:
         """As in `Cell.products`."""
         input_depth = 0 if self.skips_input(layer) else self.input_width(layer)
-        depths = {self.cell.input_product.operand: input_depth, self.cell.states[0]: self.output_size}
+        depths = [self.output_size if product.of_output else self.hidden_size for product in self.cell.products[1:]]
         return tuple(
             WeightShape(
                 len(product.gates),
                 self.output_size if product.projection else self.hidden_size,
-                depths.get(product.operand, self.hidden_size),
+                depth if product.gates else 0,
                 self.precisions[layer][index] if self.precisions else "",
             )
-            for index, product in enumerate(self.cell.products)
+            for index, (product, depth) in enumerate(zip(self.cell.products, [input_depth, *depths], strict=True))
         )
 
     def keys(self, matrix: Matrix) -> tuple[Key, Key]:
         """Of its weight and its bias, which may not exist."""
-        name = self.cell.products[matrix.product].name
+        name = self.cell.products[matrix.product].name or "?"  # a stage without a product has neither
         return (f"weight_{name}", matrix.layer, matrix.direction), (f"bias_{name}", matrix.layer, matrix.direction)
 
     def parameter_slots(self, first_slot: int) -> Slots:

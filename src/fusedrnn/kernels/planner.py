@@ -49,6 +49,8 @@ class Work(NamedTuple):
     weights: tuple[WeightShape, ...]  # the input's, and then each stage's
     training: bool = False
     ragged: bool = False
+    whole_rows: bool = False  # the equations take means, so one thread must have all of a row's units
+    resets: bool = False
 
 
 class Split(NamedTuple):
@@ -129,14 +131,17 @@ def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan, s
     smallest = _smallest_block(tiles_for(format), rows, gates=1)
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
     fits = _fits(format, machine, work.weights * 2, split)  # with their gradients
-    room_for_panels = 4 * smallest * work.weights[1].reverse(format).depth * format.vector.size <= machine.l2_bytes
+    room_for_panels = (
+        4 * smallest * max(s.reverse(format).depth for s in work.weights[1:]) * format.vector.size <= machine.l2_bytes
+    )
     tokens = (
         2 * _SMALL_CHUNK if fits else _LARGE_CHUNKS[0 if save_memory else 1] * _stretch(format, machine, work, split)
     )
+    block = smallest * max(1, _WORKSPACE_BYTES // (3 * smallest * rows * format.vector.size))
     return forward._replace(
         items=split.shares * max(1, min(own_blocks, forward.items // split.shares)),
         chunk_steps=_even(work.steps, max(1, round(tokens / rows))),
-        block=smallest * max(1, _WORKSPACE_BYTES // (3 * smallest * rows * format.vector.size)),
+        block=forward.block if work.whole_rows else block,
         prefetch=(not fits, *(wanted and room_for_panels for wanted in forward.prefetch[1:])),
         chain_cycles=2 * forward.chain_cycles,
     )
@@ -178,7 +183,7 @@ def _estimates(format: Format, machine: Machine, work: Work) -> Iterator[tuple[f
 
 
 def _splits(format: Format, machine: Machine, work: Work) -> Iterator[Split]:
-    unit_strips = format.strips(work.weights[0].units)
+    unit_strips = 1 if work.whole_rows else format.strips(work.weights[0].units)
     for together in {False, work.directions > 1 and machine.threads > 1}:
         threads = machine.threads // work.directions if together else machine.threads
         for slices in {min(work.batch, count) for count in range(1, threads + 1) if threads % count == 0}:
@@ -236,7 +241,7 @@ def _phase_cycles(format: Format, rows: int, shape: WeightShape, split: Split) -
 
 def _step_cycles(format: Format, machine: Machine, work: Work, split: Split) -> float:
     rows, stages = math.ceil(work.batch / split.slices), work.weights[1:]
-    cached = min(1, _L2_USABLE * machine.l2_bytes / _own_bytes(format, stages, split))
+    cached = min(1, _L2_USABLE * machine.l2_bytes / max(1, _own_bytes(format, stages, split)))
     return sum(
         _product_cycles(format, rows, shape, split, cached)
         + rows * _own_strips(format, shape, split) * _EQUATION_CYCLES
@@ -261,13 +266,17 @@ def _chain_cycles(format: Format, machine: Machine, work: Work, split: Split) ->
 def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
     rows, chunk_steps = math.ceil(work.batch / split.slices), _chunk_steps(format, machine, work, split)
     threads = (work.directions if split.together else 1) * split.slices * split.shares
-    smallest = _smallest_block(tiles_for(format, work.weights[1].precision), rows, work.weights[1].gates)
+    recurrent = next((shape for shape in work.weights[1:] if shape.gates), work.weights[0])
+    smallest = _smallest_block(tiles_for(format, recurrent.precision), rows, recurrent.gates)
     block = smallest * max(1, _WORKSPACE_BYTES // (smallest * rows * work.weights[0].gates * format.vector.size))
 
     # With several items in a share, a thread that is ahead can relieve one that is behind.
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
     worthwhile = int(_step_cycles(format, machine, work, split) / _STEP_ITEM_CYCLES)
     items = split.shares * (max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE)) if threads > 1 else 1)
+
+    if work.whole_rows:
+        items, block = 1, format.strips(work.weights[0].units)
 
     prefetch = [_fetches_input_weights(format, machine, work, split)]
     prefetch += [not _fits(format, machine, work.weights[1:], split)] * (len(work.weights) - 1)
@@ -281,6 +290,8 @@ def _bands(format: Format, machine: Machine, work: Work, split: Split) -> int:
     """They pay where fetching is slower than arithmetic: for one row from the L3 cache, or for a few from memory."""
     rows, own_bytes = math.ceil(work.batch / split.slices), _own_bytes(format, work.weights[1:], split)
     if len(work.weights) > 2 or work.ragged or work.steps < _FEWEST_BANDED_STEPS or rows > _MOST_BANDED_ROWS:
+        return 1
+    if work.whole_rows or work.resets:
         return 1
     if work.weights[1].precision == "int8":  # rounding a state would magnify the bands' other order of sums
         return 1

@@ -9,6 +9,7 @@ from fusedrnn.kernels.dropout import define_dropout
 from fusedrnn.kernels.gradients import define_gradient_kernels
 from fusedrnn.kernels.in_place import define_in_place_product
 from fusedrnn.kernels.packing import define_packing, define_reverse_packing, define_unpacking
+from fusedrnn.kernels.resets import define_resets
 from fusedrnn.kernels.skipped_product import define_skipped_product
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.transfer import define_transfers
@@ -28,6 +29,7 @@ def _define_movement(module: Module, format: Format) -> None:
     define_packing(module, format)
     define_in_place_product(module, format)
     define_skipped_product(module, format)
+    define_resets(module, format)
     define_token_count(module)
 
 

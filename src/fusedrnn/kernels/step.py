@@ -3,7 +3,7 @@
     for each stage                                      a phase each
         gather x and the states into the workspace      each item for itself, which spares a barrier
         for each block of the item's units
-            multiply x, in the first stage, and the stage's operand
+            multiply x, in the first stage of its width, and the stage's operand
             run the equations
         scatter the new states
 
@@ -12,7 +12,7 @@ The time loop of forward.py would do the same sums in the same order, but its th
 
 from functools import partial
 
-from fusedrnn.cells.tracing import Cell, Stage
+from fusedrnn.cells.staging import Cell, Stage
 from fusedrnn.jit.builder import Code, Module
 from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
@@ -49,6 +49,7 @@ class Step(Record):
     y = Nested(Array)
     on_top = Flag()  # if not, the next layer reads the new state, and there is no y
     products_offset = Int()
+    means_offset = Int()
     quantised_x_offset = Int()
     quantised_operand_offset = Int()
     input_gates = Nested(Buffer)
@@ -93,7 +94,8 @@ class _StageCode:
             gather(code, format, self._region(state.old, strips), values[node])
         room = self.workspace + args.quantised_operand_offset
         operand = self.operation.prepared(values[stage.product.operand], self.rows, room)
-        x = self._gathered_input() if self.number == 0 else None
+        first_hidden = next(other for other in cell.stages if not other.product.projection)
+        x = self._gathered_input() if stage is first_hidden else None
 
         products = self._matrix(args.products_offset)
         for block in blocks_of(code, self.own, args.block, self.backwards):
@@ -101,12 +103,13 @@ class _StageCode:
             if x:  # going backwards, the step starts with the weights that the last one ended with
                 with code.when(~self.backwards):
                     self._multiply_input(x, block)
-            self.operation.apply(format, products, operand, self.rows, strips, self._sweep(self.operation))
+            if stage.product.gates:
+                self.operation.apply(format, products, operand, self.rows, strips, self._sweep(self.operation))
             if x:
                 with code.when(self.backwards):
                     self._multiply_input(x, block)
 
-            equations = Pointwise(code, format, f"stage{self.number}")
+            equations = Pointwise(code, format, f"stage{self.number}", self.workspace + args.means_offset)
             equations.provide(stage.product.results, products.from_strip(-strips.begin))
             equations.provide(cell.input_product.results, args.input_gates.strips)
             equations.provide_vectors({node: args.vectors[index].values for index, node in enumerate(cell.vectors)})

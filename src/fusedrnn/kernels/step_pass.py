@@ -7,6 +7,7 @@ from fusedrnn.kernels.express import TICKET_SLOT
 from fusedrnn.kernels.job import Chain, Job, Scratch
 from fusedrnn.kernels.operation import operand_bytes, packed_operation
 from fusedrnn.kernels.planner import Machine, Plan, Work, plan_steps
+from fusedrnn.kernels.row_passes import spare_bytes
 from fusedrnn.kernels.snapshot import Snapshot
 from fusedrnn.kernels.step import Step, StepState, step_unit
 from fusedrnn.kernels.strips import Buffer
@@ -27,7 +28,10 @@ class StepCall(NamedTuple):
 def step_job(snapshot: Snapshot, call: StepCall, machine: Machine) -> Job:
     """It takes: the snapshot's memory, a ticket, a word for `Step.backwards`, new and old states, vectors, x and y."""
     network, scratch, workspace = snapshot.network, Scratch(), Arena()
-    works = [Work(1, call.batch, 1, network.weight_shapes(layer)) for layer in range(network.layers)]
+    works = [
+        Work(1, call.batch, 1, network.weight_shapes(layer), whole_rows=network.cell.needs_whole_rows)
+        for layer in range(network.layers)
+    ]
     plans, waves = plan_steps(network.format, machine, works), []
     for layer, plan in enumerate(plans):
         debug.log(f"{network.cell.name} layer {layer}, N={call.batch}, step: {plan}")
@@ -72,7 +76,10 @@ def _chain(
         x_offset=private(x.width),
         y=View(Address(x_slot + 1), (0, *call.y_strides), network.output_size).words(),
         on_top=layer == network.layers - 1,
-        products_offset=workspace.reserve(min((2 * block - 1) * shapes[0].gates, shapes[0].strips(format)) * stride),
+        products_offset=workspace.reserve(
+            min(2 * block - 1, format.strips(network.hidden_size)) * cell.most_gates * stride
+        ),
+        means_offset=workspace.reserve(spare_bytes(format, network.hidden_size) * cell.needs_whole_rows),
         quantised_x_offset=workspace.reserve(operand_bytes(shapes[0], len(rows))),
         quantised_operand_offset=workspace.reserve(max(operand_bytes(shape, len(rows)) for shape in shapes[1:])),
         input_gates=shared(shapes[0].strips(format)),

@@ -13,13 +13,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from fusedrnn.cells.tracing import Cell
+from fusedrnn.cells.staging import Cell
 from fusedrnn.jit.builder import Code
-from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.records import Elements, Flag, Int, Nested, Pointer, Record
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.batch import Rows
+from fusedrnn.kernels.pointwise import Pointwise
 from fusedrnn.kernels.product import Sweep
+from fusedrnn.kernels.resets import Resets
 from fusedrnn.kernels.scheduler import goes_backwards
 from fusedrnn.kernels.strips import Format, Span, Strips
 from fusedrnn.kernels.transfer import Array, Region
@@ -34,6 +35,8 @@ class Schedule(Record):
     rows = Nested(Rows)
     block = Int()  # strips of units that are done together
     workspace_stride = Int()
+    means_offset = Int()  # in the workspace, of the spare memory for equations with means
+    resets = Nested(Resets)
 
 
 class TokenBuffer(Record):
@@ -134,8 +137,22 @@ class TimeLoop(ABC):
         with code.when(runs(final_phase)):
             self.finish()
 
-    def vectors(self, records: Elements[Vector]) -> dict[Expr, Value]:
-        return {node: records[index].values for index, node in enumerate(self.cell.vectors)}
+    def equations(self, name: str, vectors: Elements[Vector]) -> Pointwise:
+        equations = Pointwise(self.code, self.format, name, self.workspace.base + self.schedule.means_offset)
+        equations.provide_vectors({node: vectors[index].values for index, node in enumerate(self.cell.vectors)})
+        return equations
+
+    def reset(self, time: Value | int, matrix: Strips, strips: Span, when: Value) -> None:
+        """Clears the rows that are flagged at that time, if they are still running then."""
+        resets, time = self.schedule.resets, self.code.constant(time)
+        with self.code.when(resets.present & when & (time < self.schedule.steps)):
+            rows = self.rows.between(0, self.rows.tokens_at(time).length)
+            resets.clear(self.format, time, self.rows.order, rows, matrix, strips)
+
+    def reset_after(self, time: Value, reverse: Value, matrix: Strips, strips: Span) -> None:
+        """Between the step at that time and the next, as the forward pass takes them."""
+        boundary = reverse.select(time, time + 1)
+        self.reset(boundary, matrix, strips, boundary > 0)
 
     def time_of(self, step: Value) -> Value:
         return self.schedule.reverse.select(self.schedule.steps - 1 - step, step)

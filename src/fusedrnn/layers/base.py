@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,16 +12,16 @@ from fusedrnn.layers import checks
 from fusedrnn.layers.shapes import Shapes, shapes_for
 from fusedrnn.runtime.threads import get_num_threads
 
-State = TypeVar("State", Array, tuple[Array, Array])
+State = TypeVar("State")  # an array, or a tuple of them if the cell has several states
 
 
 class Recurrent(Generic[State]):
     # Without a __dict__, assigning to an option is an error and not silently ignored.
-    __slots__ = ("__weakref__", "_backend", "_batch_first", "_dtype", "_engine", "_paired", "_shapes", "_stack")
+    __slots__ = ("__weakref__", "_backend", "_batch_first", "_dtype", "_engine", "_shapes", "_stack", "_state_count")
 
     def __init__(self, stack: Stack, batch_first: bool, backend: str, engine: Engine) -> None:
         self._stack, self._batch_first, self._backend, self._engine = stack, batch_first, backend, engine
-        self._dtype, self._paired = np.dtype(stack.dtype), len(stack.state_widths) == 2
+        self._dtype, self._state_count = np.dtype(stack.dtype), len(stack.state_widths)
         self._shapes = lru_cache(256)(partial(shapes_for, stack, batch_first))  # small calls are mostly overhead
 
     @property
@@ -66,6 +66,19 @@ class Recurrent(Generic[State]):
         return self._stack.skip_input
 
     @property
+    def recurrent_dropout(self) -> float:
+        return self._stack.recurrent_dropout
+
+    @property
+    def weight_dropout(self) -> float:
+        return self._stack.weight_dropout
+
+    @property
+    def zoneout(self) -> tuple[float, ...]:
+        """For each state."""
+        return self._stack.zoneout or (0.0,) * self._state_count
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return self._dtype
 
@@ -73,7 +86,23 @@ class Recurrent(Generic[State]):
     def backend(self) -> str:
         return self._backend
 
+    @overload
     def __call__(
+        self,
+        x: Array,
+        state: State | None = ...,
+        lengths: ArrayLike | None = ...,
+        *,
+        history: Literal[True],
+        **options: Any,
+    ) -> tuple[Array, State, State]: ...
+
+    @overload
+    def __call__(
+        self, x: Array, state: State | None = ..., lengths: ArrayLike | None = ..., **options: Any
+    ) -> tuple[Array, State]: ...
+
+    def __call__(  # type: ignore[misc]
         self,
         x: Array,
         state: State | None = None,
@@ -81,7 +110,9 @@ class Recurrent(Generic[State]):
         *,
         out: Array | None = None,
         out_req: Literal["write", "add"] = "write",
-    ) -> tuple[Array, State]:
+        resets: ArrayLike | None = None,
+        history: bool = False,
+    ) -> tuple[Any, ...]:
         """Run inference, and return the output and the final state.
 
         x: (T, N, input_size); (N, T, input_size) with `batch_first`; or (T, input_size) for one sequence.
@@ -89,6 +120,8 @@ class Recurrent(Generic[State]):
             or None for zeros.
         lengths: how many steps each sequence has, in any order. Later steps are never read, and their output is 0.
         out, out_req: an array that the output is written to or added to, and which is returned.
+        resets: booleans shaped like x without its last axis. True clears that sequence's states before that step.
+        history: also return the states after every step, shaped like `state` with T in front.
         """
         x, shapes, initial, checked_lengths = self._inputs(x, state, lengths)
         add = out_req != "write" and checks.choice("out_req", out_req, ("write", "add")) == "add"
@@ -101,25 +134,38 @@ class Recurrent(Generic[State]):
             y = out = np.empty(shapes.y, self._dtype)
         final = [np.empty(shape, self._dtype) for shape in shapes.states]
 
+        context, histories = self._context(), None
+        if resets is not None or history is not False:
+            context, histories = self._with_extras(context, shapes, resets, history, checked_lengths)
+
         if not y.size:
             copy_states(initial, final)
         elif shapes.canonical:
-            self._engine.infer(self._context(), x, initial, checked_lengths, y, final, add)
+            self._engine.infer(context, x, initial, checked_lengths, y, final, add)
         else:
             x, y = shapes.time_major(x), shapes.time_major(y)
-            self._engine.infer(
-                self._context(), x, shapes.batched(initial), checked_lengths, y, shapes.batched(final), add
-            )
+            self._engine.infer(context, x, shapes.batched(initial), checked_lengths, y, shapes.batched(final), add)
+        if histories:
+            return out, self._as_state(final), self._as_state(histories)
         return out, self._as_state(final)
+
+    def _with_extras(
+        self, context: Context, shapes: Shapes, resets: Any, history: Any, lengths: Lengths | None
+    ) -> tuple[Context, list[Array]]:
+        flags = None if resets is None else shapes.time_major(checks.resets(resets, shapes.x[:-1]))
+        wanted = shapes.histories if checks.flag("history", history) else ()
+        make = np.empty if lengths is None else np.zeros  # the padding is not written
+        histories = [make(checks.countable(shape, self._stack.dtype), self._dtype) for shape in wanted]
+        return context._replace(resets=flags, history=shapes.batched(histories)), histories
 
     def _inputs(self, x: Any, state: Any, lengths: Any) -> tuple[Array, Shapes, Sequence[Array], Lengths | None]:
         x = checks.array("x", x, self._dtype)
         shapes = self._shapes(x.shape)
-        initial = () if state is None else self._states("state", state, shapes)
+        initial = () if state is None else self._states("state", state, shapes.states)
         return x, shapes, initial, None if lengths is None else checks.lengths(lengths, shapes.steps, shapes.batch)
 
     def _as_state(self, arrays: Sequence[Array]) -> State:
-        return tuple(arrays) if self._paired else arrays[0]  # type: ignore[return-value]
+        return tuple(arrays) if self._state_count > 1 else arrays[0]  # type: ignore[return-value]
 
     def _live_arrays(self) -> Mapping[str, Array]:
         return {}
@@ -130,14 +176,16 @@ class Recurrent(Generic[State]):
     def _named_states(self, name: str, state: Any) -> list[tuple[str, Any]]:
         if state is None:
             return []
-        if not self._paired:
+        if self._state_count == 1:
             return [(name, state)]
-        h, c = checks.pair(name, state)
-        return [(f"{name}[0] (h)", h), (f"{name}[1] (c)", c)]
+        arrays = checks.several(name, state, self._state_count)
+        if self._stack.cell.startswith("lstm"):
+            return [(f"{name}[0] (h)", arrays[0]), (f"{name}[1] (c)", arrays[1])]
+        return [(f"{name}[{index}]", array) for index, array in enumerate(arrays)]
 
-    def _states(self, name: str, state: Any, shapes: Shapes) -> list[Array]:
+    def _states(self, name: str, state: Any, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
         return [
-            np.ascontiguousarray(checks.array(label, array, self._dtype, shapes.states[index]))
+            np.ascontiguousarray(checks.array(label, array, self._dtype, shapes[index]))
             for index, (label, array) in enumerate(self._named_states(name, state))
         ]
 

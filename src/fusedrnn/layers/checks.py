@@ -77,10 +77,12 @@ def unmasked(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a plain array, got a MaskedArray, whose mask would be ignored")
 
 
-def pair(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
+def several(name: str, value: Any, count: int) -> list[Any]:
+    """One for each state."""
+    if not isinstance(value, tuple | list) or len(value) != count:
         got = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
-        raise TypeError(f"{name} must be a pair of arrays (h, c), got {got}")
+        expected = "a pair of arrays (h, c)" if count == 2 else f"a tuple of {count} arrays"
+        raise TypeError(f"{name} must be {expected}, got {got}")
     return list(value)
 
 
@@ -158,6 +160,22 @@ def rows(value: Any, batch: int) -> Lengths:
     if (outside := given[(given < 0) | (given >= batch)]).size:
         raise ValueError(f"rows must be from 0 to {batch - 1}, got {outside[0]}")
     return given.astype(np.int64)
+
+
+def resets(value: Any, shape: tuple[int, ...]) -> Array:
+    """A private copy, as booleans."""
+    unmasked("resets", value)
+    try:
+        given = np.array(np.asarray(value))
+    except (TypeError, ValueError, RuntimeError):
+        given = np.array(None)
+    if given.dtype.kind not in "biuf":
+        raise TypeError(f"resets must be an array of booleans, got {value!r:.80}")
+    if given.shape != shape:
+        raise ValueError(f"resets must have shape {shape}, as x has without its last axis, got {given.shape}")
+    if given.dtype != bool and (others := given[(given != 0) & (given != 1)]).size:
+        raise ValueError(f"resets must be booleans, or 0 and 1, got {others[0]}")
+    return given.astype(bool, copy=False)
 
 
 def countable(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:

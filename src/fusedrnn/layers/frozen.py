@@ -53,7 +53,8 @@ class Frozen(Recurrent[State]):
         return storage.Saved(self._stack, self._batch_first, 0, parameters, self._precision)
 
     def __repr__(self) -> str:
-        layer = constructor_call(self._stack.kind.upper(), self._stack, self._batch_first, 0, self._backend)
+        name = "CellLayer" if self._stack.kind == "custom" else self._stack.kind.upper()
+        layer = constructor_call(name, self._stack, self._batch_first, 0, self._backend)
         return f"{layer}.freeze({'' if self._precision == self._stack.dtype else repr(self._precision)})"
 
     def __copy__(self) -> "Frozen[State]":

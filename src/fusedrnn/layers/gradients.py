@@ -37,10 +37,10 @@ class Delivery:
 
         self._x = self._destination("x", x_word, self._into.x, shapes.x)
         labels, buffers = ["state"], [self._into.state]
-        if len(shapes.states) == 2:
-            labels, buffers = (
-                ["state[0]", "state[1]"],
-                checks.pair("into.state", (None, None) if self._into.state is None else self._into.state),
+        if (count := len(shapes.states)) > 1:
+            labels = [f"state[{index}]" for index in range(count)]
+            buffers = (
+                [None] * count if self._into.state is None else checks.several("into.state", self._into.state, count)
             )
         self._states = list(map(self._destination, labels, state_words, buffers, shapes.states))
         self._parameters = {
@@ -85,7 +85,7 @@ class Delivery:
         if self._x and into.x is None:
             into.x = self._x.array
         if any(self._states):
-            before = [into.state] if len(self._states) == 1 else into.state or (None, None)
+            before = [into.state] if len(self._states) == 1 else into.state or [None] * len(self._states)
             after = [
                 wanted.array if wanted and old is None else old
                 for wanted, old in zip(self._states, before, strict=True)
@@ -128,7 +128,7 @@ def _parse(
         return checks.choice(f"grad_req[{key!r}]", value, checks.REQUESTS)
 
     x, state, params = (grad_req.get(part, "write" if part in parts else "null") for part in ("x", "state", "params"))
-    state_words = state if states == 2 and isinstance(state, tuple | list) and len(state) == 2 else [state] * states
+    state_words = state if isinstance(state, tuple | list) and len(state) == states > 1 else [state] * states
     by_name = params if isinstance(params, Mapping) else {}
     for key in by_name.keys() - set(names):
         raise ValueError(f"the keys of grad_req['params'] must be the layer's parameters, got {key!r}")

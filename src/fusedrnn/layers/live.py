@@ -1,7 +1,7 @@
-"""GRU, LSTM and RNN, with torch.nn's arguments, parameter names, gate order and shapes."""
+"""GRU, LSTM and RNN, with torch.nn's arguments, parameter names, gate order and shapes, and layers of any cell."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ from fusedrnn.backends.protocol import Array, Stack
 from fusedrnn.layers import checks, storage
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.layers.frozen import Frozen
-from fusedrnn.layers.options import Activations, checked_stack, constructor_call
+from fusedrnn.layers.options import Activations, cell_stack, checked_stack, constructor_call
 from fusedrnn.layers.parameters import Parameters, checked_arrays, empty_arrays, initial_arrays
 from fusedrnn.layers.precisions import checked_precision, lowered
 from fusedrnn.layers.training import Trainable
@@ -143,13 +143,17 @@ class GRU(Layer[Array]):
         activations: Activations | None = None,
         clip: float | None = None,
         skip_input: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float | Sequence[float] = 0.0,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         seed: int | None = None,
     ) -> None:
         cell = "gru" if checks.flag("reset_after", reset_after) else "gru_reset_before"
         sizes = (input_size, hidden_size, hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
-        stack = checked_stack(cell, *sizes, bias, dtype, reverse, activations, clip, skip_input=skip_input)
+        noise = {"recurrent_dropout": recurrent_dropout, "weight_dropout": weight_dropout, "zoneout": zoneout}
+        stack = checked_stack(cell, *sizes, bias, dtype, reverse, activations, clip, skip_input=skip_input, **noise)
         self._configure(stack, batch_first, dropout, backend, seed)
 
     @property
@@ -181,6 +185,9 @@ class LSTM(Layer[tuple[Array, Array]]):
         state_clip: tuple[float, float] | None = None,
         state_clip_nan: bool = False,
         skip_input: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float | Sequence[float] = 0.0,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         seed: int | None = None,
@@ -190,7 +197,8 @@ class LSTM(Layer[tuple[Array, Array]]):
         sizes = (input_size, hidden_size, width or hidden_size, num_layers, directions)
         changes = (activations, clip, peepholes, coupled, state_clip, state_clip_nan)
         cell = "lstm_projected" if width else "lstm"
-        stack = checked_stack(cell, *sizes, bias, dtype, reverse, *changes, skip_input=skip_input)
+        noise = {"recurrent_dropout": recurrent_dropout, "weight_dropout": weight_dropout, "zoneout": zoneout}
+        stack = checked_stack(cell, *sizes, bias, dtype, reverse, *changes, skip_input=skip_input, **noise)
         self._configure(stack, batch_first, dropout, backend, seed)
 
     @property
@@ -234,6 +242,9 @@ class RNN(Layer[Array]):
         activations: Activations | None = None,
         clip: float | None = None,
         skip_input: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float | Sequence[float] = 0.0,
         dtype: DTypeLike = "float32",
         backend: str | None = None,
         seed: int | None = None,
@@ -242,13 +253,52 @@ class RNN(Layer[Array]):
         if activations is not None and nonlinearity != "tanh":
             raise ValueError(f"give nonlinearity or activations, not both: got {nonlinearity!r} and {activations!r}")
         sizes = (input_size, hidden_size, hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
-        stack = checked_stack(cell, *sizes, bias, dtype, reverse, activations, clip, skip_input=skip_input)
+        noise = {"recurrent_dropout": recurrent_dropout, "weight_dropout": weight_dropout, "zoneout": zoneout}
+        stack = checked_stack(cell, *sizes, bias, dtype, reverse, activations, clip, skip_input=skip_input, **noise)
         self._configure(stack, batch_first, dropout, backend, seed)
 
     @property
     def nonlinearity(self) -> str | None:
         """None if `activations` stands in its place."""
         return None if self._stack.activations else self._stack.cell.removeprefix("rnn_")
+
+
+class CellLayer(Layer[Any]):
+    """Layers of any cell: one of `fusedrnn.cells`, or a function written with its operations.
+
+    The function is run once, here. With one state the layer's state is an array, and with several a tuple.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        cell: Callable[..., Any],
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        reverse: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float | Sequence[float] = 0.0,
+        dtype: DTypeLike = "float32",
+        backend: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        noise = {"recurrent_dropout": recurrent_dropout, "weight_dropout": weight_dropout, "zoneout": zoneout}
+        sizes = (input_size, hidden_size, proj_size, num_layers, bidirectional)
+        self._configure(
+            cell_stack(cell, *sizes, dtype=dtype, reverse=reverse, **noise), batch_first, dropout, backend, seed
+        )
+
+    @property
+    def proj_size(self) -> int:
+        return self._stack.output_size if self._stack.program().projects else 0
 
 
 def layer_over(
@@ -264,7 +314,7 @@ def layer_over(
     `share_plans` is for a layer that lives for one call.
     """
     own = checked_arrays(stack, arrays)
-    layer: Layer[Any] = object.__new__({"gru": GRU, "lstm": LSTM, "rnn": RNN}[stack.kind])
+    layer: Layer[Any] = object.__new__({"gru": GRU, "lstm": LSTM, "rnn": RNN, "custom": CellLayer}[stack.kind])
     options = (checks.flag("batch_first", batch_first), checks.probability("dropout", dropout), backend_name(backend))
     layer._bind(stack, *options, own, np.random.default_rng(), share_plans)
     return layer

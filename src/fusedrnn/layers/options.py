@@ -7,7 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusedrnn.backends.protocol import Stack
-from fusedrnn.cells import EQUATIONS
+from fusedrnn.cells.program import is_program, parsed
+from fusedrnn.cells.staging import RECURRENT
+from fusedrnn.cells.tracing import trace
+from fusedrnn.cells.variants import EQUATIONS
 from fusedrnn.layers import checks
 
 MOST_LAYERS = 4096
@@ -28,17 +31,19 @@ ACTIVATIONS: dict[str, tuple[float, ...]] = {
     "softsign": (),
     "softplus": (),
 }
+_REVERSE_AND_BIDIRECTIONAL = "reverse must be False for a bidirectional layer, which runs both ways"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 def checked_stack(*values: Any, **named: Any) -> Stack:
     """Takes `Stack`'s fields. Equal cells come out equal, however they were spelt."""
     raw = Stack(*values, **named)
+    projects = parsed(raw.cell).projects if is_program(raw.cell) else raw.cell == "lstm_projected"
     stack = Stack(
-        checks.choice("cell", raw.cell, EQUATIONS),
+        raw.cell if is_program(raw.cell) else checks.choice("cell", raw.cell, EQUATIONS),
         checks.integer("input_size", raw.input_size, 1),
         hidden := checks.integer("hidden_size", raw.hidden_size, 1),
-        checks.integer("the output's width", raw.output_size, 1 if raw.cell == "lstm_projected" else hidden, hidden),
+        checks.integer("the output's width", raw.output_size, 1 if projects else hidden, hidden),
         checks.integer("num_layers", raw.layers, 1, MOST_LAYERS),
         checks.integer("directions", raw.directions, 1, 2),
         checks.flag("bias", raw.bias),
@@ -51,18 +56,70 @@ def checked_stack(*values: Any, **named: Any) -> Stack:
         _state_clip(raw.state_clip),
         checks.flag("state_clip_nan", raw.state_clip_nan),
         checks.flag("skip_input", raw.skip_input),
+        checks.probability("recurrent_dropout", raw.recurrent_dropout),
+        checks.probability("weight_dropout", raw.weight_dropout),
     )
+    stack = stack._replace(zoneout=_zoneout(raw.zoneout, len(stack.state_widths)))
+    if stack.kind == "custom":
+        return _checked_custom(stack, raw)
     if stack.skip_input and stack.input_size != hidden:
         raise ValueError(
             f"skip_input adds x to every gate, so input_size must equal hidden_size ({hidden}), got {stack.input_size}"
         )
     if stack.reverse and stack.directions == 2:
-        raise ValueError("reverse must be False for a bidirectional layer, which runs both ways")
+        raise ValueError(_REVERSE_AND_BIDIRECTIONAL)
     if stack.state_clip_nan and not (stack.state_clip and math.isfinite(stack.state_clip[0])):
         raise ValueError(f"state_clip_nan needs a state_clip with a finite lower bound, got {stack.state_clip}")
     if stack.kind != "lstm" and (stack.peepholes or stack.coupled or stack.state_clip):
         raise ValueError(f"peepholes, coupled gates and state clipping are only for an LSTM, got {stack.cell}")
     return stack if raw.activations is None else _with_activations(stack, raw.activations)
+
+
+def cell_stack(
+    cell: Any, input_size: Any, hidden_size: Any, proj_size: Any, num_layers: Any, bidirectional: Any, **options: Any
+) -> Stack:
+    """From a cell's function. `options` are further fields of `Stack`, with `dtype` among them."""
+    program = trace(cell)
+    width = checks.integer("proj_size", proj_size, 0, checks.integer("hidden_size", hidden_size, 1))
+    if program.projects != bool(width):
+        has = (
+            "has a projection, so proj_size must be given"
+            if program.projects
+            else "has no projection, so proj_size must be 0"
+        )
+        raise ValueError(f"the cell {program.name} {has}, got {proj_size}")
+    sizes = (input_size, hidden_size, width or hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
+    return checked_stack(program.text, *sizes, bias=True, **options)
+
+
+def _checked_custom(stack: Stack, raw: Stack) -> Stack:
+    if (
+        raw.activations
+        or not stack.bias
+        or stack.clip
+        or stack.peepholes
+        or stack.coupled
+        or stack.state_clip
+        or stack.skip_input
+    ):
+        raise ValueError(
+            "a cell of its own has its equations, and takes none of the options that change a built-in one"
+        )
+    if stack.reverse and stack.directions == 2:
+        raise ValueError(_REVERSE_AND_BIDIRECTIONAL)
+    depths = {parameter.kind: parameter.depth for parameter in stack.program().parameters()}
+    for option in ("recurrent_dropout", "weight_dropout"):
+        if getattr(stack, option) and depths.get(f"weight_{RECURRENT}") in (None, "input"):
+            raise ValueError(f"{option} acts on the recurrent product named {RECURRENT!r}, which this cell lacks")
+    return stack
+
+
+def _zoneout(value: Any, states: int) -> tuple[float, ...]:
+    given = value if isinstance(value, list | tuple) else [value] * states
+    if len(given) not in (0, states):
+        raise ValueError(f"zoneout must be a number, or one for each of the {states} states, got {value!r:.80}")
+    shares = tuple(checks.probability("zoneout", share) for share in given)
+    return shares if any(shares) else ()
 
 
 def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float, backend: str) -> str:
@@ -73,7 +130,7 @@ def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float,
         "batch_first": batch_first or None,
         "dropout": dropout or None,
         "bidirectional": stack.directions == 2 or None,
-        "proj_size": stack.output_size if stack.cell == "lstm_projected" else None,
+        "proj_size": stack.output_size if stack.program().projects else None,
         "reset_after": False if stack.cell == "gru_reset_before" else None,
         "nonlinearity": "relu" if stack.cell == "rnn_relu" and not stack.activations else None,
         "backend": None if backend == "native" else backend,
@@ -81,7 +138,8 @@ def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float,
     options |= {field: getattr(stack, field) or None for field in Stack._field_defaults}
     options["dtype"] = "float64" if stack.dtype == "float64" else None
     changed = "".join(f", {option}={value!r}" for option, value in options.items() if value is not None)
-    return f"{name}({stack.input_size}, {stack.hidden_size}{changed})"
+    cell = f"{stack.program().name}, " if stack.kind == "custom" else ""
+    return f"{name}({cell}{stack.input_size}, {stack.hidden_size}{changed})"
 
 
 def _with_activations(stack: Stack, given: Any) -> Stack:

@@ -14,10 +14,14 @@ def empty_arrays(stack: Stack) -> dict[str, Array]:
 
 
 def initial_arrays(stack: Stack, generator: "np.random.Generator") -> dict[str, Array]:
-    """Uniform in +-1/sqrt(hidden_size), as in PyTorch."""
+    """Uniform in +-1/sqrt(hidden_size), as in PyTorch, unless the cell says otherwise."""
     arrays = empty_arrays(stack)
     bound = stack.hidden_size**-0.5
-    for array in arrays.values():
+    for parameter in stack.parameters():
+        array = arrays[parameter.name]
+        if parameter.initial is not None:
+            array[...] = parameter.initial
+            continue
         generator.random(out=array, dtype=array.dtype)
         array -= 0.5
         array *= 2 * bound

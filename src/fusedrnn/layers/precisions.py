@@ -69,7 +69,12 @@ def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> 
 def _matrices(stack: Stack) -> list[list[list[str]]]:
     """Their names: by layer, by kind with the input's first, and by direction."""
     layers: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(stack.layers)]
-    for parameter in stack.parameters():
+    inputs = {
+        f"weight_{linear.name}"
+        for linear in stack.program().linears.values()
+        if stack.program().nodes[linear.operand] == ("x",)
+    }
+    for parameter in sorted(stack.parameters(), key=lambda parameter: parameter.kind not in inputs):
         if len(parameter.shape) == 2:
             layers[parameter.layer][parameter.kind].append(parameter.name)
     return [list(kinds.values()) for kinds in layers]

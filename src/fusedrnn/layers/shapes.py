@@ -20,8 +20,13 @@ class Shapes(NamedTuple):
             return sequence
         return sequence[:, None] if len(self.x) == 2 else sequence.swapaxes(0, 1)
 
+    @property
+    def histories(self) -> tuple[tuple[int, ...], ...]:
+        return tuple((self.steps, *shape) for shape in self.states)
+
     def batched(self, states: Sequence[Array]) -> Sequence[Array]:
-        return [state[:, None] for state in states] if len(self.x) == 2 else states
+        """Or their histories."""
+        return [state[..., None, :] for state in states] if len(self.x) == 2 else states
 
 
 def shapes_for(stack: Stack, batch_first: bool, x: tuple[int, ...]) -> Shapes:

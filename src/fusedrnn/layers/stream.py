@@ -101,10 +101,12 @@ class Stream(Generic[State]):
             finally:
                 self._busy = False
 
-    def feed(self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None) -> Array:
+    def feed(
+        self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None, resets: ArrayLike | None = None
+    ) -> Array:
         """Any number of steps, as (T, N, input_size), or (N, T, input_size) with `batch_first`. Returns the output.
 
-        With `lengths`, each row takes only that many of the steps, which may be none.
+        With `lengths`, each row takes only that many of the steps, which may be none. `resets` is as in a call.
         """
         x, (batch, width) = checks.array("x", x, self._dtype), self._x_shape
         batch_first = self._frozen.batch_first
@@ -112,7 +114,9 @@ class Stream(Generic[State]):
             expected = f"({batch}, T, {width})" if batch_first else f"(T, {batch}, {width})"
             raise ValueError(f"x must have shape {expected}, got {x.shape}")
         with self._held():
-            y, final = self._frozen(x, self._frozen._as_state(self._states[self._turn]), lengths, out=out)
+            y, final = self._frozen(
+                x, self._frozen._as_state(self._states[self._turn]), lengths, out=out, resets=resets
+            )
             self._replace([array for _, array in self._frozen._named_states("state", final)], slice(None))
         return y
 

@@ -1,12 +1,12 @@
 """The training pass: forward with a tape, and backward, whole or in its two parts."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import Array, Engine, Recording, Requests
+from fusedrnn.backends.protocol import Array, Context, Engine, Recording, Requests
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State, copy_states
 from fusedrnn.layers.gradients import Delivery, Gradients, GradReq
@@ -44,7 +44,23 @@ class Trainable(Recurrent[State]):
     _params: Parameters
     _random: "np.random.Generator"
 
+    @overload
     def forward(
+        self,
+        x: Array,
+        state: State | None = ...,
+        lengths: ArrayLike | None = ...,
+        *,
+        history: Literal[True],
+        **options: Any,
+    ) -> tuple[Array, State, State, Tape]: ...
+
+    @overload
+    def forward(
+        self, x: Array, state: State | None = ..., lengths: ArrayLike | None = ..., **options: Any
+    ) -> tuple[Array, State, Tape]: ...
+
+    def forward(  # type: ignore[misc]
         self,
         x: Array,
         state: State | None = None,
@@ -52,27 +68,33 @@ class Trainable(Recurrent[State]):
         *,
         recompute: bool = False,
         seed: int | None = None,
-    ) -> tuple[Array, State, Tape]:
+        resets: ArrayLike | None = None,
+        history: bool = False,
+    ) -> tuple[Any, ...]:
         """Run a training pass, with dropout, and return the output, the final state and a tape for `backward`.
 
         recompute: keep only inputs and states on the tape, and compute the gates again in `backward`.
         seed: of this pass's dropout masks. By default it is the next one drawn from the layer's own seed.
+        resets, history: as in a call. The history comes before the tape.
         """
         x, shapes, initial, checked_lengths = self._inputs(x, state, lengths)
         recompute = checks.flag("recompute", recompute)
         if seed is None:
-            seed = int(self._random.bit_generator.random_raw()) if self._dropout else 0
+            seed = int(self._random.bit_generator.random_raw()) if self._dropout or self._stack.is_random else 0
         how = Recording(self._dropout, checks.integer("seed", seed, 0, 2**64 - 1), recompute)
         y, final = np.empty(shapes.y, self._dtype), [np.empty(shape, self._dtype) for shape in shapes.states]
 
-        context = self._context()
+        context, histories = self._context(), list[Array]()
+        if resets is not None or history is not False:
+            context, histories = self._with_extras(context, shapes, resets, history, checked_lengths)
         fingerprint, recorded = self._engine.fingerprint(context), None
         if y.size:
             inputs = (shapes.time_major(x), shapes.batched(initial), checked_lengths)
             recorded = self._engine.forward(context, *inputs, shapes.time_major(y), shapes.batched(final), how)
         else:
             copy_states(initial, final)
-        return y, self._as_state(final), Tape(self._engine, shapes, fingerprint, recorded)
+        states = [final, histories] if histories else [final]
+        return y, *map(self._as_state, states), Tape(self._engine, shapes, fingerprint, recorded)
 
     def backward(
         self,
@@ -82,19 +104,23 @@ class Trainable(Recurrent[State]):
         *,
         into: Gradients | None = None,
         grad_req: GradReq = "write",
+        dhistory: Any = None,
     ) -> Gradients:
         """Return the gradients of the input, the initial state and the parameters, which must not have changed.
 
-        dy, dstate: the gradients of the output and the final state. None, also within an LSTM's pair, is zeros.
+        dy, dstate, dhistory: the gradients of the output, the final state and every step's state. None, also within
+            a tuple of states, is zeros.
         into: gradients whose arrays are to be used, and which are returned. Arrays that it lacks are made.
         grad_req: "write", "add" or "null", or a dict of them for "x", "state", "params" and parameters' names.
         """
-        dy, dfinal, delivery = self._prepare(tape, dy, dstate, into, grad_req, ("x", "state", "params"))
+        context, dy, dfinal, delivery = self._prepare(
+            tape, dy, dstate, dhistory, into, grad_req, ("x", "state", "params")
+        )
         requests = delivery.requests
         if tape._recorded is None:
             _deliver_for_no_steps(dfinal, requests)
         elif any(requests):
-            self._engine.backward(self._context(), tape._recorded, dy, dfinal, requests)
+            self._engine.backward(context, tape._recorded, dy, dfinal, requests)
         return delivery.finish()
 
     def backward_data(
@@ -105,14 +131,15 @@ class Trainable(Recurrent[State]):
         *,
         into: Gradients | None = None,
         grad_req: GradReq = "write",
+        dhistory: Any = None,
     ) -> tuple[Gradients, Deltas]:
         """The first part of `backward`: the gradients of the input and state, and what `backward_weights` needs."""
-        dy, dfinal, delivery = self._prepare(tape, dy, dstate, into, grad_req, ("x", "state"))
+        context, dy, dfinal, delivery = self._prepare(tape, dy, dstate, dhistory, into, grad_req, ("x", "state"))
         recorded = None
         if tape._recorded is None:
             _deliver_for_no_steps(dfinal, delivery.requests)
         else:
-            recorded = self._engine.backward_data(self._context(), tape._recorded, dy, dfinal, delivery.requests)
+            recorded = self._engine.backward_data(context, tape._recorded, dy, dfinal, delivery.requests)
         return delivery.finish(), Deltas(tape, recorded)
 
     def backward_weights(
@@ -138,23 +165,30 @@ class Trainable(Recurrent[State]):
         return tape
 
     def _prepare(
-        self, tape: Any, dy: Any, dstate: Any, into: Any, grad_req: Any, parts: Sequence[str]
-    ) -> tuple[Array | None, Sequence[Array], Delivery]:
-        shapes = self._own("tape", tape)._shapes
-        dy = None if dy is None else checks.array("dy", dy, self._dtype, shapes.y)
-        if self._paired and dstate is not None:
-            halves = zip(checks.pair("dstate", dstate), shapes.states, strict=True)
-            dstate = [np.zeros(shape, self._dtype) if half is None else half for half, shape in halves]
-        dfinal, dstates = self._states("dstate", dstate, shapes), self._named_states("dstate", dstate)
+        self, tape: Any, dy: Any, dstate: Any, dhistory: Any, into: Any, grad_req: Any, parts: Sequence[str]
+    ) -> tuple[Context, Array | None, Sequence[Array], Delivery]:
+        shapes, context = self._own("tape", tape)._shapes, self._context()
+        read = [*self._params._arrays.items()]
+        if dy is not None:
+            read.append(("dy", dy := checks.array("dy", dy, self._dtype, shapes.y)))
+        if dhistory is not None:
+            dhistory = self._with_zeros("dhistory", dhistory, shapes.histories)
+            context = context._replace(history=shapes.batched(self._states("dhistory", dhistory, shapes.histories)))
+            read += self._named_states("dhistory", dhistory)
+        dstate = self._with_zeros("dstate", dstate, shapes.states)
+        dfinal = self._states("dstate", dstate, shapes.states)
         delivery = Delivery(shapes, self._params._arrays, into, grad_req, parts)
-        delivery.check_apart_from([*self._params._arrays.items(), *([] if dy is None else [("dy", dy)])], dstates)
-        if self._engine.fingerprint(self._context()) != tape._fingerprint:
+        delivery.check_apart_from(read, self._named_states("dstate", dstate))
+        if self._engine.fingerprint(context) != tape._fingerprint:
             raise ValueError("tape must be used before the parameters change, but they have: run forward again")
-        return (
-            None if dy is None else shapes.time_major(dy),
-            shapes.batched(dfinal),
-            delivery,
-        )
+        return context, None if dy is None else shapes.time_major(dy), shapes.batched(dfinal), delivery
+
+    def _with_zeros(self, name: str, gradients: Any, shapes: Sequence[tuple[int, ...]]) -> Any:
+        """In place of each None within a tuple."""
+        if gradients is None or self._state_count == 1:
+            return gradients
+        given = zip(checks.several(name, gradients, self._state_count), shapes, strict=True)
+        return [np.zeros(shape, self._dtype) if array is None else array for array, shape in given]
 
 
 def _deliver_for_no_steps(dfinal: Sequence[Array], requests: Requests) -> None:

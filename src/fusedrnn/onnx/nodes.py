@@ -135,6 +135,10 @@ def _regated(array: Array, old: str, new: str) -> Array:
 
 
 def attributes_of(stack: Stack) -> dict[str, Any]:
+    if stack.kind == "custom" or stack.zoneout:
+        raise ValueError(
+            f"ONNX's recurrent operators cannot have {'zoneout' if stack.zoneout else 'a cell of their own'}"
+        )
     for name, present in {"proj_size": stack.cell == "lstm_projected", "state_clip": stack.state_clip}.items():
         if present:
             raise ValueError(f"ONNX's LSTM has nothing like {name}, which this layer has")

@@ -95,6 +95,7 @@ class OneDnnEngine:
         final: Sequence[Array],
         tape: _Tape | None,
     ) -> None:
+        context.refuse_extras("oneDNN")
         if lengths is not None:
             raise ValueError("oneDNN cannot take lengths or packed sequences: pad and mask, or use the native back end")
         in_place = not (tape or output.add) and output.array.flags.c_contiguous and output.array.flags.aligned
@@ -141,6 +142,7 @@ class OneDnnEngine:
         self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
     ) -> Gradients:
         """oneDNN has only a whole backward pass, so this computes the parameters' gradients too."""
+        context.refuse_extras("oneDNN")
         gradients: Gradients = {}
         dy = np.zeros_like(tape.layers[-1].arrays[DST]) if dy is None else np.require(dy, requirements=("C", "A"))
         with self._dnnl.threads(tape.layers[0].problem.threads):

@@ -27,6 +27,8 @@ from fusedrnn.backends.reference.steps import STEPS, Backward, Step, Term
 Lane = tuple[int, int]  # a layer and a direction
 Deltas = dict[tuple[Lane, str, int], list[Term]]  # by lane, product and first row
 
+_KNOWN_CHANGES = ("activations", "clip", "peepholes", "coupled", "state_clip", "skip_input")
+
 # Huge inputs saturate, and NaN propagates, without a warning.
 _quietly = partial(np.errstate, all="ignore")
 
@@ -40,6 +42,8 @@ class _Tape(NamedTuple):
 
 class ReferenceEngine:
     def __init__(self, stack: Stack, frozen: Sequence[Stored] | None = None) -> None:
+        if lacking := [name for name in stack.changes if name not in _KNOWN_CHANGES]:
+            raise ValueError(f"the reference cannot run a layer with {' or '.join(lacking)}: use the native back end")
         self._stack, self._frozen = stack, full_copies(stack, frozen or (), "reference")
 
     def frozen_parameters(self) -> Sequence[Stored]:
@@ -86,6 +90,7 @@ class ReferenceEngine:
         final: Sequence[Array],
         tape: _Tape | None,
     ) -> Array:
+        context.refuse_extras("the reference")
         stack, x = self._stack, _padded(x, lengths)
         weights: dict[Lane, dict[str, Array]] = defaultdict(dict)
         for parameter, array in zip(stack.parameters(), self._frozen or context.parameters, strict=True):
@@ -127,6 +132,7 @@ class ReferenceEngine:
     def backward_data(
         self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
     ) -> Deltas:
+        context.refuse_extras("the reference")
         stack, (steps, batch, _) = self._stack, tape.shape
         shapes = [(stack.layers * stack.directions, batch, width) for width in stack.state_widths]
         dstates = [state.copy() for state in dfinal] or [np.zeros(shape, stack.dtype) for shape in shapes]

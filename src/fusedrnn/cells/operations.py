@@ -1,0 +1,112 @@
+"""What a cell's function can call. Each takes single values or `Gates`, and numbers where that makes sense."""
+
+import numbers
+from typing import Any
+
+from fusedrnn.cells.program import LARGEST, MOST_GATES
+from fusedrnn.cells.symbols import Condition, Gates, Symbol, Value, apply, recorder, refuse
+
+
+def linear(value: Symbol, name: str, gates: int | None = None, *, bias: bool = True, projection: bool = False) -> Any:
+    """`value @ weight.T + bias`, with the parameters `weight_<name>` and `bias_<name>`: one result, or `gates` of them.
+
+    Results have the hidden width, or with `projection` the layer's `proj_size`. If the name was used before, this
+    product takes further rows of the same parameters.
+    """
+    if not isinstance(bias, bool) or not isinstance(projection, bool):
+        refuse(f"bias and projection must be True or False, got {bias!r:.40} and {projection!r:.40}")
+    current, count = recorder(), _count(gates)
+    product = current.add("linear", current.number_of(value), _name(name), count, bias, projection)
+    results = Gates(Symbol(current, current.add("gate", product, gate)) for gate in range(count))
+    return results[0] if gates is None else results
+
+
+def vector(name: str, gates: int | None = None, *, initial: float | None = None) -> Any:
+    """The parameter `name`, with a number for each hidden unit and gate. They start at `initial`, or at random."""
+    if initial is not None and not (isinstance(initial, numbers.Real) and abs(initial) <= LARGEST):
+        refuse(f"initial must be a finite number or None, got {initial!r:.40}", ValueError)
+    current, count, start = recorder(), _count(gates), None if initial is None else float(initial)
+    results = Gates(Symbol(current, current.add("vector", _name(name), count, gate, start)) for gate in range(count))
+    return results[0] if gates is None else results
+
+
+def layer_norm(value: Symbol | Gates, eps: float = 1e-5) -> Any:
+    """To mean 0 and variance 1 over each sequence's units, and over all gates together. It has no gain and no bias."""
+    if not isinstance(value, Symbol | Gates):
+        refuse(f"layer_norm needs one of the cell's values, or gates, got {type(value).__name__}")
+    if not isinstance(eps, numbers.Real) or not eps >= 0:
+        refuse(f"eps must be a number of at least 0, got {eps!r:.40}", ValueError)
+    mean = _mean(value)
+    # The variance is least about the mean, so no gradient goes that way, which spares backward a pass over the row.
+    variance = _mean((value - apply("stationary", mean)) ** 2)
+    return (value - mean) * apply("inverse_sqrt", variance + eps)
+
+
+def where(condition: Condition, if_so: Value, if_not: Value) -> Any:
+    """`condition` compares values with <, <=, > or >=."""
+    if not isinstance(condition, Condition):
+        refuse(f"where needs a comparison of the cell's values, such as a > 0, got {type(condition).__name__}")
+    return apply(condition.operation, *condition.sides, if_so, if_not)
+
+
+def minimum(first: Value, second: Value) -> Any:
+    return apply("minimum", first, second)
+
+
+def maximum(first: Value, second: Value) -> Any:
+    return apply("maximum", first, second)
+
+
+def exp(value: Value) -> Any:
+    return apply("exp", value)
+
+
+def log(value: Value) -> Any:
+    return apply("log", value)
+
+
+def sqrt(value: Value) -> Any:
+    return apply("sqrt", value)
+
+
+def sigmoid(value: Value) -> Any:
+    return apply("sigmoid", value)
+
+
+def tanh(value: Value) -> Any:
+    return apply("tanh", value)
+
+
+def relu(value: Value) -> Any:
+    return apply("relu", value)
+
+
+def softplus(value: Value) -> Any:
+    return apply("softplus", value)
+
+
+def clamp(value: Value, low: float, high: float) -> Any:
+    """At a bound the gradient still passes."""
+    return apply("clamp", value, low, high)
+
+
+def where_positive(test: Value, if_so: Value, if_not: Value) -> Any:
+    """NaN counts as positive."""
+    return apply("where_positive", test, if_so, if_not)
+
+
+def _mean(value: Symbol | Gates) -> Any:
+    first, *others = value if isinstance(value, Gates) else [value]
+    return apply("mean", sum(others, first)) * (1 / (1 + len(others))) if others else apply("mean", first)
+
+
+def _count(gates: object) -> int:
+    if gates is not None and (type(gates) is not int or not 0 < gates <= MOST_GATES):
+        refuse(f"gates must be an integer from 1 to {MOST_GATES}, got {gates!r:.40}", ValueError)
+    return 1 if gates is None else gates
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not (name.isascii() and name.isidentifier() and len(name) <= 64):
+        refuse(f"name must be an ASCII identifier of at most 64 characters, got {name!r:.80}", ValueError)
+    return name

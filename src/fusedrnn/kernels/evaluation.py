@@ -1,0 +1,124 @@
+"""Loads, computes and stores pointwise equations, two vectors at a time.
+
+One vector's chain of dependent instructions leaves most of the core idle. So a pair is treated as one vector of twice
+the width, which LLVM splits into two interleaved streams.
+"""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from fusedrnn.jit.builder import Code
+from fusedrnn.jit.expressions import Expr, in_order
+from fusedrnn.jit.values import Value
+from fusedrnn.kernels import activations
+from fusedrnn.kernels.strips import Format, Span, Strips
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": Value.__add__,
+    "subtract": Value.__sub__,
+    "multiply": Value.__mul__,
+    "divide": Value.__truediv__,
+    "sigmoid": activations.sigmoid,
+    "tanh": activations.tanh,
+    "relu": activations.relu,
+    "softplus": activations.softplus,
+    "exp": activations.exp,
+    "log": activations.log,
+    "sqrt": Value.square_root,
+    "inverse_sqrt": lambda x: 1 / x.square_root(),
+    "maximum": lambda a, b: b.differs(b).select(b, a.at_least(b)),
+    "minimum": lambda a, b: b.differs(b).select(b, a.at_most(b)),
+    "clamp": lambda x, low, high: x.at_least(low).at_most(high),
+    "where_positive": lambda test, if_so, if_not: (test <= 0).select(if_not, if_so),
+    "where_greater": lambda a, b, if_so, if_not: (a > b).select(if_so, if_not),
+    "where_at_least": lambda a, b, if_so, if_not: (a >= b).select(if_so, if_not),
+    "copy": lambda x: x,
+    "stationary": lambda x: x,
+}
+
+# What a matrix holds: an expression for each gate, interleaved as in weights.py. None leaves a gate alone.
+Gates: TypeAlias = Sequence[Expr | None]
+
+
+class Access(NamedTuple):
+    gates: Gates
+    matrix: Strips
+    narrow: bool = False  # it has only a first strip, for a value that is the same for all of a row's units
+
+
+class Place(NamedTuple):
+    """One strip of units."""
+
+    strip: Value
+    addresses: list[list[Value]]  # by matrix and gate
+    real_lanes: Value
+
+
+Pair: TypeAlias = list[tuple[Place, Value]]  # each with a row's offset
+
+
+class Loop:
+    """The operands of one function of equations. Padding is written as 0."""
+
+    def __init__(
+        self,
+        code: Code,
+        format: Format,
+        reads: Sequence[Access],
+        writes: Sequence[Access],
+        vectors: Mapping[Expr, Value],
+    ) -> None:
+        self.code, self.format, self._reads, self._writes, self._vectors = code, format, reads, writes, vectors
+        self.rows, begin, end, self.units, self.spare = code.arguments[:5]
+        self.strips, self.wide = Span(begin, end), format.vector._replace(lanes=2 * format.lanes)
+        self.provided = {node for access in reads for node in access.gates if node} | set(vectors)
+        self.results = [node for access in writes for node in access.gates if node]
+        self.order = in_order(self.results, self.provided)
+
+    def locate(self, strip: Value) -> Place:
+        addresses = [
+            [matrix.from_strip(strip * len(gates) + gate).base for gate in range(len(gates))]
+            for gates, matrix, _ in (*self._reads, *self._writes)
+        ]
+        return Place(strip, addresses, self.code.first_lanes(self.units - strip * self.format.lanes, self.format.lanes))
+
+    def loaded(self, pair: Pair, wanted: Container[Expr]) -> dict[Expr, Value]:
+        code, vector, halves = self.code, self.format.vector, {}
+        places = [place for place, _ in pair[: 1 + (pair[0][0] is not pair[1][0])]]
+        for node, address in self._vectors.items():
+            if node in wanted:
+                found = [code.load(vector, address + place.strip * vector.size, place.real_lanes) for place in places]
+                halves[node] = [found[0], found[-1]]
+        for matrix, access in enumerate(self._reads):
+            for gate, source in enumerate(access.gates):
+                if source and source in wanted:
+                    halves[source] = [code.load(vector, place.addresses[matrix][gate] + row) for place, row in pair]
+        return {node: low.shuffle(high, range(self.wide.lanes)) for node, (low, high) in halves.items()}
+
+    def evaluate(self, results: Iterable[Expr], values: dict[Expr, Value]) -> None:
+        """Adds them to `values`, with all that they need."""
+        for node in in_order(results, values):
+            if isinstance(node.label, float):
+                values[node] = self.code.constant(node.label, self.wide)
+            elif node not in values:
+                values[node] = self._computed(node, values)
+
+    def _computed(self, node: Expr, values: Mapping[Expr, Value]) -> Value:
+        """Multiply-adds are fused here and not by LLVM, whose choice would depend on what else the loop computes."""
+        if node.operation in ("add", "subtract"):
+            first, second = node.operands
+            for product, addend in [(first, second), (second, first)] if node.operation == "add" else [(second, first)]:
+                is_computed = product.operation == "multiply" and product not in self.provided
+                if is_computed and all(factor in values for factor in product.operands):
+                    left, right = (values[factor] for factor in product.operands)
+                    return (left if node.operation == "add" else -left).times_plus(right, values[addend])
+        return _OPERATIONS[node.operation](*(values[operand] for operand in node.operands))
+
+    def store(self, pair: Pair, values: Mapping[Expr, Value], narrow: bool = False) -> None:
+        lanes = self.format.lanes
+        for matrix, access in enumerate(self._writes, len(self._reads)):
+            for gate, node in enumerate(access.gates if access.narrow == narrow else ()):
+                for half, (place, offset) in enumerate(pair):
+                    if node:
+                        result = values[node].shuffle(values[node], range(half * lanes, (half + 1) * lanes))
+                        self.code.store(place.real_lanes.select(result, 0), place.addresses[matrix][gate] + offset)
