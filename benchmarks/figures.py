@@ -23,6 +23,7 @@ from unittest import mock
 import numpy as np
 
 import fusedrnn
+from fusedrnn import cells
 from fusedrnn.bench.backends import ENTRIES
 from fusedrnn.bench.problems.products import Gemm
 from fusedrnn.bench.problems.rnn import Rnn
@@ -30,7 +31,7 @@ from fusedrnn.bench.rows import Settings
 from fusedrnn.bench.runner import Runner
 from fusedrnn.bench.shapes.kinds import GemmShape, RnnShape
 
-DEEPSPEECH, WORD_MODEL = (300, 20, 800), (35, 32, 200)  # T, N, I = H
+DEEPSPEECH, WORD_MODEL, SMALL_MODEL = (300, 20, 800), (35, 32, 200), (100, 16, 64)  # T, N, I = H
 CELLS = ["GRU", "LSTM"]
 
 
@@ -350,7 +351,76 @@ def errors(folder: str) -> None:
         print(f"  {path.stem}: {', '.join(figures)}")
 
 
+def _users_lstm(x, h, c):
+    i, f, g, o = cells.linear(x, "ih", 4) + cells.linear(h, "hh", 4)
+    c = cells.sigmoid(f) * c + cells.sigmoid(i) * cells.tanh(g)
+    return cells.sigmoid(o) * cells.tanh(c), c
+
+
+def options() -> None:
+    """An LSTM's training time as a user's cell, and with each option."""
+    for steps, batch, hidden in (SMALL_MODEL, WORD_MODEL):
+        x, dy = sequence((steps, batch, hidden)), sequence((steps, batch, hidden), 1)
+        plain, own = fusedrnn.LSTM(hidden, hidden), fusedrnn.CellLayer(_users_lstm, hidden, hidden)
+        calls = {"built in": training_step(plain, x, dy), "a user's": training_step(own, x, dy)}
+        for option in ("recurrent_dropout", "weight_dropout", "zoneout"):
+            calls[option] = training_step(fusedrnn.LSTM(hidden, hidden, **{option: 0.2}), x, dy)
+        calls["resets"] = training_step(plain, x, dy, resets=sequence((steps, batch), 2) > 1.5)
+        print(f"  T={steps}, N={batch}, H={hidden}")
+        race(calls, rounds=101)
+        race({"frozen, built in": partial(plain.freeze(), x), "frozen, a user's": partial(own.freeze(), x)}, rounds=101)
+
+
+def _plain_layer_norm_lstm(x, h, c, parameters, step):
+    """The input's product is done for all steps at once, as a careful user would."""
+    from torch import stack
+    from torch.nn.functional import layer_norm
+
+    weight_ih, weight_hh, gain_ih, gain_hh, shift, gain_c, shift_c = parameters
+    outputs = []
+    for from_x in layer_norm(x @ weight_ih.T, gain_ih.shape, gain_ih, shift):
+        h, c = step(from_x, h, c, weight_hh, gain_hh, gain_c, shift_c)
+        outputs.append(h)
+    return stack(outputs)
+
+
+def _layer_norm_step(from_x, h, c, weight_hh, gain_hh, gain_c, shift_c):
+    from torch.nn.functional import layer_norm
+
+    i, f, g, o = (from_x + layer_norm(h @ weight_hh.T, gain_hh.shape, gain_hh)).chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * layer_norm(c, gain_c.shape, gain_c, shift_c).tanh(), c
+
+
+def layer_norm() -> None:
+    """Training time of a layer-norm LSTM, over that of our PyTorch module. torch.compile needs a C++ compiler."""
+    import torch
+
+    names = ("weight_ih", "weight_hh", "gain_ih", "gain_hh", "shift", "gain_c", "shift_c")
+
+    def training(forward, x, parameters, dy):
+        return lambda: torch.autograd.grad(forward(x), [x, *parameters], dy)
+
+    for steps, batch, hidden in (SMALL_MODEL, WORD_MODEL):
+        x, dy = (torch.from_numpy(sequence((steps, batch, hidden), seed)) for seed in range(2))
+        ours, zeros = fusedrnn.torch.CellLayer(cells.layer_norm_lstm, hidden, hidden), torch.zeros(batch, hidden)
+        parameters = [getattr(ours, f"{name}_l0") for name in names]
+        loop = partial(_plain_layer_norm_lstm, h=zeros, c=zeros, parameters=parameters)
+        forwards = {
+            "fusedrnn.torch": lambda x, ours=ours: ours(x)[0],
+            "a plain loop": partial(loop, step=_layer_norm_step),
+            "a loop of torch.compile's steps": partial(loop, step=torch.compile(_layer_norm_step, dynamic=False)),
+        }
+        calls = {name: training(forward, x.requires_grad_(), parameters, dy) for name, forward in forwards.items()}
+        for results in zip(*(call() for call in calls.values()), strict=True):
+            assert all((other - results[0]).norm() < 1e-2 * results[0].norm() for other in results)
+        print(f"  T={steps}, N={batch}, H={hidden}")
+        race(calls, rounds=31)
+
+
 _ALL = (
+    options,
+    layer_norm,
     latency,
     errors,
     onednn,

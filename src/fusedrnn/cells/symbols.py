@@ -123,6 +123,7 @@ class _Opaque:
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
         """A NumPy number on the left of an operator comes this way."""
         name, left = function.__name__, operands[0]
+        left = left[()] if getattr(type(left), "__module__", "") == "numpy" and not left.ndim else left
         if method == "__call__" and not options and name in _OPERATORS and isinstance(left, numbers.Real):
             return _OPERATORS[name](float(left), operands[1])
         self._foreign()
@@ -194,6 +195,11 @@ class _Arithmetic(_Opaque):
 
     def __rpow__(self, base: object) -> NoReturn:
         refuse("a cell's value cannot be an exponent: use exp")
+
+    def _unknown(self, other: object = None) -> NoReturn:
+        refuse("a cell's values have only +, -, *, /, **, abs and comparisons")
+
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __round__ = __and__ = __or__ = __invert__ = _unknown
 
     def __gt__(self, other: Value) -> Condition:
         return Condition("where_greater", self, other)

@@ -1,0 +1,234 @@
+"""A mistake in a cell is reported at the user's line, and a changed cell is never taken for an old one."""
+
+import inspect
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+from support import needs_onednn, run_python
+
+import fusedrnn
+from fusedrnn import CellLayer, cells
+from fusedrnn.cells import layer_norm, linear, tanh, vector, where
+from fusedrnn.layers.options import checked_stack
+
+
+def _with(mistake):
+    def cell(x, h):
+        return mistake(linear(x, "ih") + linear(h, "hh"), x)
+
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda a, x: a if a > 0 else -a, TypeError, "use where"),
+        (lambda a, x: a if a else -a, TypeError, "use where"),
+        (lambda a, x: a if a == 0 else -a, TypeError, "only be compared with"),
+        (lambda a, x: a if a != 0 else -a, TypeError, "only be compared with"),
+        (lambda a, x: max(a, 0), TypeError, "maximum"),
+        (lambda a, x: where(0 < a < 1, a, 0), TypeError, "use where"),
+        (lambda a, x: np.tanh(a), TypeError, "NumPy and PyTorch cannot"),
+        (lambda a, x: np.where(a > 0, a, 0), TypeError, "NumPy and PyTorch cannot"),
+        (lambda a, x: np.clip(a, 0, 1), TypeError, "NumPy and PyTorch cannot"),
+        (lambda a, x: np.array(a), TypeError, "NumPy and PyTorch cannot"),
+        (lambda a, x: np.ones(4) * a, TypeError, "NumPy and PyTorch cannot"),
+        (lambda a, x: a * np.ones(4), TypeError, "got ndarray"),
+        (lambda a, x: torch.sigmoid(a), TypeError, "NumPy and PyTorch cannot"),
+        (lambda a, x: torch.nn.functional.gelu(a), TypeError, "NumPy and PyTorch cannot"),
+        (lambda a, x: math.exp(a), TypeError, "not a Python number"),
+        (lambda a, x: a.sigmoid(), AttributeError, "no 'sigmoid'"),
+        (lambda a, x: a @ a, TypeError, r"linear\(value, name\)"),
+        (lambda a, x: a[0], TypeError, "cannot be indexed"),
+        (lambda a, x: a**0.5, TypeError, "use sqrt"),
+        (lambda a, x: a % 2, TypeError, "only .*\\*\\*"),
+        (lambda a, x: a * (a > 0), TypeError, "first argument of where"),
+        (lambda a, x: where(a, 1, 0), TypeError, "needs a comparison"),
+        (lambda a, x: a * math.nan, ValueError, "got nan"),
+        (lambda a, x: a + x, ValueError, "straight into linear"),
+        (lambda a, x: a + linear(x, "again"), ValueError, "exactly one linear"),
+        (lambda a, x: a + linear(a, "ih"), ValueError, "used before"),
+        (lambda a, x: a * vector("bias_hh"), ValueError, "used before"),
+        (lambda a, x: a + linear(1.0, "b"), ValueError, "got a number"),
+        (lambda a, x: linear(a, "no name"), ValueError, "identifier"),
+        (lambda a, x: linear(a, "w", 0), ValueError, "gates must be"),
+        (lambda a, x: linear(a, "w", 2) + linear(a, "v", 3), ValueError, "2 gates with 3"),
+        (lambda a, x: linear(linear(a, "w", 2), "v"), TypeError, "unpack them"),
+        (lambda a, x: [linear(a, "w"), a][1], ValueError, "no state depends on this product 'w'"),
+        (lambda a, x: a + linear(a, "hr", projection=True), ValueError, "projection's width"),
+        (lambda a, x: layer_norm(a, -1), ValueError, "eps must be"),
+        (lambda a, x: sum(a * n for n in range(999)), ValueError, "at most 1000 operations"),
+    ],
+)
+def test_the_error_points_at_the_line(mistake, error, message):
+    with pytest.raises(error, match=message) as caught:
+        CellLayer(_with(mistake), 3, 4)
+    assert str(caught.value).startswith(f"{__file__}, line {mistake.__code__.co_firstlineno}: ")
+    assert inspect.getsource(mistake).strip() in str(caught.value)
+
+
+def _too_few(x, h, c):
+    c = c + linear(x, "ih")
+    return tanh(c)  # here
+
+
+def _too_many(x, h):
+    h = h + linear(x, "ih")
+    return h, h  # here
+
+
+def _forgets_to_return(x, h):
+    h = h + linear(x, "ih")  # here
+
+
+def _returns_a_number(x, h, c):
+    h = h + linear(x, "ih")
+    return h, 0  # here
+
+
+def _ignores_x(x, h):
+    h = tanh(h)
+    return h  # here
+
+
+def _has_no_state(x):  # here
+    return linear(x, "ih")
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        (_too_few, r"each of its states \(h, c\), got 1"),
+        (_too_many, r"each of its states \(h\), got 2"),
+        (_forgets_to_return, "got 0"),
+        (_returns_a_number, "the new c must be one of the cell's values, got int"),
+        (_ignores_x, "x must go into exactly one linear"),
+        (_has_no_state, "takes x and then each state"),
+    ],
+)
+def test_wrong_states(cell, message):
+    with pytest.raises((TypeError, ValueError), match=f"(?s){re.escape(__file__)}, line .*{message}.*# here$"):
+        CellLayer(cell, 3, 4)
+
+
+def test_numpy_numbers_and_objects_that_can_be_called_are_no_mistake():
+    class Leaky:
+        def __call__(self, x, h, rate=np.float32(0.25)):  # noqa: B008
+            return where(np.float64(9) > h, rate * h + np.int64(2) * linear(x, "ih", bias=False), 0)
+
+    layer = CellLayer(Leaky(), 1, 1)
+    layer.params["weight_ih_l0"] = [[1]]
+    assert layer(np.ones((2, 1), "float32"))[0].tolist() == [[2], [2.5]]
+
+
+def test_a_changed_function_or_constant_is_compiled_afresh(tmp_path):
+    program = """
+        from fusedrnn.cells import linear
+        def cell(x, h):
+            return linear(x, "ih", bias=False) {} rate
+        for rate in {}:
+            layer = fusedrnn.CellLayer(cell, 1, 1)
+            layer.params["weight_ih_l0"] = [[1]]
+            print(layer(np.full((1, 1), 3, "float32"))[0].item())
+    """
+    assert run_python(program.format("*", [2, 4])).stdout.split() == ["6.0", "12.0"]
+    assert run_python(program.format("+", [2])).stdout.split() == ["5.0"]
+    assert run_python(program.format("*", [5, 2])).stdout.split() == ["15.0", "6.0"]
+
+
+def _no_recurrent_product(x, h):
+    return h * vector("decay") + linear(x, "ih")
+
+
+_X = np.ones((5, 2, 3), "float32")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: CellLayer("lstm", 3, 4), TypeError, "cell must be a function"),
+        (lambda: cells.lstm(1.0, 2.0, 3.0), RuntimeError, "give it to fusedrnn.CellLayer"),
+        (lambda: CellLayer(cells.lstm, 3, 4, proj_size=2), ValueError, "no projection"),
+        (lambda: CellLayer(cells.lstm_projected, 3, 4), ValueError, "proj_size must be given"),
+        (lambda: CellLayer(cells.gru, 3, 4, reverse=True, bidirectional=True), ValueError, "both ways"),
+        (lambda: CellLayer(_no_recurrent_product, 3, 4, weight_dropout=0.5), ValueError, "named 'hh'"),
+        (lambda: CellLayer(cells.gru, 3, 4, backend="reference"), ValueError, "cell of its own"),
+        (lambda: CellLayer(cells.slstm, 3, 4)(_X, (_X, _X)), TypeError, "tuple of 4 arrays, got 2"),
+        (lambda: fusedrnn.LSTM(3, 4, zoneout=(0.1,)), ValueError, "each of the 2 states"),
+        (lambda: fusedrnn.GRU(3, 4, zoneout=1.5), ValueError, "zoneout must be from 0 to 1"),
+        (lambda: fusedrnn.GRU(3, 4, recurrent_dropout=True), TypeError, "recurrent_dropout must be a number"),
+        (lambda: fusedrnn.GRU(3, 4, zoneout=0.1, backend="reference"), ValueError, "with zoneout"),
+        (lambda: fusedrnn.GRU(3, 4)(_X, resets=np.ones((2, 5), bool)), ValueError, r"\(5, 2\).*got \(2, 5\)"),
+        (lambda: fusedrnn.GRU(3, 4)(_X, resets=np.full((5, 2), 0.5)), ValueError, "0 and 1, got 0.5"),
+        (lambda: fusedrnn.GRU(3, 4)(_X, resets="yes"), TypeError, "array of booleans"),
+        (lambda: fusedrnn.GRU(3, 4)(_X, history=1), TypeError, "history must be True or False"),
+        (lambda: fusedrnn.GRU(3, 4, backend="reference")(_X, history=True), ValueError, "keep a history"),
+        (
+            lambda: (gru := fusedrnn.GRU(3, 4)).backward(gru.forward(_X)[2], dhistory=_X),
+            ValueError,
+            "dhistory must have",
+        ),
+        (lambda: fusedrnn.onnx.export(CellLayer(cells.gru, 3, 4)), ValueError, "cell of their own"),
+        (lambda: fusedrnn.onnx.export(fusedrnn.GRU(3, 4, zoneout=0.1)), ValueError, "zoneout"),
+        (lambda: fusedrnn.mxnet.from_layer(CellLayer(cells.gru, 3, 4)), ValueError, "cell of its own"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@needs_onednn
+def test_onednn_refuses_all_of_it():
+    for make in (lambda **b: CellLayer(cells.gru, 3, 4, **b), lambda **b: fusedrnn.GRU(3, 4, weight_dropout=0.1, **b)):
+        with pytest.raises(ValueError, match="oneDNN cannot"):
+            make(backend="onednn")
+    layer = fusedrnn.GRU(3, 4, backend="onednn")
+    with pytest.raises(ValueError, match="oneDNN cannot take resets"):
+        layer(_X, resets=np.ones((5, 2), bool))
+    with pytest.raises(ValueError, match="oneDNN cannot take resets"):
+        layer.backward(layer.forward(_X)[2], dhistory=np.ones((5, 1, 2, 4), "float32"))
+
+
+VERSION_1 = """{"version":1,"name":"sum","nodes":[["x"],["state",0],["linear",0,"ih",1,false,false],["gate",2,0],
+["add",1,3],["vector","p",1,0,3.0],["multiply",4,5],["constant",1.0],["subtract",6,7]],"results":[8]}"""
+
+
+def _layer_of(text):
+    stack = checked_stack(text, 1, 1, 1, 1, 1, True, "float32")
+    arrays = {parameter.name: np.full(parameter.shape, 2, "float32") for parameter in stack.parameters()}
+    return fusedrnn.layers.live.layer_over(stack, arrays)
+
+
+def test_version_1_of_the_equations_opens():
+    assert _layer_of(VERSION_1)(np.ones((2, 1), "float32"))[0].tolist() == [[3], [9]]
+
+
+def test_damaged_equations_are_refused():
+    """Each field in turn gets each of some wrong values."""
+    junk, refused = [None, -1, 99, 10**30, 1.5, math.nan, "", "a b", "mean", [], [[0]], {}], 0
+    for number, node in enumerate(json.loads(VERSION_1)["nodes"]):
+        for field in range(len(node)):
+            for value in junk:
+                fields = json.loads(VERSION_1)
+                fields["nodes"][number][field] = value
+                try:
+                    checked_stack(json.dumps(fields), 1, 1, 1, 1, 1, True, "float32")
+                except ValueError:
+                    refused += 1
+                else:
+                    assert (node[0], value) in [
+                        ("constant", 1.5),
+                        ("vector", 1.5),
+                        ("vector", None),
+                        ("vector", "mean"),
+                        ("linear", "mean"),
+                    ]
+    assert refused > 300
+    for text in ("{", '{"version":2}', VERSION_1.replace("[8]", "[2]"), VERSION_1.replace("[8]", "[]"), '{"a":' * 9999):
+        with pytest.raises(ValueError, match="equations cannot be read"):
+            _layer_of(text)
