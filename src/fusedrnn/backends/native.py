@@ -208,15 +208,19 @@ class NativeEngine:
         return deltas
 
     def _deliver_vectors(self, cells: Sequence[Cell], rows: Array, gradients: Sequence[Destination | None]) -> None:
+        sums = np.zeros((len(rows) + 1, *rows.shape[1:3], rows.shape[4]))
         with np.errstate(all="ignore"):
-            sums = rows.sum(3, np.float64)
+            rows.sum(3, np.float64, out=sums[:-1])
         for (kind, layer, direction, shape, _), destination in zip(self._listed, gradients, strict=True):
-            parts = [(n, part.gate) for n, part in enumerate(cells[direction].vectors.values()) if part.name == kind]
-            if destination and parts:
-                total = np.zeros(shape).reshape(-1, rows.shape[-1])  # a gate may be unused
-                for number, gate in parts:
-                    total[gate] = sums[number, layer, direction]
-                destination.receive(total.ravel())
+            if destination and (numbers := _vector_numbers(cells[direction], kind, shape[0] // rows.shape[4])):
+                destination.receive(sums[numbers, layer, direction].ravel())
+
+
+@lru_cache(1024)
+def _vector_numbers(cell: Cell, kind: str, gates: int) -> list[int]:
+    """Of a parameter's gates among the cell's vectors, with -1 for one that is unused; none if it is no vector."""
+    numbers = {part.gate: number for number, part in enumerate(cell.vectors.values()) if part.name == kind}
+    return [numbers.get(gate, -1) for gate in range(gates) if numbers]
 
 
 _weight_dropout_job = lru_cache(_JOBS_KEPT)(weight_dropout_job)

@@ -49,9 +49,9 @@ class Access(NamedTuple):
 class Place(NamedTuple):
     """One strip of units."""
 
-    strip: Value
     addresses: list[list[Value]]  # by matrix and gate
     real_lanes: Value
+    vectors: dict[Expr, Value]
 
 
 Pair: TypeAlias = list[tuple[Place, Value]]  # each with a row's offset
@@ -80,15 +80,14 @@ class Loop:
             [matrix.from_strip(strip * len(gates) + gate).base for gate in range(len(gates))]
             for gates, matrix, _ in (*self._reads, *self._writes)
         ]
-        return Place(strip, addresses, self.code.first_lanes(self.units - strip * self.format.lanes, self.format.lanes))
+        code, vector = self.code, self.format.vector
+        real = code.first_lanes(self.units - strip * vector.lanes, vector.lanes)
+        vectors = {node: code.load(vector, at + strip * vector.size, real) for node, at in self._vectors.items()}
+        return Place(addresses, real, vectors)
 
     def loaded(self, pair: Pair, wanted: Container[Expr]) -> dict[Expr, Value]:
-        code, vector, halves = self.code, self.format.vector, {}
-        places = [place for place, _ in pair[: 1 + (pair[0][0] is not pair[1][0])]]
-        for node, address in self._vectors.items():
-            if node in wanted:
-                found = [code.load(vector, address + place.strip * vector.size, place.real_lanes) for place in places]
-                halves[node] = [found[0], found[-1]]
+        code, vector = self.code, self.format.vector
+        halves = {node: [place.vectors[node] for place, _ in pair] for node in self._vectors if node in wanted}
         for matrix, access in enumerate(self._reads):
             for gate, source in enumerate(access.gates):
                 if source and source in wanted:

@@ -1,20 +1,22 @@
 """Pointwise equations that take means over a row's units, as layer norm does.
 
-    for each pair of rows
-        for each level of means              those whose operands need only the earlier levels
-            for each strip: add up their operands, and keep what a later pass should not compute again
-        for each strip: compute the results
+    for each block of rows
+        for each level of means                     those whose operands need only the earlier levels
+            for each strip, and each pair of rows   add up their operands, and keep what a later pass should not repeat
+            for each pair of rows                   finish the means, and what is made of them alone
+        for each strip, and each pair of rows       compute the results
 
-A value that is the same for all of a row's units is computed once for the row, and stays in a register.
+Rows are innermost, as they lie in memory. What is the same for all of a row's units is computed once for the row.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from fusedrnn.jit.expressions import Expr, in_order
 from fusedrnn.jit.values import Value
-from fusedrnn.kernels.evaluation import Loop, Pair
-from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.evaluation import Loop, Pair, Place
+from fusedrnn.kernels.strips import Format, Span
 
+_BLOCK = 16  # rows
 _MOST_KEPT = 24
 _CHEAP = ("add", "subtract", "multiply", "copy", "stationary")
 _MOST_REPEATED = 2  # cheap operations
@@ -22,7 +24,7 @@ _MOST_REPEATED = 2  # cheap operations
 
 def spare_bytes(format: Format, units: int) -> int:
     """For what is kept between passes."""
-    return _MOST_KEPT * format.strips(units) * 2 * format.vector.size
+    return _MOST_KEPT * format.strips(units) * _BLOCK * format.vector.size
 
 
 class RowPasses:
@@ -60,51 +62,62 @@ class RowPasses:
 
     def emit(self) -> None:
         loop, code, row_bytes = self._loop, self._code, self._loop.format.vector.size
-        for first in code.range(0, loop.rows, 2):
-            offsets = [
-                row.at_most(loop.rows - 1) * row_bytes for row in (first, first + 1)
-            ]  # one may be its own partner
-            corner = [(loop.locate(code.constant(0)), offset) for offset in offsets]
-            known = loop.loaded(corner, self._uniform)
-            self._extend(known, 0)
-            for number, means in enumerate(self._means):
-                sums = [code.variable(0, loop.wide) for _ in means]
-                for pair, values in self._pass(number, [mean.operands[0] for mean in means], offsets, known):
+        # For each row: a mean's running sums, and then its value
+        self._rows = {node: code.stack(loop.format.vector, _BLOCK) for node in loop.order if node in self._uniform}
+        units = loop.units.converted(loop.wide.scalar).broadcast(loop.wide.lanes)
+        for first in code.range(0, loop.rows * row_bytes, _BLOCK * row_bytes):
+            self._block = Span(first, (first + _BLOCK * row_bytes).at_most(loop.rows * row_bytes))
+            for level, means in enumerate([[], *self._means]):
+                for pair, values, at in self._pass(level - 1, [mean.operands[0] for mean in means]) if means else ():
                     real = pair[0][0].real_lanes
                     real = real.shuffle(real, range(loop.wide.lanes))
-                    for total, mean in zip(sums, means, strict=True):
-                        total.value += real.select(values[mean.operands[0]], 0)
-                units = loop.units.converted(loop.wide.scalar).broadcast(loop.wide.lanes)
-                known |= {mean: _halves_summed(total.value) / units for mean, total in zip(means, sums, strict=True)}
-                self._extend(known, number + 1)
-            for pair, values in self._pass(len(self._means), loop.results, offsets, known):
-                loop.store(pair, values, narrow=False)
-            loop.store(corner, known, narrow=True)
+                    for mean in means:
+                        total = code.load(loop.wide, self._rows[mean] + at) + real.select(values[mean.operands[0]], 0)
+                        code.store(total, self._rows[mean] + at)
+                self._finish_level(level, units)
+            for pair, values, _ in self._pass(len(self._means), loop.results):
+                loop.store(pair, values)
 
-    def _extend(self, known: dict[Expr, Value], level: int) -> None:
-        self._loop.evaluate([n for n in self._loop.order if n in self._uniform and self._level[n] == level], known)
+    def _pairs(self, place: Place) -> Iterator[tuple[Pair, Value]]:
+        """Loops over the block, with each pair's offset in it. An odd row out is its own partner."""
+        block, row_bytes = self._block, self._loop.format.vector.size
+        for offset in self._code.walk(*block, 2 * row_bytes):
+            yield [(place, offset), (place, (offset + row_bytes).at_most(block.end - row_bytes))], offset - block.begin
 
-    def _pass(
-        self, number: int, results: list[Expr], offsets: list[Value], known: dict[Expr, Value]
-    ) -> Iterable[tuple[Pair, dict[Expr, Value]]]:
+    def _finish_level(self, level: int, units: Value) -> None:
         loop, code = self._loop, self._code
+        for pair, at in self._pairs(loop.locate(code.constant(0))):
+            values = {n: code.load(loop.wide, row + at) for n, row in self._rows.items() if self._level[n] < level}
+            values |= {} if level else loop.loaded(pair, self._uniform)
+            for node, row in self._rows.items():
+                is_sum = node.operation == "mean" and node not in loop.provided
+                if self._level[node] == level:
+                    if is_sum:
+                        values[node] = _halves_summed(code.load(loop.wide, row + at)) / units
+                    loop.evaluate([node], values)
+                    code.store(values[node], row + at)
+                elif is_sum and not level:
+                    code.store(code.constant(0, loop.wide), row + at)
+            if level == len(self._means):
+                loop.store(pair, values, narrow=True)
+
+    def _pass(self, number: int, results: list[Expr]) -> Iterator[tuple[Pair, dict[Expr, Value], Value]]:
+        loop, code, block_bytes = self._loop, self._code, _BLOCK * self._loop.format.vector.size
         earlier = {node for node, first_pass in self._kept.items() if first_pass < number}
         needed = set(in_order(results, self._uniform | loop.provided | earlier))
         for strip in code.walk(*loop.strips, 1):
-            place = loop.locate(strip)
-            pair, spare = (
-                [(place, offset) for offset in offsets],
-                loop.spare + strip * (len(self._kept) * loop.wide.size),
-            )
-            addresses = {node: spare + index * loop.wide.size for index, node in enumerate(self._kept)}
-            values = known | loop.loaded(pair, needed - self._uniform)
-            values |= {node: code.load(loop.wide, at) for node, at in addresses.items() if node in needed & earlier}
-            loop.evaluate(results, values)
-            for node, first_pass in self._kept.items():
-                if first_pass == number:
-                    loop.evaluate([node], values)
-                    code.store(values[node], addresses[node])
-            yield pair, values
+            spare = loop.spare + strip * (len(self._kept) * block_bytes)
+            kept = {node: spare + index * block_bytes for index, node in enumerate(self._kept)}
+            sources = self._rows | {node: address for node, address in kept.items() if node in earlier}
+            for pair, at in self._pairs(loop.locate(strip)):
+                values = {node: code.load(loop.wide, base + at) for node, base in sources.items() if node in needed}
+                values |= loop.loaded(pair, needed - self._uniform)
+                loop.evaluate(results, values)
+                for node, first_pass in self._kept.items():
+                    if first_pass == number:
+                        loop.evaluate([node], values)
+                        code.store(values[node], kept[node] + at)
+                yield pair, values, at
 
 
 def _halves_summed(vector: Value) -> Value:
