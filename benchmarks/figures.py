@@ -371,25 +371,27 @@ def options() -> None:
         race({"frozen, built in": partial(plain.freeze(), x), "frozen, a user's": partial(own.freeze(), x)}, rounds=101)
 
 
-def _plain_layer_norm_lstm(x, h, c, parameters, step):
-    """The input's product is done for all steps at once, as a careful user would."""
-    from torch import stack
-    from torch.nn.functional import layer_norm
+def _layer_norm_step(x, h, c, weight_ih, weight_hh, gain_ih, gain_hh, shift, gain_c, shift_c):
+    """Without `weight_ih`, x is the input's normalised product."""
+    from torch.nn.functional import layer_norm, linear
 
-    weight_ih, weight_hh, gain_ih, gain_hh, shift, gain_c, shift_c = parameters
-    outputs = []
-    for from_x in layer_norm(x @ weight_ih.T, gain_ih.shape, gain_ih, shift):
-        h, c = step(from_x, h, c, weight_hh, gain_hh, gain_c, shift_c)
-        outputs.append(h)
-    return stack(outputs)
-
-
-def _layer_norm_step(from_x, h, c, weight_hh, gain_hh, gain_c, shift_c):
-    from torch.nn.functional import layer_norm
-
-    i, f, g, o = (from_x + layer_norm(h @ weight_hh.T, gain_hh.shape, gain_hh)).chunk(4, 1)
+    from_x = x if weight_ih is None else layer_norm(linear(x, weight_ih), gain_ih.shape, gain_ih, shift)
+    i, f, g, o = (from_x + layer_norm(linear(h, weight_hh), gain_hh.shape, gain_hh)).chunk(4, 1)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()
     return o.sigmoid() * layer_norm(c, gain_c.shape, gain_c, shift_c).tanh(), c
+
+
+def _loop(x, h, c, parameters, step, ahead):
+    import torch
+
+    if ahead:
+        weight_ih, _, gain_ih, _, shift, *_ = parameters
+        x, parameters = torch.layer_norm(x @ weight_ih.T, gain_ih.shape, gain_ih, shift), [None, *parameters[1:]]
+    outputs = []
+    for frame in x:
+        h, c = step(frame, h, c, *parameters)
+        outputs.append(h)
+    return torch.stack(outputs)
 
 
 def layer_norm() -> None:
@@ -405,11 +407,16 @@ def layer_norm() -> None:
         x, dy = (torch.from_numpy(sequence((steps, batch, hidden), seed)) for seed in range(2))
         ours, zeros = fusedrnn.torch.CellLayer(cells.layer_norm_lstm, hidden, hidden), torch.zeros(batch, hidden)
         parameters = [getattr(ours, f"{name}_l0") for name in names]
-        loop = partial(_plain_layer_norm_lstm, h=zeros, c=zeros, parameters=parameters)
+        loop, compiled = (
+            partial(_loop, h=zeros, c=zeros, parameters=parameters),
+            torch.compile(_layer_norm_step, dynamic=False),
+        )
         forwards = {
             "fusedrnn.torch": lambda x, ours=ours: ours(x)[0],
-            "a plain loop": partial(loop, step=_layer_norm_step),
-            "a loop of torch.compile's steps": partial(loop, step=torch.compile(_layer_norm_step, dynamic=False)),
+            "a plain loop": partial(loop, step=_layer_norm_step, ahead=False),
+            "with the input's product ahead": partial(loop, step=_layer_norm_step, ahead=True),
+            "torch.compile's steps": partial(loop, step=compiled, ahead=False),
+            "those with the product ahead": partial(loop, step=compiled, ahead=True),
         }
         calls = {name: training(forward, x.requires_grad_(), parameters, dy) for name, forward in forwards.items()}
         for results in zip(*(call() for call in calls.values()), strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import CELLS, Case, arrays_of, assert_close, assert_same_bits, each, linux_only, run_python, weights_read
 
+import fusedrnn
 from fusedrnn.kernels import batch, job
 from fusedrnn.kernels.strips import Format
 from fusedrnn.layers import base, gradients, parameters, training
@@ -80,6 +81,20 @@ def test_nothing_is_touched_out_of_bounds_in_streams_and_low_precisions(target, 
         stream._states = [[guard(array) for array in arrays] for arrays in stream._states]
         assert np.isfinite(y).all()
         assert_same_bits([stream.step(guard(frame), out=guard(y[0] * 0)) for frame in x], list(y))
+
+
+@pytest.mark.parametrize(("batch", "hidden"), [(1, 3), (17, 9), (34, 16)])
+def test_nothing_is_touched_out_of_bounds_with_layer_norm_and_every_option(guard, batch, hidden):
+    noise = {"recurrent_dropout": 0.2, "weight_dropout": 0.2, "zoneout": 0.2}
+    layer = fusedrnn.CellLayer(fusedrnn.cells.layer_norm_lstm, 5, hidden, 2, seed=0, **noise)
+    x, _, lengths = Case(steps=3, batch=batch, width=5, ragged=batch > 1).inputs()
+    for recompute in (False, True):
+        y, _, history, tape = layer.forward(
+            guard(x), None, lengths, resets=x[..., 0] > 0, history=True, recompute=recompute
+        )
+        grads = layer.backward(tape, guard(y), dhistory=each(guard, history))
+        assert all(np.isfinite(array).all() for array in (grads.x, *grads.params.values()))
+    assert np.isfinite(layer.freeze().stream(batch).step(guard(np.nan_to_num(x[0])))).all()
 
 
 @pytest.mark.parametrize("cell", CELLS)

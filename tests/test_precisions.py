@@ -21,6 +21,11 @@ from support import (
 )
 
 import fusedrnn
+from fusedrnn.backends import native
+from fusedrnn.jit import dots
+from fusedrnn.jit.builder import Code
+from fusedrnn.jit.targets import TARGETS
+from fusedrnn.kernels import byte_tiles, quantising, snapshot
 from fusedrnn.kernels.product import tiles_for
 from fusedrnn.kernels.quantising import Quantised, quantised
 from fusedrnn.kernels.strips import Format
@@ -82,6 +87,27 @@ def test_int8_sums_neither_saturate_nor_wrap(target):
     assert assert_int8_product(patterns, patterns) > 200
     exact = patterns @ patterns.T
     assert (abs(product(patterns, patterns, "int8") - exact) <= 0.03 * abs(patterns) @ abs(patterns).T).all()
+
+
+@pytest.mark.parametrize("dot", [dots._Vnni, dots._Neon])
+def test_the_operands_suit_vnni_and_sdot(dot, monkeypatch):
+    """On any CPU: each instruction is replaced by what its manual says that it does."""
+
+    def by_the_manual(code, name, result, *operands, original=Code.intrinsic):
+        if "vpdpbusd" not in name and "sdot" not in name:
+            return original(code, name, result, *operands)
+        total, first, second = (operand.viewed_as("i32") for operand in operands)
+        for shift in (24, 16, 8, 0):
+            left = (first << shift) >> 24 if "vpdpbusd" in name else (first << shift).shifted_keeping_sign(24)
+            total += left * (second << shift).shifted_keeping_sign(24)
+        return total
+
+    monkeypatch.setattr(Code, "intrinsic", by_the_manual)
+    monkeypatch.setattr(native, "host_target", lambda: TARGETS["neon"].on_host()._replace(name=dot.__name__))
+    for module in (byte_tiles, quantising, snapshot):
+        monkeypatch.setattr(module, "byte_dot", lambda target: dot())
+    rng = np.random.default_rng(0)
+    assert assert_int8_product(rng.standard_normal((21, 100)), rng.standard_normal((30, 100))) > 20
 
 
 @given(st.integers(0, 1000), st.integers(-30, 37), st.integers(1, 100), st.sampled_from([0, 0.3, 1, 3]))

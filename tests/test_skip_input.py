@@ -128,7 +128,7 @@ def test_an_infinite_input_saturates_its_own_unit(backend):
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_ordinary_kernels_are_used(cell):
     stack = skipping(cell).layer()._stack
-    assert native._cell(stack, 0) is native._cell(stack._replace(skip_input=False), 0)
+    assert native._network(stack, False).cell is native._network(stack._replace(skip_input=False), False).cell
 
 
 def test_the_planner_knows_that_the_product_is_gone():

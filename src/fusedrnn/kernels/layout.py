@@ -126,7 +126,10 @@ class Layout:
 
     def workspace_bytes(self, plans: Sequence[Plan]) -> int:
         """Room for the largest block, and for equations with means."""
-        spare = spare_bytes(self.format, self.network.hidden_size) * self.network.cell.needs_whole_rows
+        spare = (
+            spare_bytes(self.format, self.network.hidden_size, self.steps * self.batch)
+            * self.network.cell.needs_whole_rows
+        )
         return max(self._block_bytes(plan, layer) for layer, plan in enumerate(plans)) + spare
 
     def _block_bytes(self, plan: Plan, layer: int) -> int:

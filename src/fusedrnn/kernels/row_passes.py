@@ -22,9 +22,9 @@ _CHEAP = ("add", "subtract", "multiply", "copy", "stationary")
 _MOST_REPEATED = 2  # cheap operations
 
 
-def spare_bytes(format: Format, units: int) -> int:
+def spare_bytes(format: Format, units: int, rows: int) -> int:
     """For what is kept between passes."""
-    return _MOST_KEPT * format.strips(units) * _BLOCK * format.vector.size
+    return _MOST_KEPT * format.strips(units) * min(rows + 1, _BLOCK) * format.vector.size
 
 
 class RowPasses:
@@ -102,11 +102,15 @@ class RowPasses:
                 loop.store(pair, values, narrow=True)
 
     def _pass(self, number: int, results: list[Expr]) -> Iterator[tuple[Pair, dict[Expr, Value], Value]]:
-        loop, code, block_bytes = self._loop, self._code, _BLOCK * self._loop.format.vector.size
+        loop, code, block_bytes = (
+            self._loop,
+            self._code,
+            (self._loop.rows + 1).at_most(_BLOCK) * self._loop.format.vector.size,
+        )
         earlier = {node for node, first_pass in self._kept.items() if first_pass < number}
         needed = set(in_order(results, self._uniform | loop.provided | earlier))
         for strip in code.walk(*loop.strips, 1):
-            spare = loop.spare + strip * (len(self._kept) * block_bytes)
+            spare = loop.spare + strip * len(self._kept) * block_bytes
             kept = {node: spare + index * block_bytes for index, node in enumerate(self._kept)}
             sources = self._rows | {node: address for node, address in kept.items() if node in earlier}
             for pair, at in self._pairs(loop.locate(strip)):

@@ -79,7 +79,7 @@ def _chain(
         products_offset=workspace.reserve(
             min(2 * block - 1, format.strips(network.hidden_size)) * cell.most_gates * stride
         ),
-        means_offset=workspace.reserve(spare_bytes(format, network.hidden_size) * cell.needs_whole_rows),
+        means_offset=workspace.reserve(spare_bytes(format, network.hidden_size, len(rows)) * cell.needs_whole_rows),
         quantised_x_offset=workspace.reserve(operand_bytes(shapes[0], len(rows))),
         quantised_operand_offset=workspace.reserve(max(operand_bytes(shape, len(rows)) for shape in shapes[1:])),
         input_gates=shared(shapes[0].strips(format)),
