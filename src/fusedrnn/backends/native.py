@@ -100,9 +100,10 @@ class NativeEngine:
         job.run(self._snapshot, table, _UNUSED, x, y, *final, *(initial or self._no_states), *parameters, *history)
 
     def inference_like(self, threads: int, x: Array, y: Array, has_state: bool) -> Callable[..., None]:
-        """For many calls with these shapes and strides. It takes x, y, final and initial states, and parameters."""
+        """For many calls with these shapes and strides. It takes x, y, final and initial states, and any parameters."""
         job = self._forward(_extent(x, None), threads, None, x.strides, y.strides, has_state, False)[1]
-        return partial(job.run, self._snapshot, _UNUSED, _UNUSED)
+        run, vectors = partial(job.run, self._snapshot, _UNUSED, _UNUSED), self._frozen_vectors
+        return (lambda *arrays: run(*arrays, *vectors)) if vectors else run
 
     def frozen_parameters(self) -> Sequence[Stored]:
         return self._frozen.parameters() if self._frozen else ()

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.torch import unrolled
 from fusedrnn.torch.bridge import Bridge, is_valid, recording
 from fusedrnn.torch.dynamo import never_traced
-from fusedrnn.torch.shapes import Options
+from fusedrnn.torch.masks import Replayed
+from fusedrnn.torch.options import Options
 
 
 def save(
@@ -64,16 +63,12 @@ def _unrolled_gradients(
     arriving: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> Sequence[Tensor | None]:
-    def same_dropout(x: Tensor, layer: int) -> Tensor:
-        if not dropout:
-            return x
-        return x * torch.from_numpy(drop(np.ones(x.shape), layer, recording(seed, dropout))).to(x.dtype)
-
+    masks = Replayed(options.stack(), recording(options, seed, dropout))
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may be another, or be computed from it. New nodes keep their gradients apart.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
-        results = unrolled.run(options.stack(), aliases, lengths, same_dropout)
+        results = unrolled.run(options, aliases, lengths, masks)
     pairs = [(y, dy) for y, dy in zip(results, arriving, strict=True) if dy is not None and y.requires_grad]
     return torch.autograd.grad(
         [y for y, _ in pairs],

@@ -17,7 +17,8 @@ from fusedrnn.layers import checks
 from fusedrnn.runtime.system import HUGE_PAGE, prefer_huge_pages
 from fusedrnn.runtime.threads import get_num_threads
 from fusedrnn.torch import shapes
-from fusedrnn.torch.shapes import InputError, Options, Shape
+from fusedrnn.torch.options import HISTORY, RANDOM, RESETS, Options
+from fusedrnn.torch.shapes import InputError, Shape
 
 DTYPES = {torch.float32: "float32", torch.float64: "float64"}
 _CALLS_KEPT = 512
@@ -31,7 +32,7 @@ _address = Tensor.data_ptr
 class _Call(NamedTuple):
     """What was found out when inputs of some shapes were first checked."""
 
-    inputs: list[Shape]
+    inputs: list[Shape]  # but for the resets
     results: list[Shape]
     arrays: list[Shape]  # the results, as a back end wants them
     first_parameter: int
@@ -65,23 +66,26 @@ class Bridge:
         self.options, self.stack, self._dtype = options, options.stack(DTYPES[dtype]), np.dtype(DTYPES[dtype])
         self.engine = frozen or shared_engine(backend_name(options.backend), self.stack)
         self._names = [] if frozen else [parameter.name for parameter in self.stack.parameters()]
+        self._has_resets, self._has_history = options.has(RESETS), options.has(HISTORY)
+        self.has_extras, self.is_random = self._has_resets or self._has_history, options.has(RANDOM)
+        self._first_history = 1 + len(self.stack.state_widths)  # among the results
         self._calls: dict[tuple[object, ...], _Call] = {}
         self._contexts: Callable[..., Context] = partial(Context, ()) if frozen else lru_cache(64)(self._context_for)
         self._check_shapes = shapes.check_without_parameters if frozen else shapes.check
 
     def infer(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
-        """Returns y and the final states."""
+        """Returns the results of shapes.py."""
         return self._run(self.check(inputs, lengths), _contiguous(inputs), lengths, None)[0]
 
     def forward(
         self, inputs: Sequence[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float
     ) -> list[Tensor]:
-        """Returns y, the final states and a ticket for `backward`."""
+        """Returns the results and a ticket for `backward`."""
         call, ticket = self.check(inputs, lengths), np.zeros(1, np.uint8).view(_Ticket)
         inputs = _contiguous(inputs)
-        results, ticket.tape = self._run(call, inputs, lengths, recording(seed, dropout))
+        results, ticket.tape = self._run(call, inputs, lengths, recording(self.options, seed, dropout))
         ticket.issued_for = (self, call)
-        ticket.storages = [tensor.untyped_storage() for tensor in inputs[call.first_parameter :]]
+        ticket.storages = [tensor.untyped_storage() for tensor in inputs[call.first_parameter : len(call.inputs)]]
         results.append(torch.from_numpy(ticket))
         _tickets[results[-1].data_ptr()] = ticket
         return results
@@ -97,7 +101,7 @@ class Bridge:
         wanted: Sequence[bool],
     ) -> list[Tensor]:
         """Returns the `wanted` gradients of the inputs. If the ticket is only a copy, the tape is made again."""
-        call, (dy, *dfinal) = self.check(inputs, lengths), arriving
+        call, dy = self.check(inputs, lengths), arriving[0]
         x, first = inputs[0], call.first_parameter
         for gradient, shape in zip(arriving, call.results, strict=True):
             if gradient is not None and (gradient.shape != shape or gradient.dtype != x.dtype):
@@ -113,16 +117,16 @@ class Bridge:
             for index, shape in enumerate(call.inputs)
             if wanted[index] or (wants_state and 0 < index < first)
         }
-        given = [
-            x.new_zeros(shape) if gradient is None else gradient.contiguous()
-            for gradient, shape in zip(dfinal, call.results[1:], strict=True)
-            if any(gradient is not None for gradient in dfinal)
-        ]
+        given = _with_zeros(x, arriving[1 : self._first_history], call.results[1 : self._first_history])
         if found.tape is None:  # there were no steps
             for index, gradient in gradients.items():
                 gradient[...] = given[index - 1] if given and 0 < index < first else 0
         elif gradients:
-            parameters = [tensor.contiguous() for tensor in inputs[first:]]
+            parameters = [tensor.contiguous() for tensor in inputs[first : len(call.inputs)]]
+            context = self._context(parameters)
+            if self._has_history:
+                dhistory = _with_zeros(x, arriving[self._first_history :], call.results[self._first_history :])
+                context = context._replace(history=[self._array(g.shape, g.data_ptr()) for g in dhistory])
             requests = Requests(
                 Destination(self.sequence(gradients[0], lengths), False) if wanted[0] else None,
                 self._states(call, [gradients[index] for index in range(1, first) if wants_state]),
@@ -133,7 +137,7 @@ class Bridge:
                 },
             )
             dy_array = None if dy is None else self.sequence(dy, lengths)
-            self.engine.backward(self._context(parameters), found.tape, dy_array, self._states(call, given), requests)
+            self.engine.backward(context, found.tape, dy_array, self._states(call, given), requests)
         return [gradient for index, gradient in gradients.items() if wanted[index]]
 
     def _run(
@@ -143,13 +147,19 @@ class Bridge:
         x, first = inputs[0], call.first_parameter
         checked_lengths = None if lengths is None else shapes.checked_lengths(lengths, x)
         results = [new_result(x, shape) for shape in call.results]
+        resets = shapes.checked_resets(inputs[-1]).numpy() if self._has_resets else None
         if 0 in call.results[0]:
-            for index, tensor in enumerate(results[1:], 1):
+            for index, tensor in enumerate(results[1 : self._first_history], 1):
                 tensor[...] = inputs[index] if first > 1 else 0
             return results, None
         y, *final = map(self._array, call.arrays, map(_address, results))
-        initial = self._states(call, inputs[1:first])
-        arguments = (self._context(inputs[first:]), self.sequence(x, lengths), initial, checked_lengths, y, final)
+        context, initial = self._context(inputs[first : len(call.inputs)]), self._states(call, inputs[1:first])
+        if self.has_extras:
+            final, history = final[: self._first_history - 1], final[self._first_history - 1 :]
+            context = context._replace(resets=resets, history=history)
+            for tensor in results[self._first_history :] if lengths is not None else ():
+                tensor.zero_()  # a back end does not write the padding
+        arguments = (context, self.sequence(x, lengths), initial, checked_lengths, y, final)
         if how:
             return results, self.engine.forward(*arguments, how)
         self.engine.infer(*arguments, False)
@@ -160,9 +170,10 @@ class Bridge:
         key = (len(inputs), *[tensor.shape for tensor in tensors], *[tensor.dtype for tensor in tensors])
         call = self._calls.get(key)
         if call is None:
-            results = self._check_shapes(self.stack, inputs, lengths)
-            arrays = [shape if lengths is not None else (1, *shape)[-3:] for shape in results]
-            call = _Call([tuple(tensor.shape) for tensor in inputs], results, arrays, len(inputs) - len(self._names))
+            results = self._check_shapes(self.options, inputs, lengths)
+            arrays = [(1, *shape) if lengths is None and len(shape) == 2 else shape for shape in results]
+            given = [tuple(tensor.shape) for tensor in shapes.split_resets(self.options, inputs)[0]]
+            call = _Call(given, results, arrays, len(given) - len(self._names))
             if len(self._calls) >= _CALLS_KEPT:
                 self._calls.clear()
             self._calls[key] = call
@@ -209,5 +220,14 @@ def _contiguous(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [inputs[0], *(tensor.contiguous() for tensor in inputs[1:])]
 
 
-def recording(seed: Tensor | None, dropout: float) -> Recording:
-    return Recording(checks.probability("dropout", dropout), 0 if seed is None else int(seed) % 2**64, False)
+def _with_zeros(like: Tensor, gradients: Sequence[Tensor | None], expected: Sequence[Shape]) -> list[Tensor]:
+    """A back end takes the gradients of all states, or of none."""
+    if all(gradient is None for gradient in gradients):
+        return []
+    pairs = zip(gradients, expected, strict=True)
+    return [like.new_zeros(shape) if gradient is None else gradient.contiguous() for gradient, shape in pairs]
+
+
+def recording(options: Options, seed: Tensor | None, dropout: float) -> Recording:
+    number = 0 if seed is None else int(seed) % 2**64
+    return Recording(checks.probability("dropout", dropout), number, False, options.has(RANDOM))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.kernels.quantising import Quantised, groups_in
 from fusedrnn.torch.modules import Fused
+from fusedrnn.torch.options import REGULARISERS, Options
 from fusedrnn.torch.routes import Route
-from fusedrnn.torch.shapes import Options
 from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 from fusedrnn.torch.weights import weight_names
 
@@ -31,13 +31,20 @@ class FrozenModule(Fused):
         return self._snapshot.options
 
     def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool) -> Route:
-        return self._snapshot.choose(inputs, simple)
+        if self.training and self._fused_regularisers:
+            raise RuntimeError(
+                f"a frozen module cannot apply {' or '.join(self._fused_regularisers)}: call eval() on it"
+            )
+        return self._snapshot.choose(options, inputs, simple)
+
+    def _is_weight(self, name: str) -> bool:
+        return name in vars(self).get("_flat_weights_names", ()) or bool(_WEIGHT.fullmatch(name))
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name != "all_weights" and not _WEIGHT.fullmatch(name):
+            if name != "all_weights" and not self._is_weight(name):
                 raise
         raise AttributeError(f"a frozen module has no {name}: read its state_dict(), or {RESTORE_FIRST}")
 
@@ -50,7 +57,7 @@ class FrozenModule(Fused):
         super().register_parameter(name, param)
 
     def _refuse_a_change(self, name: str) -> None:
-        if name in _FIXED or _WEIGHT.fullmatch(name):
+        if name in _FIXED or name in REGULARISERS or self._is_weight(name):
             raise AttributeError(f"{name} cannot be set on a frozen module: {RESTORE_FIRST}")
 
     def reset_parameters(self) -> NoReturn:

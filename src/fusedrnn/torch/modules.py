@@ -1,7 +1,7 @@
 """torch.nn's recurrent modules with another `forward`, which turns their conventions into a route's."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +10,20 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn.backends import backend_name
 from fusedrnn.torch import padding, routes
-from fusedrnn.torch.shapes import InputError, Options
+from fusedrnn.torch.options import HISTORY, REGULARISERS, RESETS, Options
+from fusedrnn.torch.regularisers import Regulariser
+from fusedrnn.torch.shapes import InputError
 
 _CELLS = {"GRU": "gru", "LSTM": "lstm", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
 CELL_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Fused(nn.Module):
-    """It holds nothing but a back end's name, so an existing module can simply be given one of these classes."""
+    """It needs nothing but a back end's name, so an existing module can simply be given one of these classes."""
 
-    _paired: ClassVar[bool] = False
+    _state_count = 1
     _fused_backend: str
+    _fused_regularisers: Mapping[str, str] = {}  # those that are on, as `Options` spells them
 
     def __init__(self, *arguments: Any, device: Any = None, backend: str | None = None, **options: Any) -> None:
         name = backend_name(backend)
@@ -35,11 +38,15 @@ class Fused(nn.Module):
         """The states and the parameters. Pruning and parametrisations put something else in a parameter's place."""
         if not isinstance(x, Tensor):
             raise TypeError(f"input must be a tensor, got {type(x).__name__}")
-        state: Sequence[Tensor] = ()
+        state: Any = ()
         if hx is not None:
-            state = hx if self._paired else (hx,)
-            if len(state) != 1 + self._paired or not (isinstance(state[0], Tensor) and isinstance(state[-1], Tensor)):
-                raise TypeError(f"hx must be {'a pair of tensors' if self._paired else 'a tensor'}, got {hx!r:.80}")
+            count = self._state_count
+            state = (hx,) if count == 1 else hx if isinstance(hx, (tuple, list, Tensor)) else ()
+            if len(state) != count:
+                raise _bad_state(hx, count)
+            for tensor in state:
+                if not isinstance(tensor, Tensor):
+                    raise _bad_state(hx, count)
         own: dict[str, Any] = self._parameters
         return state, [own[name] if name in own else getattr(self, name) for name in names]
 
@@ -52,14 +59,49 @@ class Fused(nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, options)
 
 
-class _Layer(Fused, nn.RNNBase):
-    # `lengths` is not keyword-only, since the TorchScript ONNX exporter passes every default by position.
-    def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[Any, Any]:
-        """As torch.nn's. `lengths` has one integer for each sequence of a padded input; padding is never read."""
+def _bad_state(hx: Any, count: int) -> TypeError:
+    expected = {1: "a tensor", 2: "a pair of tensors"}.get(count, f"a tuple of {count} tensors")
+    return TypeError(f"hx must be {expected}, got {hx!r:.80}")
+
+
+class Layer(Fused):
+    """A module for whole sequences. It has the attributes of torch.nn's."""
+
+    mode: str  # one of torch.nn's, or a program's text
+    input_size: int
+    hidden_size: int
+    proj_size: int
+    num_layers: int
+    bias: bool
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    _flat_weights_names: list[str]
+
+    recurrent_dropout = Regulariser()
+    weight_dropout = Regulariser()
+    zoneout = Regulariser()
+
+    # The TorchScript ONNX exporter passes every default by position, and makes a tensor of any but None.
+    def forward(
+        self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None, history: bool | None = None
+    ) -> Any:
+        """As torch.nn's, with three more arguments, which a PackedSequence does not take.
+
+        lengths: one integer for each sequence of a padded input. Padding is never read.
+        resets: booleans shaped like the input without its last axis. True clears that sequence's states before that
+            step.
+        history: also return the states after every step, shaped like the final ones with T in front.
+        """
+        if history is not None and not isinstance(history, bool):
+            raise TypeError(f"history must be True or False, got {history!r:.80}")
         if isinstance(input, PackedSequence):
+            if resets is not None or history:
+                raise InputError("resets and history cannot go with a PackedSequence: pad it, and give lengths=")
             return self._forward_packed(input, hx, lengths)
         if isinstance(input, Proxy):
-            return self._as_a_leaf(input, hx, **({} if lengths is None else {"lengths": lengths}))  # type: ignore[no-any-return]
+            given = {"lengths": lengths, "resets": resets, "history": history}
+            return self._as_a_leaf(input, hx, **{name: value for name, value in given.items() if value is not None})
         state, parameters = self._tensors(input, hx, self._flat_weights_names)
         dimensions = input.dim()
         if dimensions == 3:
@@ -73,19 +115,27 @@ class _Layer(Fused, nn.RNNBase):
 
         options, inputs, dropout = self._options(), [x, *state, *parameters], self._dropout()
         lengths = None if lengths is None else _as_tensor(lengths)
+        if resets is not None:
+            flags = _as_resets(resets, input)
+            inputs.append(flags.unsqueeze(1) if dimensions == 2 else flags.t() if self.batch_first else flags)
+            options = options.adding(RESETS)
+        if history:
+            options = options.adding(HISTORY)
         route = self._choose(options, inputs, lengths is None and not dropout)
         if route is not None:
-            y, *final = route(options, inputs, lengths, dropout)
+            y, *states = route(options, inputs, lengths, dropout)
         elif lengths is not None:
-            y, *final = padding.through_packing(super().forward, x, state, lengths)
+            y, *states = padding.through_packing(super().forward, x, state, lengths)
         else:
-            return super().forward(input, hx)  # type: ignore[no-any-return]
+            return super().forward(input, hx)
 
         if dimensions == 2:
-            y, final = y.squeeze(1), [tensor.squeeze(1) for tensor in final]
+            y, states = y.squeeze(1), [tensor.squeeze(-2) for tensor in states]
         elif self.batch_first:
             y = y.transpose(0, 1)
-        return y, tuple(final) if self._paired else final[0]
+        if (count := self._state_count) == 1:
+            return y, *states
+        return (y, tuple(states[:count]), tuple(states[count:])) if history else (y, tuple(states))
 
     def _forward_packed(self, input: PackedSequence, hx: Any, lengths: Any) -> tuple[Any, Any]:
         x, batch_sizes, order, inverse = input
@@ -105,19 +155,34 @@ class _Layer(Fused, nn.RNNBase):
         inputs = [x, *_reordered(state, order), *parameters]
         y, *final = route(self._options(), inputs, lengths, self._dropout())
         final = _reordered(final, inverse)
-        return PackedSequence(y, batch_sizes, order, inverse), tuple(final) if self._paired else final[0]
+        return PackedSequence(y, batch_sizes, order, inverse), tuple(final) if self._state_count > 1 else final[0]
 
     def _options(self) -> Options:
-        return layer_options(self, self._fused_backend)
+        options = layer_options(self, self._fused_backend)
+        return options.regularised(self._fused_regularisers, self.training) if self._fused_regularisers else options
 
     def _dropout(self) -> float:
         return float(self.dropout) if self.training and self.num_layers > 1 else 0.0
 
+    def extra_repr(self) -> str:
+        return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in self._fused_regularisers)
 
-def layer_options(layer: nn.RNNBase, backend: str) -> Options:
-    hidden, projected = layer.hidden_size, layer.proj_size
+
+class _DropIn(Layer, nn.RNNBase):
+    def __init__(self, *arguments: Any, device: Any = None, **options: Any) -> None:
+        regularisers = {name: options.pop(name) for name in REGULARISERS if name in options}
+        super().__init__(*arguments, device=device, **options)
+        for name, value in regularisers.items():
+            setattr(self, name, value)
+
+
+def layer_options(layer: nn.RNNBase | Layer, backend: str) -> Options:
+    """Without its regularisers."""
+    mode, hidden, projected = layer.mode, layer.hidden_size, layer.proj_size
     sizes = (layer.input_size, hidden, projected or hidden, layer.num_layers, 2 if layer.bidirectional else 1)
-    return Options("lstm_projected" if projected else _CELLS[layer.mode], sizes, layer.bias, backend)
+    return Options(
+        "lstm_projected" if projected and mode == "LSTM" else _CELLS.get(mode, mode), sizes, layer.bias, backend
+    )
 
 
 def _as_tensor(lengths: Any) -> Tensor:
@@ -125,6 +190,18 @@ def _as_tensor(lengths: Any) -> Tensor:
         return torch.atleast_1d(torch.as_tensor(lengths, device="cpu"))  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"lengths must be a sequence of integers, got {lengths!r:.80}") from None
+
+
+def _as_resets(resets: Any, input: Tensor) -> Tensor:
+    """A copy, since callers refill theirs, and autograd saves it."""
+    try:
+        flags = resets.detach().clone() if isinstance(resets, Tensor) else torch.tensor(resets)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"resets must be a tensor of booleans, got {resets!r:.80}") from None
+    if flags.shape != input.shape[:-1]:
+        expected = f"{tuple(input.shape[:-1])}, as the input has without its last axis"
+        raise InputError(f"resets must have shape {expected}, got {tuple(flags.shape)}")
+    return flags.to(input.device)
 
 
 def _reordered(states: Sequence[Tensor], order: Tensor | None) -> list[Tensor]:
@@ -152,7 +229,7 @@ class _Cell(Fused, nn.RNNCellBase):
         _, *final = route(options, inputs, None, 0.0)
         if dimensions == 1:
             final = [tensor.squeeze(0) for tensor in final]
-        return tuple(final) if self._paired else final[0]
+        return tuple(final) if self._state_count > 1 else final[0]
 
     def _options(self, biased: bool) -> Options:
         return cell_options(self, biased, self._fused_backend)
@@ -169,18 +246,18 @@ def cell_options(cell: nn.RNNCellBase, biased: bool, backend: str) -> Options:
     return Options(name, (cell.input_size, cell.hidden_size, cell.hidden_size, 1, 1), biased, backend)
 
 
-class GRU(_Layer, nn.GRU):
-    """`torch.nn.GRU` on fused kernels. It also takes `backend=`, and its call takes `lengths=`."""
+class GRU(_DropIn, nn.GRU):
+    """`torch.nn.GRU` on fused kernels. It also takes backend, recurrent_dropout, weight_dropout and zoneout."""
 
 
-class LSTM(_Layer, nn.LSTM):
-    """`torch.nn.LSTM` on fused kernels. It also takes `backend=`, and its call takes `lengths=`."""
+class LSTM(_DropIn, nn.LSTM):
+    """`torch.nn.LSTM` on fused kernels. It also takes backend, recurrent_dropout, weight_dropout and zoneout."""
 
-    _paired = True
+    _state_count = 2
 
 
-class RNN(_Layer, nn.RNN):
-    """`torch.nn.RNN` on fused kernels. It also takes `backend=`, and its call takes `lengths=`."""
+class RNN(_DropIn, nn.RNN):
+    """`torch.nn.RNN` on fused kernels. It also takes backend, recurrent_dropout, weight_dropout and zoneout."""
 
 
 class GRUCell(_Cell, nn.GRUCell):
@@ -190,7 +267,7 @@ class GRUCell(_Cell, nn.GRUCell):
 class LSTMCell(_Cell, nn.LSTMCell):
     """`torch.nn.LSTMCell` on fused kernels. It also takes `backend=`."""
 
-    _paired = True
+    _state_count = 2
 
 
 class RNNCell(_Cell, nn.RNNCell):

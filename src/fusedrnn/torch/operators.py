@@ -13,7 +13,7 @@ from torch import Tensor
 from fusedrnn.torch import autograd, shapes, unrolled
 from fusedrnn.torch.bridge import DTYPES, Bridge, bridge_for
 from fusedrnn.torch.dynamo import never_traced
-from fusedrnn.torch.shapes import Options
+from fusedrnn.torch.options import RANDOM, Options
 
 _OPTIONS = "str cell, int[] sizes, bool bias, str backend"
 _CALL = "Tensor[] inputs, Tensor? lengths, Tensor? seed, float dropout"
@@ -37,7 +37,7 @@ def needs_gradient(inputs: Sequence[Tensor]) -> bool:
 def _rnn(inputs: list[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, *options: Any) -> Any:
     if unrolled.is_needed(inputs) or not inputs[0].is_cpu or inputs[0].dtype not in DTYPES:
         return unrolled.route(_options(options), inputs, lengths, dropout)
-    if dropout or needs_gradient(inputs):
+    if dropout or _options(options).has(RANDOM) or needs_gradient(inputs):
         return torch.ops.fusedrnn._forward(inputs, lengths, seed, dropout, *options)[:-1]
     return torch.ops.fusedrnn._infer(inputs, lengths, *options)
 
@@ -70,7 +70,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
 
 
 def _fake_results(inputs: list[Tensor], lengths: Tensor | None, *rest: Any) -> list[Tensor]:
-    return [inputs[0].new_empty(shape) for shape in shapes.check(_options(rest).stack(), inputs, lengths)]
+    return [inputs[0].new_empty(shape) for shape in shapes.check(_options(rest), inputs, lengths)]
 
 
 def _fake_results_and_ticket(inputs: list[Tensor], *rest: Any) -> list[Tensor]:

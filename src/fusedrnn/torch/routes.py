@@ -11,9 +11,9 @@ from fusedrnn.torch import autograd, shortcut, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.operators import needs_gradient
-from fusedrnn.torch.shapes import Options
+from fusedrnn.torch.options import RANDOM, Options
 
-# From the inputs of shapes.py, lengths and the dropout probability, to y and the final states
+# From the inputs of shapes.py, lengths and the dropout probability, to its results
 Route = Callable[[Options, list[Tensor], Tensor | None, float], Sequence[Tensor]]
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -28,17 +28,21 @@ def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | Non
     if unrolled.is_needed(inputs):
         return unrolled.route
     if not x.is_cpu or x.dtype not in DTYPES:
-        return None
+        return _fallback(options)
     if torch.is_autocast_enabled("cpu"):
-        return None if _onednn_can_autocast() else unrolled.route
+        return _fallback(options) if _onednn_can_autocast() else unrolled.route
     if recorded:
-        return None if torch.onnx.is_in_onnx_export() else _dispatched
+        return _fallback(options) if torch.onnx.is_in_onnx_export() else _dispatched
     if torch._C._get_tracing_state():
-        return None
+        return _fallback(options)
     for tensor in inputs:
         if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg():
-            return None
+            return _fallback(options)
     return _direct
+
+
+def _fallback(options: Options) -> Route | None:
+    return None if options.is_plain else unrolled.route
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -50,17 +54,18 @@ def _onednn_can_autocast() -> bool:
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
 
 
-def _seed(dropout: float) -> Tensor | None:
-    return torch.randint(2**63 - 1, (), device="cpu") if dropout else None
+def _seed(options: Options, dropout: float) -> Tensor | None:
+    return torch.randint(2**63 - 1, (), device="cpu") if dropout or options.has(RANDOM) else None
 
 
 @never_traced
 def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
     bridge = bridge_for(options, inputs[0].dtype)
-    if dropout or needs_gradient(inputs):
+    if dropout or bridge.is_random or needs_gradient(inputs):
         if inputs[0].is_inference():  # which autograd cannot save
             inputs[0] = inputs[0].clone()
-        return autograd.Eager.apply(bridge, lengths, _seed(dropout), dropout, *inputs)  # type: ignore[no-untyped-call]
+        seed = _seed(options, dropout)
+        return autograd.Eager.apply(bridge, lengths, seed, dropout, *inputs)  # type: ignore[no-untyped-call]
     results = bridge.infer(inputs, lengths)
     if lengths is None:
         shortcut.remember(bridge, inputs, results[0])
@@ -68,4 +73,4 @@ def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, drop
 
 
 def _dispatched(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
-    return torch.ops.fusedrnn.rnn(inputs, lengths, _seed(dropout), dropout, *options)
+    return torch.ops.fusedrnn.rnn(inputs, lengths, _seed(options, dropout), dropout, *options)

@@ -1,17 +1,19 @@
 """Checks of a call's tensors, and the shapes of its results. Sizes may be symbolic.
 
-A call's *inputs* are x, the initial states if there are any, and the parameters. x is (T, N, I), or it is
-(tokens, I) if it is packed. Without lengths, (N, I) is a cell's single step, whose states are (N, width).
+A call's *inputs* are x, the initial states if there are any, the parameters, and the resets if there are any. x is
+(T, N, I), or it is (tokens, I) if it is packed. Without lengths, (N, I) is a cell's single step, whose states are
+(N, width). Its *results* are y, the final states, and their histories if those are wanted.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fusedrnn.backends.protocol import Lengths, Stack
 from fusedrnn.layers import checks
+from fusedrnn.torch.options import HISTORY, RESETS, Options
 
 Shape = tuple[int, ...]
 
@@ -20,17 +22,8 @@ class InputError(ValueError, RuntimeError):
     """torch.nn raises now one and now the other, and its users catch either."""
 
 
-class Options(NamedTuple):
-    """All that an operator is told of a module."""
-
-    cell: str
-    sizes: Sequence[int]  # input, hidden, output, layers, directions
-    bias: bool
-    backend: str
-
-    def stack(self, dtype: str = "float32") -> Stack:
-        width, hidden, output, layers, directions = self.sizes
-        return Stack(self.cell, width, hidden, output, layers, directions, self.bias, dtype)
+def split_resets(options: Options, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:
+    return (inputs[:-1], inputs[-1]) if options.has(RESETS) else (inputs, None)
 
 
 def split(stack: Stack, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
@@ -63,25 +56,38 @@ def checked_lengths(lengths: Tensor, x: Tensor) -> Lengths:
     return checked
 
 
-def check(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, mixed: bool = False) -> list[Shape]:
+def checked_resets(resets: Tensor) -> Tensor:
+    """A private copy, as booleans."""
+    flags = resets != 0
+    if resets.dtype != torch.bool and (others := flags & (resets != 1)).any():
+        raise InputError(f"resets must be booleans, or 0 and 1, got {resets[others][0].item()}")
+    return flags
+
+
+def check(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, mixed: bool = False) -> list[Shape]:
     """Returns the results' shapes. Under autocast, dtypes may be `mixed`."""
-    x, state, parameters = split(stack, inputs)
-    shapes = check_without_parameters(stack, [x, *state], lengths, mixed)
+    stack, (others, resets) = options.stack(), split_resets(options, inputs)
+    x, state, parameters = split(stack, others)
+    shapes = check_without_parameters(options, [x, *state, *([] if resets is None else [resets])], lengths, mixed)
     for parameter, tensor in zip(stack.parameters(), parameters, strict=True):
         _check_beside(x, parameter.name, tensor, parameter.shape, mixed)
     return shapes
 
 
 def check_without_parameters(
-    stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, mixed: bool = False
+    options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, mixed: bool = False
 ) -> list[Shape]:
-    x, *state = inputs
+    (x, *state), resets = split_resets(options, inputs)
+    if x.dim() != 3 and (resets is not None or options.has(HISTORY)):
+        raise InputError(f"resets and history need an input of 3 dimensions, got shape {tuple(x.shape)}")
+    if resets is not None and resets.shape != x.shape[:2]:
+        raise InputError(f"resets must have shape {tuple(x.shape[:2])}, got {tuple(resets.shape)}")
     if lengths is not None and (lengths.dim() != 1 or lengths.is_floating_point()):
         raise InputError(f"lengths must be one integer for each sequence, got {lengths.dtype} {tuple(lengths.shape)}")
-    shapes = result_shapes(stack, x.shape, None if lengths is None else lengths.shape[0])
+    shapes = result_shapes(options.stack(), x.shape, None if lengths is None else lengths.shape[0])
     for index, tensor in enumerate(state):
         _check_beside(x, f"hx[{index}]" if len(state) > 1 else "hx", tensor, shapes[1 + index], mixed)
-    return shapes
+    return shapes + [(x.shape[0], *shape) for shape in shapes[1:] if options.has(HISTORY)]
 
 
 def _check_beside(x: Tensor, name: str, tensor: Tensor, shape: Shape, mixed: bool) -> None:

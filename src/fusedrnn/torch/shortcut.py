@@ -16,7 +16,8 @@ from fusedrnn.backends.native import NativeEngine
 from fusedrnn.jit.records import memory_at
 from fusedrnn.torch.bridge import Bridge, threads
 from fusedrnn.torch.dynamo import never_traced
-from fusedrnn.torch.shapes import InputError, Options
+from fusedrnn.torch.options import Options
+from fusedrnn.torch.shapes import InputError
 
 _MOST_KEPT = 1024
 
@@ -55,6 +56,8 @@ def find(options: Options, inputs: Sequence[Tensor], kept: Shortcuts = _shortcut
 
 
 def remember(bridge: Bridge, inputs: Sequence[Tensor], y: Tensor, kept: Shortcuts = _shortcuts) -> None:
+    if bridge.has_extras:
+        return
     if isinstance(bridge.engine, NativeEngine) and y.numel() and all(tensor.is_contiguous() for tensor in inputs[1:]):
         if len(kept) >= _MOST_KEPT:
             kept.clear()

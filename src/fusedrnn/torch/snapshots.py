@@ -16,8 +16,9 @@ from fusedrnn.torch import shortcut, unrolled
 from fusedrnn.torch.bridge import Bridge
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.operators import needs_gradient
+from fusedrnn.torch.options import Options
 from fusedrnn.torch.routes import PLAIN, Route
-from fusedrnn.torch.shapes import InputError, Options
+from fusedrnn.torch.shapes import InputError, split_resets
 
 RESTORE_FIRST = "call fusedrnn.torch.restore(model) first"
 
@@ -28,9 +29,8 @@ class Snapshot:
     def __init__(self, frozen: Frozen[Any]) -> None:
         self.frozen, self.stack = frozen, frozen._stack
         self.dtype: torch.dtype = getattr(torch, self.stack.dtype)
-        cell, *sizes, bias = self.stack[:7]
-        self.options = Options(cell, tuple(sizes), bias, frozen.backend)
-        self._bridge = Bridge(self.options, self.dtype, frozen._engine)
+        self.options = Options.of(self.stack, frozen.backend)
+        self._bridges: dict[Options, Bridge] = {}  # a call may add resets and history to the options
         self._shortcuts: shortcut.Shortcuts = {}
 
     @classmethod
@@ -49,11 +49,11 @@ class Snapshot:
         """By the stack's names. The caller may not change them."""
         return dict(self.frozen._saved().parameters)
 
-    def choose(self, inputs: Sequence[Tensor], simple: bool) -> Route:
+    def choose(self, options: Options, inputs: Sequence[Tensor], simple: bool) -> Route:
         if torch.compiler.is_compiling():
             return self._outside_the_graph
         if simple and not is_in_torch_dispatch_mode():
-            return shortcut.find(self.options, inputs, self._shortcuts) or self._run
+            return shortcut.find(options, inputs, self._shortcuts) or self._run
         return self._run
 
     @_disable_dynamo  # which, unlike `torch.compiler.disable`, imports the compiler only when it is called
@@ -66,10 +66,12 @@ class Snapshot:
             raise RuntimeError(f"a frozen module cannot apply its dropout of {dropout}: call eval() on it")
         if is_in_torch_dispatch_mode() or torch._C._get_tracing_state() or unrolled.is_needed(inputs):
             raise RuntimeError(f"a frozen module cannot be traced, exported or transformed: {RESTORE_FIRST}")
-        given = [self._usable("hx" if index else "input", tensor) for index, tensor in enumerate(inputs)]
+        others, resets = split_resets(options, inputs)
+        given = [self._usable("hx" if index else "input", tensor) for index, tensor in enumerate(others)]
+        given += [] if resets is None else [resets]
         if needs_gradient(given):
-            return _WithoutGradient.apply(self, lengths, *given)  # type: ignore[no-untyped-call]
-        return self.infer(given, lengths)
+            return _WithoutGradient.apply(self, options, lengths, *given)  # type: ignore[no-untyped-call]
+        return self.infer(options, given, lengths)
 
     def _usable(self, name: str, tensor: Tensor) -> Tensor:
         if type(tensor) not in PLAIN or tensor.layout != torch.strided or tensor.is_nested:
@@ -81,13 +83,14 @@ class Snapshot:
             raise InputError(f"{name} must be {self.dtype} on the CPU for this frozen module, got {found}")
         return tensor.resolve_neg()
 
-    def infer(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
-        if lengths is not None:
-            return self._bridge.infer(inputs, lengths)
-        if found := shortcut.find(self.options, inputs, self._shortcuts):
-            return found(self.options, list(inputs))
-        results = self._bridge.infer(inputs, None)
-        shortcut.remember(self._bridge, inputs, results[0], self._shortcuts)
+    def infer(self, options: Options, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+        if lengths is None and (found := shortcut.find(options, inputs, self._shortcuts)):
+            return found(options, list(inputs))
+        if (bridge := self._bridges.get(options)) is None:
+            bridge = self._bridges[options] = Bridge(options, self.dtype, self.frozen._engine)
+        results = bridge.infer(inputs, lengths)
+        if lengths is None:
+            shortcut.remember(bridge, inputs, results[0], self._shortcuts)
         return results
 
 
@@ -95,8 +98,10 @@ class _WithoutGradient(torch.autograd.Function):
     """Inference often runs with autograd on. Detached results would let a backward pass lose its gradient unseen."""
 
     @staticmethod
-    def forward(ctx: Any, snapshot: Snapshot, lengths: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(snapshot.infer(inputs, lengths))
+    def forward(
+        ctx: Any, snapshot: Snapshot, options: Options, lengths: Tensor | None, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        return tuple(snapshot.infer(options, inputs, lengths))
 
     @staticmethod
     def backward(ctx: Any, *arriving: Tensor) -> NoReturn:

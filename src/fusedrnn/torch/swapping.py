@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from fusedrnn.backends import backend_name
 from fusedrnn.layers import checks
 from fusedrnn.torch import weights
+from fusedrnn.torch.cell_layer import CellLayer
 from fusedrnn.torch.frozen import FrozenModule
 from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell
 from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
@@ -27,8 +28,10 @@ def accelerate(model: Model, backend: str | None = None) -> Model:
     """Make every GRU, LSTM and RNN in `model`, and their cells, run on fused kernels. Returns the same model.
 
     A module with a `forward` of its own is left alone, with a warning. A frozen one stays frozen.
+    A `CellLayer` is left as it is.
     """
-    chosen, skipped, modules = backend_name(backend), [], _recurrent_modules(model)
+    chosen, skipped = backend_name(backend), []
+    modules = [(name, module) for name, module in _recurrent_modules(model) if not isinstance(module, CellLayer)]
     for name, module in modules:
         if isinstance(module, FrozenModule) and backend not in (None, module._fused_backend):
             raise ValueError(f"{name} is frozen on the {module._fused_backend} back end: {RESTORE_FIRST}")
@@ -47,7 +50,7 @@ def accelerate(model: Model, backend: str | None = None) -> Model:
 
 
 def freeze(model: Model, precision: str = "float32") -> Model:
-    """Replace the parameters of every GRU, LSTM and RNN in `model`, and of their cells, by packed snapshots.
+    """Replace the parameters of every GRU, LSTM, RNN and CellLayer in `model`, and of their cells, by snapshots.
 
     It works in place, and returns the same model. On an error nothing is changed.
     A torch.nn module with a `forward` of its own is left alone, with a warning.
@@ -80,20 +83,27 @@ def restore(model: Model) -> Model:
     """Turn fused modules back into torch.nn's, in place. Returns the same model.
 
     A frozen one gets new parameters, with its snapshot's values.
-    One whose class was derived from a fused class stays fused, with a warning.
+    A `CellLayer` stays one. A module that has an option which torch.nn lacks, or whose class was derived from a fused
+    class, stays fused, with a warning.
     """
-    skipped = []
+    skipped, regularised = [], []
     for name, module in _recurrent_modules(model):
         if isinstance(module, FrozenModule):
             _change_class(module, lambda frozen: frozen.__bases__[1])
             weights.put_back(module, vars(module).pop("_snapshot"))
-        if parametrize.type_before_parametrizations(module) in _PLAIN:
+        if isinstance(module, CellLayer):
+            continue
+        if isinstance(module, Fused) and module._fused_regularisers:
+            regularised.append(f"{name} has {' and '.join(module._fused_regularisers)}")
+        elif parametrize.type_before_parametrizations(module) in _PLAIN:
             _change_class(module, _PLAIN.__getitem__)
             del module._fused_backend
         elif isinstance(module, Fused):
             skipped.append(name)
     if skipped:
         warnings.warn(f"not restored, for being derived from a fused class: {', '.join(skipped)}", stacklevel=2)
+    if regularised:
+        warnings.warn(f"not restored, for options that torch.nn lacks: {', '.join(regularised)}", stacklevel=2)
     return model
 
 
@@ -111,7 +121,7 @@ def _snapshot_of(module: nn.Module, precision: str) -> Snapshot:
 def _recurrent_modules(model: nn.Module) -> list[tuple[str, Any]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    found = [(name, module) for name, module in model.named_modules() if isinstance(module, tuple(_FUSED))]
+    found = [(name, module) for name, module in model.named_modules() if isinstance(module, (Fused, *_FUSED))]
     return [(f"{name or 'the model itself'} ({type(module).__name__})", module) for name, module in found]
 
 

@@ -1,21 +1,24 @@
 """The layers as a loop of PyTorch's elementary operators, which every transform can see through.
 
-PyTorch's own recurrent operators will not do: they have no rule for `vmap`, its LSTM has none for forward-mode
-derivatives, and they cannot be given the dropout masks that a fused pass used.
+PyTorch's own recurrent operators will not do: they know only its own cells, they have no rule for `vmap`, its LSTM
+has none for forward-mode derivatives, and they cannot be given the masks that a fused pass used.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn.functional import linear
 
 from fusedrnn.backends.protocol import Stack
+from fusedrnn.cells.staging import RECURRENT
 from fusedrnn.layers import checks
 from fusedrnn.torch import shapes
-
-Dropout = Callable[[Tensor, int], Tensor]  # of a layer's input, given the layer's number
+from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.interpreter import Interpreter
+from fusedrnn.torch.masks import Drawn, Lane, Masks
+from fusedrnn.torch.options import HISTORY, RANDOM, Options
 
 
 def is_needed(inputs: Sequence[Tensor]) -> bool:
@@ -24,18 +27,37 @@ def is_needed(inputs: Sequence[Tensor]) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in inputs)
 
 
-def route(options: shapes.Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> list[Tensor]:
-    shapes.check(options.stack(), inputs, lengths, mixed=torch.is_autocast_enabled(inputs[0].device.type))
-    if lengths is not None and not torch.compiler.is_compiling():
-        values = torch.func.debug_unwrap(lengths)  # under vmap, those of every sample
-        checks.lengths(values.flatten().tolist(), len(inputs[0]), values.numel())
-    return run(options.stack(), inputs, lengths, lambda x, _: torch.nn.functional.dropout(x, dropout))
+def route(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> list[Tensor]:
+    return _checked_run(inputs, lengths, dropout, *options)  # type: ignore[no-any-return]
 
 
-def run(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, dropout: Dropout) -> list[Tensor]:
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]  # Dynamo cannot follow the making of a program
+@never_traced
+def _checked_run(inputs: list[Tensor], lengths: Tensor | None, dropout: float, *fields: Any) -> list[Tensor]:
+    options, device = Options(*fields), inputs[0].device.type
+    mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    shapes.check(options, inputs, lengths, mixed)
+    if not torch.compiler.is_compiling():
+        if lengths is not None:
+            values = torch.func.debug_unwrap(lengths)  # under vmap, those of every sample
+            checks.lengths(values.flatten().tolist(), len(inputs[0]), values.numel())
+        if (resets := shapes.split_resets(options, inputs)[1]) is not None:
+            shapes.checked_resets(torch.func.debug_unwrap(resets))
+    return run(options, inputs, lengths, Drawn(options.stack(), dropout))
+
+
+class _Steps(NamedTuple):
+    """Booleans, (T, N, 1)."""
+
+    running: Tensor | None
+    resets: Tensor | None  # one at time t stands between the steps t - 1 and t, for both directions
+
+
+def run(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, masks: Masks) -> list[Tensor]:
     """Takes and returns what `Bridge.infer` does."""
-    y_shape, *state_shapes = shapes.result_shapes(stack, inputs[0].shape, None if lengths is None else len(lengths))
+    stack, (inputs, resets) = options.stack(), shapes.split_resets(options, inputs)
     x, state, parameters = shapes.split(stack, inputs)
+    y_shape, *state_shapes = shapes.result_shapes(stack, x.shape, None if lengths is None else lengths.shape[0])
     lanes, batch = stack.layers * stack.directions, state_shapes[0][-2]
     initial = [
         tensor.reshape(lanes, batch, tensor.shape[-1]) for tensor in state or [x.new_zeros(s) for s in state_shapes]
@@ -51,49 +73,70 @@ def run(stack: Stack, inputs: Sequence[Tensor], lengths: Tensor | None, dropout:
         x = torch.where(running, x, 0)
     elif x.dim() == 2:
         x = x[None]
+    if resets is not None:
+        resets = resets.bool()[..., None] if running is None else resets.bool()[..., None] & running
 
     weights: list[dict[str, Tensor]] = [{} for _ in range(lanes)]
     for parameter, tensor in zip(stack.parameters(), parameters, strict=True):
         weights[parameter.layer * stack.directions + parameter.direction][parameter.kind] = tensor
 
-    final = []
+    steps, random = _Steps(running, resets), masks if options.has(RANDOM) else None
+    final, histories, kept = [], [], len(initial) if options.has(HISTORY) else 1
     for layer in range(stack.layers):
-        x, halves = dropout(x, layer) if layer else x, []
+        x = masks.dropped_input(layer, x) if layer else x
         for direction in range(stack.directions):
             lane = layer * stack.directions + direction
-            states = [tensor[lane] for tensor in initial]
-            half, states = _direction(stack.cell, weights[lane], x, states, running, reverse=direction == 1)
-            halves.append(half)
-            final.append(states)
-        x = torch.cat(halves, dim=2)
+            first = [tensor[lane] for tensor in initial]
+            last, each = _direction(stack, (layer, direction), weights[lane], x, first, steps, random)
+            final.append(last)
+            histories.append([_history([s[i] for s in each], first[i], running) for i in range(kept)])
+        x = torch.cat([history[0] for history in histories[-stack.directions :]], dim=2)
 
-    y = x.reshape(y_shape) if tokens is None else x.flatten(0, 1)[tokens]
-    return [y, *(torch.stack([lane[i] for lane in final]).reshape(shape) for i, shape in enumerate(state_shapes))]
+    results = [x.reshape(y_shape) if tokens is None else x.flatten(0, 1)[tokens]]
+    results += [torch.stack([lane[i] for lane in final]).reshape(shape) for i, shape in enumerate(state_shapes)]
+    if options.has(HISTORY):
+        results += [torch.stack(each_lane, 1) for each_lane in zip(*histories, strict=True)]
+    return results
+
+
+def _history(states: list[Tensor], initial: Tensor, running: Tensor | None) -> Tensor:
+    history = torch.stack(states) if states else initial[None][:0]
+    return history if running is None else torch.where(running, history, 0)
 
 
 def _direction(
-    cell: str, weights: dict[str, Tensor], x: Tensor, states: list[Tensor], running: Tensor | None, reverse: bool
-) -> tuple[Tensor, list[Tensor]]:
-    steps, outputs = list(enumerate(linear(x, weights["weight_ih"], weights.get("bias_ih")))), []
-    for time, from_x in steps[::-1] if reverse else steps:
-        new = _step(cell, weights, from_x, states)
+    stack: Stack,
+    lane: Lane,
+    weights: dict[str, Tensor],
+    x: Tensor,
+    states: list[Tensor],
+    steps: _Steps,
+    masks: Masks | None,
+) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """Returns the final states, and those after each step. Without `masks`, the regularisers are as in inference."""
+    recurrent, recurrent_mask, direction = f"weight_{RECURRENT}", None, lane[1]
+    if masks and stack.weight_dropout:
+        weights = weights | {recurrent: masks.dropped_weights(lane, weights[recurrent])}
+    if masks and stack.recurrent_dropout:
+        recurrent_mask = masks.recurrent(lane, x.shape[1], weights[recurrent])
+    zoneout = {index: share for index, share in enumerate(stack.zoneout) if share}
+    zoned_out = {index: masks.zoned_out(lane, index, len(x), states[index]) for index in zoneout} if masks else {}
+
+    cell, each = Interpreter(stack.program(direction), weights, recurrent_mask), []
+    from_x = cell.input_product(x).unbind()
+    for time in range(len(from_x))[:: -1 if direction else 1]:
+        if steps.resets is not None and time + direction < len(from_x):
+            states = [torch.where(steps.resets[time + direction], 0, state) for state in states]
+        running = None if steps.running is None else steps.running[time]
+        # The built-in cells are finite in the padding, and are spared the guards.
+        new = cell.step(from_x[time], states, running if stack.kind == "custom" else None)
+        for index, share in zoneout.items():
+            if masks:
+                new[index] = torch.where(zoned_out[index][time], states[index], new[index])
+            else:
+                new[index] = states[index] * share + new[index] * (1 - share)
         if running is not None:
-            new = [torch.where(running[time], after, before) for after, before in zip(new, states, strict=True)]
+            new = [torch.where(running, after, before) for after, before in zip(new, states, strict=True)]
         states = new
-        outputs.append(states[0])
-    y = torch.stack(outputs[::-1] if reverse else outputs) if outputs else states[0][None][:0]
-    return y if running is None else torch.where(running, y, 0), states
-
-
-def _step(cell: str, weights: dict[str, Tensor], from_x: Tensor, states: list[Tensor]) -> list[Tensor]:
-    from_h = linear(states[0], weights["weight_hh"], weights.get("bias_hh"))
-    if cell == "gru":
-        (x_r, x_z, x_n), (h_r, h_z, h_n) = from_x.chunk(3, -1), from_h.chunk(3, -1)
-        n = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
-        return [n + (x_z + h_z).sigmoid() * (states[0] - n)]
-    if cell.startswith("lstm"):
-        i, f, g, o = (from_x + from_h).chunk(4, -1)
-        c = f.sigmoid() * states[1] + i.sigmoid() * g.tanh()
-        h = o.sigmoid() * c.tanh()
-        return [linear(h, weights["weight_hr"]) if "weight_hr" in weights else h, c]
-    return [{"rnn_tanh": torch.tanh, "rnn_relu": torch.relu}[cell](from_x + from_h)]
+        each.append(states)
+    return states, each[::-1] if direction else each

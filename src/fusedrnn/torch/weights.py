@@ -16,9 +16,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fusedrnn.torch.bridge import DTYPES
-from fusedrnn.torch.modules import CELL_PARAMETERS, cell_options, layer_options
+from fusedrnn.torch.modules import CELL_PARAMETERS, Fused, cell_options, layer_options
+from fusedrnn.torch.options import Options
 from fusedrnn.torch.routes import PLAIN
-from fusedrnn.torch.shapes import Options
 from fusedrnn.torch.snapshots import Snapshot, widened
 
 
@@ -30,9 +30,11 @@ def weight_names(module: nn.Module, options: Options) -> dict[str, str]:
 
 def snapshot(module: Any, precision: str, backend: str) -> Snapshot:
     """Of the weights that a call in `eval` would use. The module is not changed."""
-    tensors = _effective(module)
-    if isinstance(module, nn.RNNBase):
+    tensors, is_cell = _effective(module), isinstance(module, nn.RNNCellBase)
+    if not is_cell:
         options = layer_options(module, backend)
+        if isinstance(module, Fused):
+            options = options.regularised(module._fused_regularisers, training=False)
     else:
         biases = [bias for name in CELL_PARAMETERS[2:] if (bias := tensors[name]) is not None]
         options = cell_options(module, bool(biases), backend)
@@ -54,7 +56,7 @@ def snapshot(module: Any, precision: str, backend: str) -> Snapshot:
     try:
         return Snapshot.of(options, DTYPES[tensor.dtype], precision, arrays)
     except ValueError as error:
-        raise ValueError(str(error) if isinstance(module, nn.RNNBase) else str(error).replace("_l0", "")) from None
+        raise ValueError(str(error).replace("_l0", "") if is_cell else str(error)) from None
 
 
 def remove(module: nn.Module) -> None:
@@ -93,8 +95,8 @@ def put_back(module: nn.Module, snapshot: Snapshot) -> None:
         module._init_flat_weights()
 
 
-def _attributes(module: nn.Module) -> Sequence[str]:
-    return module._flat_weights_names if isinstance(module, nn.RNNBase) else CELL_PARAMETERS
+def _attributes(module: Any) -> Sequence[str]:
+    return CELL_PARAMETERS if isinstance(module, nn.RNNCellBase) else module._flat_weights_names
 
 
 class _Recipe(NamedTuple):

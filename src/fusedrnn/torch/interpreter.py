@@ -1,0 +1,104 @@
+"""One step of a cell's program, in PyTorch's elementary operators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, softplus
+
+from fusedrnn.cells.program import Program
+from fusedrnn.cells.staging import RECURRENT
+
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "divide": torch.div,
+    "minimum": torch.minimum,
+    "maximum": torch.maximum,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "softplus": lambda x: softplus(x, threshold=40),  # the default of 20 is too early for float64
+    "exp": torch.exp,
+    "log": torch.log,
+    "sqrt": torch.sqrt,
+    "inverse_sqrt": torch.rsqrt,
+    "mean": lambda x: x.mean(-1, keepdim=True),
+    "stationary": lambda x: x,  # only its first derivative comes to nothing
+    "clamp": torch.clamp,
+    "where_positive": lambda test, if_so, if_not: torch.where(test <= 0, if_not, if_so),
+    "where_greater": lambda a, b, if_so, if_not: torch.where(a > b, if_so, if_not),
+    "where_at_least": lambda a, b, if_so, if_not: torch.where(a >= b, if_so, if_not),
+}
+
+
+class Interpreter:
+    """Of one direction of one layer. `parameters` are by kind; `recurrent_mask` holds recurrent dropout's factors."""
+
+    def __init__(self, program: Program, parameters: Mapping[str, Tensor], recurrent_mask: Tensor | None) -> None:
+        self._program, self._recurrent_mask = program, recurrent_mask
+        self._fixed: dict[int, Any] = {}  # what some nodes need at every step, by their numbers
+        declared = {parameter.kind: parameter.gates for parameter in program.parameters()}
+        like, gates_used = next(iter(parameters.values())), dict[str, int]()
+
+        def rows(kind: str, first: int, count: int) -> Tensor:
+            units = parameters[kind].shape[0] // declared[kind]
+            return (
+                parameters[kind]
+                if count == declared[kind]
+                else parameters[kind].narrow(0, first * units, count * units)
+            )
+
+        for number, node in enumerate(program.nodes):
+            match node:
+                case ("constant", value):
+                    self._fixed[number] = torch.full((), value, dtype=torch.float64, device="cpu").to(like)
+                case ("vector", name, _, gate, _):
+                    self._fixed[number] = rows(name, gate, 1)
+                case ("linear", operand, name, gates, biased, _):
+                    first = gates_used.get(name, 0)
+                    gates_used[name] = first + gates
+                    bias = rows(f"bias_{name}", first, gates) if biased and f"bias_{name}" in parameters else None
+                    self._fixed[number] = (rows(f"weight_{name}", first, gates), bias)
+                    if program.nodes[operand] == ("x",):
+                        self._input_product = number
+
+    def input_product(self, x: Tensor) -> Tensor:
+        """For all steps at once."""
+        return linear(x, *self._fixed[self._input_product])
+
+    def step(self, from_x: Tensor, states: Sequence[Tensor], running: Tensor | None) -> list[Tensor]:
+        """Rows that are not `running` give anything, but pass on no gradient, not even a NaN of the cell's making."""
+
+        def guarded(value: Tensor) -> Tensor:
+            return value if running is None else torch.where(running, value, 0)
+
+        values: list[Any] = []
+        for number, node in enumerate(self._program.nodes):
+            value: Any
+            match node:
+                case ("x",):
+                    value = None
+                case ("state", index):
+                    value = guarded(states[index])
+                case ("constant", _):
+                    value = self._fixed[number]
+                case ("vector", *_):
+                    value = guarded(self._fixed[number])
+                case ("linear", _, _, gates, *_) if number == self._input_product:
+                    value = guarded(from_x).chunk(gates, -1)
+                case ("linear", operand, name, gates, *_):
+                    factor = guarded(values[operand])
+                    if name == RECURRENT and self._recurrent_mask is not None:
+                        factor = factor * self._recurrent_mask
+                    weight, bias = self._fixed[number]
+                    factor = factor.expand(*factor.shape[:-1], weight.shape[1])  # a mean has one column
+                    value = guarded(linear(factor, weight, bias)).chunk(gates, -1)
+                case ("gate", product, gate):
+                    value = values[product][gate]
+                case (operation, *operands):
+                    value = _OPERATIONS[operation](*(values[operand] for operand in operands))
+            values.append(value)
+        return [values[result].expand_as(state) for result, state in zip(self._program.results, states, strict=True)]

@@ -1,0 +1,36 @@
+"""`recurrent_dropout`, `weight_dropout` and `zoneout` as a module's attributes, which are checked when they are set."""
+
+from typing import Any
+
+from fusedrnn.layers.options import checked_stack
+from fusedrnn.torch.options import spelt, unspelt
+
+
+class Regulariser:
+    """Its value lives in `_fused_regularisers`, which a module has only while one is on.
+
+    So an accelerated subclass that had an attribute of the same name keeps it, with its own meaning.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        for holder in (vars(module), module._modules, module._parameters, module._buffers):
+            if self._name in holder:
+                return holder[self._name]
+        return unspelt(module._fused_regularisers.get(self._name, "0"))
+
+    def __set__(self, module: Any, value: Any) -> None:
+        name, attributes = self._name, vars(module)
+        if name in attributes:
+            attributes[name] = value
+            return
+        checked = getattr(checked_stack(**module._options().stack()._asdict() | {name: value}), name)
+        shares = {other: text for other, text in attributes.pop("_fused_regularisers", {}).items() if other != name}
+        if checked:
+            shares[name] = spelt(checked[0] if name == "zoneout" and len(set(checked)) == 1 else checked)
+        if shares:
+            attributes["_fused_regularisers"] = dict(sorted(shares.items()))
