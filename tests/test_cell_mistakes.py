@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,7 +61,8 @@ def _with(mistake):
         (lambda a, x: linear(linear(a, "w", 2), "v"), TypeError, "unpack them"),
         (lambda a, x: [linear(a, "w"), a][1], ValueError, "no state depends on this product 'w'"),
         (lambda a, x: a + linear(a, "hr", projection=True), ValueError, "projection's width"),
-        (lambda a, x: layer_norm(a, -1), ValueError, "eps must be"),
+        (lambda a, x: layer_norm(a, eps=-1), ValueError, "eps must be"),
+        (lambda a, x: [vector("gain"), a][1], ValueError, "no state depends on the vector 'gain'"),
         (lambda a, x: sum(a * n for n in range(999)), ValueError, "at most 1000 operations"),
     ],
 )
@@ -152,6 +154,9 @@ _X = np.ones((5, 2, 3), "float32")
     [
         (lambda: CellLayer("lstm", 3, 4), TypeError, "cell must be a function"),
         (lambda: cells.lstm(1.0, 2.0, 3.0), RuntimeError, "give it to fusedrnn.CellLayer"),
+        (lambda: CellLayer(partial(cells.gru, gate=np.tanh), 3, 4), TypeError, "test_cell_mistakes.py, line .*NumPy"),
+        (lambda: CellLayer(partial(cells.lstm, peepholes="no"), 3, 4), TypeError, "peepholes must be True or False"),
+        (lambda: CellLayer(partial(cells.lstm, peephole=True), 3, 4), TypeError, "unexpected keyword.*'peephole'"),
         (lambda: CellLayer(cells.lstm, 3, 4, proj_size=2), ValueError, "no projection"),
         (lambda: CellLayer(cells.lstm_projected, 3, 4), ValueError, "proj_size must be given"),
         (lambda: CellLayer(cells.gru, 3, 4, reverse=True, bidirectional=True), ValueError, "both ways"),

@@ -182,8 +182,8 @@ def _random_source(rng):
         define(f"linear({rng.choice(['s0', 's0', 'tanh(s0)'])}, 'hh', {(gates := rng.randint(1, 4))})", gates=gates)
     templates = """{a} + {b} ; {a} - 0.5 * {b} ; tanh({a} * {b}) ; {a} / (1.5 + {b} ** 2) ; exp(-abs({a}))
         ; 1 - sigmoid({a}) ; log(0.5 + {a} * {a}) ; sqrt(0.3 + softplus({a})) ; relu({a}) ; minimum({a}, {b})
-        ; maximum({a}, 0.1) ; layer_norm({a}, 0.1) ; where({a} > {b}, {c}, 0.5) ; where({a} <= 0.2, {b}, -{c})
-        ; 2 / (2 + exp(tanh({a})))"""
+        ; maximum({a}, 0.1) ; layer_norm({a}, eps=0.1) ; where({a} > {b}, {c}, 0.5) ; where({a} <= 0.2, {b}, -{c})
+        ; 2 / (2 + exp(tanh({a}))) ; {a} * sqrt(0.5)"""
     for step in range(rng.randint(4, 10)):
         narrow, choice = projects and rng.random() < 0.3, rng.random()
         if choice < 0.15:
@@ -217,6 +217,14 @@ def test_random_cells(seed):
     assert_matches_loop(scope["cell"], layer, seed=seed)
     with forced_plan(True, 2, 1 if "layer_norm" in source else 3, chunk_steps=2):
         assert_matches_loop(scope["cell"], layer, 6, 4, ragged=True, resets=True, seed=seed)
+
+
+def test_a_function_of_a_number_at_both_widths():
+    def cell(x, h):
+        wide = linear(x, "ih") + linear(tanh(h) * sqrt(0.5), "hh")
+        return linear(tanh(wide * sqrt(0.5)), "hr", projection=True)
+
+    assert_matches_loop(cell, CellLayer(cell, 3, 40, proj_size=4, dtype="float64", seed=0))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

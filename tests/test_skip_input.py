@@ -175,7 +175,7 @@ def test_saving_and_pickling(tmp_path):
 
 def test_a_pickle_without_the_option_loads():
     state, layer = fusedrnn.GRU(2, 3).__getstate__(), object.__new__(fusedrnn.GRU)
-    del state["stack"]["skip_input"]
+    assert "skip_input" not in state["stack"]
     layer.__setstate__(state)
     assert repr(layer) == "GRU(2, 3)"
 

@@ -55,6 +55,13 @@ class Stack(NamedTuple):
     def kind(self) -> str:
         return "custom" if is_program(self.cell) else self.cell.split("_")[0]
 
+    def fields(self) -> dict[str, Any]:
+        """For storing. Those at their defaults are left out, so that a release without them can still read it."""
+        defaults = self._field_defaults
+        return {
+            name: value for name, value in self._asdict().items() if name not in defaults or value != defaults[name]
+        }
+
     def program(self, direction: int = 0) -> Program:
         if is_program(self.cell):
             return parsed(self.cell)

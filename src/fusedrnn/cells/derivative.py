@@ -65,6 +65,8 @@ def derive(cell: Cell) -> Derivative:
 
     checkpoints = [*cell.states, *(stage.product.operand for stage in cell.stages), *cell.masks]
     kept = {node for node in stage_of if node.operation not in _CHEAPER_TO_REPEAT and node not in cell.vectors}
+    # A function of numbers alone has no width, so no buffer would suit every stage.
+    kept = {node for node in kept if any(part.operation == "leaf" for part in in_order([node]))}
     kept.update(checkpoints)
     results = [
         node for stage in stages for node in (*stage.writes.values(), *stage.deltas, *stage.input_deltas) if node

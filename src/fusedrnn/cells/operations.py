@@ -30,10 +30,12 @@ def vector(name: str, gates: int | None = None, *, initial: float | None = None)
     return results[0] if gates is None else results
 
 
-def layer_norm(value: Symbol | Gates, eps: float = 1e-5) -> Any:
+def layer_norm(value: Symbol | Gates, *, eps: float = 1e-5) -> Any:
     """To mean 0 and variance 1 over each sequence's units, and over all gates together. It has no gain and no bias."""
     if not isinstance(value, Symbol | Gates):
         refuse(f"layer_norm needs one of the cell's values, or gates, got {type(value).__name__}")
+    if isinstance(value, Gates) and not len(value):
+        refuse("layer_norm needs at least one gate, got none", ValueError)
     if not isinstance(eps, numbers.Real) or not eps >= 0:
         refuse(f"eps must be a number of at least 0, got {eps!r:.40}", ValueError)
     mean = _mean(value)
@@ -95,15 +97,24 @@ def where_positive(test: Value, if_so: Value, if_not: Value) -> Any:
     return apply("where_positive", test, if_so, if_not)
 
 
+def switch(name: str, value: object) -> bool:
+    """An option of a ready-made cell."""
+    if not isinstance(value, bool):
+        refuse(f"{name} must be True or False, got {value!r:.80}")
+    return value
+
+
 def _mean(value: Symbol | Gates) -> Any:
     first, *others = value if isinstance(value, Gates) else [value]
     return apply("mean", sum(others, first)) * (1 / (1 + len(others))) if others else apply("mean", first)
 
 
 def _count(gates: object) -> int:
-    if gates is not None and (type(gates) is not int or not 0 < gates <= MOST_GATES):
+    if gates is None:
+        return 1
+    if isinstance(gates, bool) or not isinstance(gates, numbers.Integral) or not 0 < int(gates) <= MOST_GATES:
         refuse(f"gates must be an integer from 1 to {MOST_GATES}, got {gates!r:.40}", ValueError)
-    return 1 if gates is None else gates
+    return int(gates)
 
 
 def _name(name: object) -> str:

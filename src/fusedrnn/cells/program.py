@@ -158,6 +158,9 @@ class Program(NamedTuple):
                 raise Fault(number, f"a cell may have at most {MOST_PRODUCTS} products")
             if widths[linear.operand] is None:
                 raise Fault(number, "linear needs a value that has units, got a number")
+        vectors = {node[1]: number for number, node in enumerate(self.nodes) if node[0] == "vector"}
+        for name in vectors.keys() - {self.nodes[number][1] for number in used if self.nodes[number][0] == "vector"}:
+            raise Fault(vectors[name], f"no state depends on the vector {name!r}")
         inputs = [number for number, linear in linears.items() if widths[linear.operand] == "input"]
         if len(inputs) != 1 or linears[inputs[0]].projection:
             message = "x must go into exactly one linear, which is no projection: ask it for all of the input's gates"

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 from fusedrnn.cells.program import LARGEST, MOST_NODES, Node
 
-_OUR_MODULES = {__name__, "fusedrnn.cells.operations"}
 _LARGEST_POWER = 16
 
 
@@ -30,8 +29,7 @@ class Line(NamedTuple):
 def _users_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back:
-        module = str(frame.f_globals.get("__name__"))
-        if module not in _OUR_MODULES and module.partition(".")[0] not in ("numpy", "torch"):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("fusedrnn", "numpy", "torch"):
             break
         frame = frame.f_back
     return frame
@@ -73,7 +71,7 @@ class Recorder:
             refuse(f"expected one of the cell's values or a number, got {type(value).__name__}")
         if not (abs(cast(float, value)) <= LARGEST or value in (-math.inf, math.inf)):
             refuse(f"a number must be infinite or fit in float32, got {value!r:.40}", ValueError)
-        return self.add("constant", float(value))
+        return self.add("constant", float(value) + 0.0)  # -0.0 is 0.0
 
 
 recording: ContextVar[Recorder] = ContextVar("recording")
@@ -188,10 +186,10 @@ class _Arithmetic(_Opaque):
     def __abs__(self) -> Any:
         return apply("maximum", self, -self)
 
-    def __pow__(self, power: int) -> Any:
-        if not isinstance(power, int | float) or power not in range(1, _LARGEST_POWER + 1):
+    def __pow__(self, power: Any) -> Any:
+        if not (isinstance(power, numbers.Real) and power in range(1, _LARGEST_POWER + 1)):
             refuse(f"a power must be a whole number from 1 to {_LARGEST_POWER}: for others use sqrt, exp and log")
-        return self if power == 1 else self * self ** (power - 1)
+        return self if power == 1 else self * self ** (int(cast(float, power)) - 1)
 
     def __rpow__(self, base: object) -> NoReturn:
         refuse("a cell's value cannot be an exponent: use exp")

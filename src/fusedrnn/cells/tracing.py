@@ -14,6 +14,8 @@ def trace(function: Callable[..., Any]) -> Program:
     """Its positional parameters without defaults are x and the states. It is run afresh each time."""
     if not callable(function):
         raise TypeError(f"cell must be a function of x and the states, got {function!r:.80}")
+    if isinstance(function, partial):  # for an error that names an unknown option
+        inspect.signature(function.func).bind_partial(*function.args, **function.keywords)
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
     recorder = Recorder()

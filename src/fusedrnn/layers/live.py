@@ -56,7 +56,7 @@ class Layer(Trainable[State]):
         ours = (*Recurrent.__slots__, *Trainable.__slots__)
         return {
             "version": _PICKLE_VERSION,
-            "stack": self._stack._asdict(),
+            "stack": self._stack.fields(),
             "batch_first": self._batch_first,
             "dropout": self._dropout,
             "backend": self._backend,

@@ -64,7 +64,7 @@ def flattened(saved: Saved) -> tuple[dict[str, Array], dict[str, str]]:
     tensors: dict[str, Array] = {}
     for name, value in saved.parameters.items():
         tensors |= {name: value.values, name + _SCALES: value.scales} if isinstance(value, Quantised) else {name: value}
-    options = saved.stack._asdict() | {"batch_first": saved.batch_first, "dropout": saved.dropout}
+    options = saved.stack.fields() | {"batch_first": saved.batch_first, "dropout": saved.dropout}
     format = _LIVE if saved.precision is None else _FROZEN
     metadata = {"format": format, "version": str(_VERSIONS[format]), "options": json.dumps(options)}
     return tensors, metadata | ({"precision": saved.precision} if saved.precision else {})
