@@ -39,11 +39,11 @@ def sequence(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, dtype="float32")
 
 
-def race(calls: dict, rounds: int = 5) -> None:
-    """Interleaves the calls, and prints each one's time and its ratio to the first."""
+def race(calls: dict, rounds: int = 5, warm: bool = False) -> None:
+    """Interleaves the calls, and prints each one's time and its ratio to the first. A `warm` one follows itself."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, call) in itertools.product(range(rounds + 1), calls.items()):
-        times[name].append(timeit.timeit(call, number=1))
+        times[name].append(timeit.repeat(call, number=1, repeat=1 + warm)[-1])
     first = next(iter(times.values()))[1:]
     for name, (_, *samples) in times.items():
         ratio = statistics.median(a / b for a, b in zip(samples, first, strict=True))
@@ -419,10 +419,12 @@ def layer_norm() -> None:
             "those with the product ahead": partial(loop, step=compiled, ahead=True),
         }
         calls = {name: training(forward, x.requires_grad_(), parameters, dy) for name, forward in forwards.items()}
-        for results in zip(*(call() for call in calls.values()), strict=True):
-            assert all((other - results[0]).norm() < 1e-2 * results[0].norm() for other in results)
+        # On a few steps, since over many an untrained layer magnifies float32's rounding a thousandfold.
+        for results in zip(*(training(f, x[:5], parameters, dy[:5])() for f in forwards.values()), strict=True):
+            assert all((other - results[0]).norm() < 1e-4 * results[0].norm() for other in results)
         print(f"  T={steps}, N={batch}, H={hidden}")
-        race(calls, rounds=31)
+        race(calls, rounds=31, warm=True)
+        race(dict(list(calls.items())[:2]), rounds=31)  # each in the caches that the other left
 
 
 _ALL = (

@@ -169,7 +169,7 @@ class _BackwardLoop(TimeLoop):
             for index in self.cell.stages[number].new_states:
                 self._complete_gradient(index, time, self.first_rows(tokens.length), block)
 
-            equations = self.equations(f"stage{number}", self.args.vectors)
+            equations = self.equations(f"stage{number}", self.args.vectors, tokens.length)
             if 0 in self.cell.stages[number].new_states:
                 dy = self.workspace.from_strip(-block.begin)
                 gather(
@@ -178,9 +178,9 @@ class _BackwardLoop(TimeLoop):
                 equations.provide([self.derivative.output_gradient], dy)
             equations.provide(stage.input_reads, input_deltas)
             for node, matrix in tape.items():
-                equations.provide([node], matrix)
+                equations.provide([node], matrix, taped=node not in self.derivative.narrow)
             for node, owner in stage.reads.items():
-                equations.provide([node], self._gradient(owner))
+                equations.provide([node], self._gradient(owner), overwritten=owner not in self.cell.vectors)
             for owner, node in stage.writes.items():
                 equations.compute([node], self._gradient(owner))
             equations.compute(stage.deltas, deltas)
@@ -225,7 +225,7 @@ class _BackwardLoop(TimeLoop):
             if self.cell.stages[stage].product.gates:
                 self._recompute_gates(1 + stage, rows)
         for stage in stages:
-            equations = self.equations(f"recompute{stage}", self.args.vectors)
+            equations = self.equations(f"recompute{stage}", self.args.vectors, rows)
             for operation, product in zip(self.operations, self.cell.products, strict=True):
                 equations.provide(product.results, operation.gates.strips)
             for node, matrix in tape.items():

@@ -44,6 +44,8 @@ class Access(NamedTuple):
     gates: Gates
     matrix: Strips
     narrow: bool = False  # it has only a first strip, for a value that is the same for all of a row's units
+    overwritten: bool = False  # by a result that need not depend on it, so it is loaded before any is stored
+    taped: bool = False
 
 
 class Place(NamedTuple):
@@ -69,16 +71,17 @@ class Loop:
         vectors: Mapping[Expr, Value],
     ) -> None:
         self.code, self.format, self._reads, self._writes, self._vectors = code, format, reads, writes, vectors
-        self.rows, begin, end, self.units, self.spare = code.arguments[:5]
+        self.rows, begin, end, self.units, self.spare, self._next_step = code.arguments[:6]
         self.strips, self.wide = Span(begin, end), format.vector._replace(lanes=2 * format.lanes)
         self.provided = {node for access in reads for node in access.gates if node} | set(vectors)
+        self.overwritten = {node for access in reads for node in access.gates if node and access.overwritten}
         self.results = [node for access in writes for node in access.gates if node]
         self.order = in_order(self.results, self.provided)
 
     def locate(self, strip: Value) -> Place:
         addresses = [
             [matrix.from_strip(strip * len(gates) + gate).base for gate in range(len(gates))]
-            for gates, matrix, _ in (*self._reads, *self._writes)
+            for gates, matrix, *_ in (*self._reads, *self._writes)
         ]
         code, vector = self.code, self.format.vector
         real = code.first_lanes(self.units - strip * vector.lanes, vector.lanes)
@@ -113,11 +116,27 @@ class Loop:
                     return (left if node.operation == "add" else -left).times_plus(right, values[addend])
         return _OPERATIONS[node.operation](*(values[operand] for operand in node.operands))
 
-    def store(self, pair: Pair, values: Mapping[Expr, Value], narrow: bool = False) -> None:
+    def store(
+        self,
+        pair: Pair,
+        values: dict[Expr, Value],
+        narrow: bool = False,
+        evaluate: Callable[[Expr], None] | None = None,
+    ) -> None:
+        """With `evaluate`, each result is computed just before it is stored, which holds fewer registers."""
         lanes = self.format.lanes
         for matrix, access in enumerate(self._writes, len(self._reads)):
             for gate, node in enumerate(access.gates if access.narrow == narrow else ()):
-                for half, (place, offset) in enumerate(pair):
-                    if node:
+                if node:
+                    if evaluate:
+                        evaluate(node)
+                    for half, (place, offset) in enumerate(pair):
                         result = values[node].shuffle(values[node], range(half * lanes, (half + 1) * lanes))
                         self.code.store(place.real_lanes.select(result, 0), place.addresses[matrix][gate] + offset)
+
+    def prefetch(self, pair: Pair) -> None:
+        """The tape is read and written a few lines at a time, in too many places for the hardware to follow."""
+        place, offset = pair[0]
+        for addresses, access in zip(place.addresses, (*self._reads, *self._writes), strict=True):
+            if access.taped and not access.narrow:
+                self.code.prefetch(addresses[0] + (offset + self._next_step), level=2)

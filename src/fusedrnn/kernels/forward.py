@@ -185,7 +185,7 @@ class _ForwardLoop(TimeLoop):
                     region = self.region(args.y, 0 if mask.zoneout_of is None else time, rows, block)
                     make_mask(self.code, self.format, args.masks[index], region, tape[node])
 
-            equations = self.equations(f"stage{number}", args.vectors)
+            equations = self.equations(f"stage{number}", args.vectors, tokens.length)
             equations.provide(stage.product.results, self.workspace.from_strip(-strips.begin))
             equations.provide(cell.input_product.results, input_gates)
             for node, matrix in values.items():
@@ -194,7 +194,7 @@ class _ForwardLoop(TimeLoop):
                 equations.compute([node], matrix)
             for node in taped:
                 if node not in cell.masks:
-                    equations.compute([node], tape[node], narrow=node in self.narrow)
+                    equations.compute([node], tape[node], narrow=node in self.narrow, taped=True)
             equations.run(tokens.length, block, operation.weights.units)
 
         for index in stage.new_states:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fusedrnn.jit.builder import Code, Signature
 from fusedrnn.jit.expressions import Expr, in_order, uniform_among
-from fusedrnn.jit.values import INT, PTR, Value
+from fusedrnn.jit.values import INT, PTR, Operand, Value
 from fusedrnn.kernels.evaluation import Access, Gates, Loop, Pair
 from fusedrnn.kernels.row_passes import RowPasses
 from fusedrnn.kernels.strips import Format, Span, Strips
@@ -14,24 +14,27 @@ class Pointwise:
     """Told where values are and where results go, it defines a function for the loop, and calls it.
 
     A result may overwrite a value that was provided. Equations with means need whole rows, and `spare` memory.
+    `next_step` is how many bytes away the next step's rows are in a matrix that is `taped`.
     """
 
-    def __init__(self, code: Code, format: Format, name: str, spare: Value) -> None:
+    def __init__(self, code: Code, format: Format, name: str, spare: Value, next_step: Operand = 0) -> None:
         self._caller, self._format, self._name, self._spare = code, format, f"{code.signature.name}_{name}", spare
+        self._next_step = next_step
         self._reads: list[Access] = []
         self._writes: list[Access] = []
         self._vectors: dict[Expr, Value] = {}
 
-    def provide(self, gates: Gates, matrix: Strips) -> None:
-        self._reads.append(Access(gates, matrix))
+    def provide(self, gates: Gates, matrix: Strips, *, overwritten: bool = False, taped: bool = False) -> None:
+        """See `Access`."""
+        self._reads.append(Access(gates, matrix, False, overwritten, taped))
 
     def provide_vectors(self, addresses: Mapping[Expr, Value]) -> None:
         """Each has a value for each unit, the same in every row, and no padding."""
         self._vectors |= addresses
 
-    def compute(self, gates: Gates, matrix: Strips, narrow: bool = False) -> None:
+    def compute(self, gates: Gates, matrix: Strips, *, narrow: bool = False, taped: bool = False) -> None:
         if any(gates):
-            self._writes.append(Access(gates, matrix, narrow))
+            self._writes.append(Access(gates, matrix, narrow, False, taped))
 
     def run(self, rows: Value, strips: Span, units: Value) -> None:
         provided = {node for access in self._reads for node in access.gates if node}
@@ -42,9 +45,11 @@ class Pointwise:
         vectors = {node: address for node, address in self._vectors.items() if node in used}
 
         matrices = [access.matrix for access in reads + self._writes]
-        signature = Signature(self._name, (INT, INT, INT, INT, PTR, *(PTR, INT) * len(matrices), *[PTR] * len(vectors)))
+        signature = Signature(
+            self._name, (INT, INT, INT, INT, PTR, INT, *(PTR, INT) * len(matrices), *[PTR] * len(vectors))
+        )
         with self._caller.module.function(signature) as code:
-            words = iter(code.arguments[5:])
+            words = iter(code.arguments[6:])
             own = [
                 [a._replace(matrix=Strips(next(words), next(words))) for a in kind] for kind in (reads, self._writes)
             ]
@@ -56,13 +61,14 @@ class Pointwise:
             else:
                 _emit_by_strips(loop)
         arguments = (word for matrix in matrices for word in matrix)
-        self._caller.call(signature, rows, *strips, units, self._spare, *arguments, *vectors.values())
+        self._caller.call(signature, rows, *strips, units, self._spare, self._next_step, *arguments, *vectors.values())
 
 
 def _emit_by_strips(loop: Loop) -> None:
     code, row_bytes, (begin, end) = loop.code, loop.format.vector.size, loop.strips
 
     def evaluate(pair: Pair) -> None:
+        loop.prefetch(pair)
         values = loop.loaded(pair, set(loop.order))
         loop.evaluate(loop.results, values)
         loop.store(pair, values)

@@ -9,7 +9,8 @@
 Rows are innermost, as they lie in memory. What is the same for all of a row's units is computed once for the row.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from fusedrnn.jit.expressions import Expr, in_order
 from fusedrnn.jit.values import Value
@@ -68,15 +69,18 @@ class RowPasses:
         for first in code.range(0, loop.rows * row_bytes, _BLOCK * row_bytes):
             self._block = Span(first, (first + _BLOCK * row_bytes).at_most(loop.rows * row_bytes))
             for level, means in enumerate([[], *self._means]):
-                for pair, values, at in self._pass(level - 1, [mean.operands[0] for mean in means]) if means else ():
+                for pair, values, at, evaluate in self._pass(level - 1) if means else ():
                     real = pair[0][0].real_lanes
                     real = real.shuffle(real, range(loop.wide.lanes))
                     for mean in means:
+                        evaluate(mean.operands[0])
                         total = code.load(loop.wide, self._rows[mean] + at) + real.select(values[mean.operands[0]], 0)
                         code.store(total, self._rows[mean] + at)
                 self._finish_level(level, units)
-            for pair, values, _ in self._pass(len(self._means), loop.results):
-                loop.store(pair, values)
+            for pair, values, _, evaluate in self._pass(len(self._means)):
+                loop.prefetch(pair)
+                values |= loop.loaded(pair, loop.overwritten)
+                loop.store(pair, values, evaluate=evaluate)
 
     def _pairs(self, place: Place) -> Iterator[tuple[Pair, Value]]:
         """Loops over the block, with each pair's offset in it. An odd row out is its own partner."""
@@ -101,27 +105,33 @@ class RowPasses:
             if level == len(self._means):
                 loop.store(pair, values, narrow=True)
 
-    def _pass(self, number: int, results: list[Expr]) -> Iterator[tuple[Pair, dict[Expr, Value], Value]]:
-        loop, code, block_bytes = (
-            self._loop,
-            self._code,
-            (self._loop.rows + 1).at_most(_BLOCK) * self._loop.format.vector.size,
-        )
-        earlier = {node for node, first_pass in self._kept.items() if first_pass < number}
-        needed = set(in_order(results, self._uniform | loop.provided | earlier))
+    def _pass(self, number: int) -> Iterator[tuple[Pair, dict[Expr, Value], Value, Callable[[Expr], None]]]:
+        """Loops over the block: a pair, its values so far, its offset, and a function that adds a node to them."""
+        loop, code = self._loop, self._code
+        block_bytes = (loop.rows + 1).at_most(_BLOCK) * loop.format.vector.size
         for strip in code.walk(*loop.strips, 1):
             spare = loop.spare + strip * len(self._kept) * block_bytes
             kept = {node: spare + index * block_bytes for index, node in enumerate(self._kept)}
-            sources = self._rows | {node: address for node, address in kept.items() if node in earlier}
+            sources = self._rows | {node: address for node, address in kept.items() if self._kept[node] < number}
             for pair, at in self._pairs(loop.locate(strip)):
-                values = {node: code.load(loop.wide, base + at) for node, base in sources.items() if node in needed}
-                values |= loop.loaded(pair, needed - self._uniform)
-                loop.evaluate(results, values)
-                for node, first_pass in self._kept.items():
-                    if first_pass == number:
-                        loop.evaluate([node], values)
-                        code.store(values[node], kept[node] + at)
-                yield pair, values, at
+                values: dict[Expr, Value] = {}
+                evaluate = partial(self._evaluate, pair, values, sources, at)
+                for node in (node for node, first_pass in self._kept.items() if first_pass == number):
+                    evaluate(node)
+                    code.store(values[node], kept[node] + at)
+                yield pair, values, at, evaluate
+
+    def _evaluate(
+        self, pair: Pair, values: dict[Expr, Value], sources: dict[Expr, Value], at: Value, result: Expr
+    ) -> None:
+        """Loads each operand only when it is first needed."""
+        loop = self._loop
+        for node in in_order([result], {*values, *sources, *loop.provided}):
+            if node in sources and node not in values:
+                values[node] = self._code.load(loop.wide, sources[node] + at)
+            elif node not in values:
+                values |= loop.loaded(pair, [node])
+                loop.evaluate([node], values)
 
 
 def _halves_summed(vector: Value) -> Value:

@@ -137,8 +137,9 @@ class TimeLoop(ABC):
         with code.when(runs(final_phase)):
             self.finish()
 
-    def equations(self, name: str, vectors: Elements[Vector]) -> Pointwise:
-        equations = Pointwise(self.code, self.format, name, self.workspace.base + self.schedule.means_offset)
+    def equations(self, name: str, vectors: Elements[Vector], rows: Value) -> Pointwise:
+        next_step = self.schedule.reverse.select(-rows, rows) * self.format.vector.size
+        equations = Pointwise(self.code, self.format, name, self.workspace.base + self.schedule.means_offset, next_step)
         equations.provide_vectors({node: vectors[index].values for index, node in enumerate(self.cell.vectors)})
         return equations
 

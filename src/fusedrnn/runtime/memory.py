@@ -68,7 +68,9 @@ class Lease:
             return
         spares = _spare_leases.get(len(self.memory))
         if spares is None:
-            if len(self.memory) > _MOST_KEPT and offer_back(self.memory.__array_interface__["data"][0], len(self.memory)):
+            if len(self.memory) > _MOST_KEPT and offer_back(
+                self.memory.__array_interface__["data"][0], len(self.memory)
+            ):
                 _huge_lease[:] = [self.memory]
         elif len(spares) < _MOST_SPARES:
             if len(self.memory) + sum(size * len(kept) for size, kept in _spare_leases.items()) > _MOST_KEPT:
