@@ -3,7 +3,7 @@
 Backward goes through the stages from last to first. Each is pointwise work that gives the gradients of the
 stage's gates (its *deltas*), and then a product that takes them to the gradient of the stage's operand. Every
 state, carried value and vector has one buffer for its gradient, which is updated in place. A vector's is summed
-over the steps there, and still has a row for each sequence.
+over the steps there, and its rows are added up afterwards.
 """
 
 from functools import lru_cache
@@ -31,6 +31,7 @@ _CHEAPER_TO_REPEAT = (
 class BackwardStage(NamedTuple):
     reads: dict[Expr, Expr]  # a leaf, and the state or carried value from whose gradient buffer it comes
     writes: dict[Expr, Expr]  # a state or carried value, and its gradient so far
+    vector_terms: dict[Expr, Expr]  # a vector, and what is added to its gradient
     deltas: tuple[Expr, ...]
     input_deltas: tuple[Expr | None, ...]  # None for the gates that other stages use
     input_reads: tuple[Expr | None, ...]  # leaves for the input's deltas that later stages have begun
@@ -54,7 +55,7 @@ class Derivative(NamedTuple):
 @lru_cache(1024)
 def derive(cell: Cell) -> Derivative:
     output_gradient = leaf("dy")
-    begun = set(cell.vectors)
+    begun: set[Expr] = set()
     stages = [_derive_stage(cell, number, output_gradient, begun) for number in reversed(range(len(cell.stages)))]
 
     # Each forward value belongs to the first stage that has it; a state, to the one that replaces it.
@@ -69,7 +70,7 @@ def derive(cell: Cell) -> Derivative:
     kept = {node for node in kept if any(part.operation == "leaf" for part in in_order([node]))}
     kept.update(checkpoints)
     results = [
-        node for stage in stages for node in (*stage.writes.values(), *stage.deltas, *stage.input_deltas) if node
+        node for stage in stages for node in (*stage.writes.values(), *stage.vector_terms.values(), *stage.deltas, *stage.input_deltas) if node
     ]
     needed = [node for node in in_order(results, given=kept) if node in kept]
     saved = {node: stage_of[node] for node in [*checkpoints, *needed]}
@@ -100,7 +101,7 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
 
     writes = {
         node: gradients[node] + read(node) if node in begun else gradients[node]
-        for node in (*cell.states, *earlier, *cell.vectors)
+        for node in (*cell.states, *earlier)
         if node in gradients
     }
     begun.update(writes)
@@ -128,4 +129,5 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
         if not stage.product.projection:
             input_deltas = [d if gate in begun else zero for d, gate in zip(input_deltas, input_gates, strict=True)]
     deltas = tuple(gradients.get(gate, zero) for gate in stage.product.results)
-    return BackwardStage(reads, writes, deltas, tuple(input_deltas), input_reads, accumulates)
+    vector_terms = {node: gradients[node] for node in cell.vectors if node in gradients}
+    return BackwardStage(reads, writes, vector_terms, deltas, tuple(input_deltas), input_reads, accumulates)

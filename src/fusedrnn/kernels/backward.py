@@ -180,9 +180,11 @@ class _BackwardLoop(TimeLoop):
             for node, matrix in tape.items():
                 equations.provide([node], matrix, taped=node not in self.derivative.narrow)
             for node, owner in stage.reads.items():
-                equations.provide([node], self._gradient(owner), overwritten=owner not in self.cell.vectors)
+                equations.provide([node], self._gradient(owner), overwritten=True)
             for owner, node in stage.writes.items():
                 equations.compute([node], self._gradient(owner))
+            for owner, node in stage.vector_terms.items():
+                equations.add_to_some_row(node, self._gradient(owner))
             equations.compute(stage.deltas, deltas)
             if self.derivative.sharing_stage is None:
                 equations.compute(stage.input_deltas, input_deltas)

@@ -46,11 +46,13 @@ class Access(NamedTuple):
     narrow: bool = False  # it has only a first strip, for a value that is the same for all of a row's units
     overwritten: bool = False  # by a result that need not depend on it, so it is loaded before any is stored
     taped: bool = False
+    summed: bool = False  # it is added to, and only the sum of its rows matters
 
 
 class Place(NamedTuple):
     """One strip of units."""
 
+    strip: Value
     addresses: list[list[Value]]  # by matrix and gate
     real_lanes: Value
     vectors: dict[Expr, Value]
@@ -86,7 +88,7 @@ class Loop:
         code, vector = self.code, self.format.vector
         real = code.first_lanes(self.units - strip * vector.lanes, vector.lanes)
         vectors = {node: code.load(vector, at + strip * vector.size, real) for node, at in self._vectors.items()}
-        return Place(addresses, real, vectors)
+        return Place(strip, addresses, real, vectors)
 
     def loaded(self, pair: Pair, wanted: Container[Expr]) -> dict[Expr, Value]:
         code, vector = self.code, self.format.vector
@@ -126,13 +128,18 @@ class Loop:
         """With `evaluate`, each result is computed just before it is stored, which holds fewer registers."""
         lanes = self.format.lanes
         for matrix, access in enumerate(self._writes, len(self._reads)):
-            for gate, node in enumerate(access.gates if access.narrow == narrow else ()):
+            for gate, node in enumerate(access.gates if access.narrow == narrow and not access.summed else ()):
                 if node:
                     if evaluate:
                         evaluate(node)
                     for half, (place, offset) in enumerate(pair):
                         result = values[node].shuffle(values[node], range(half * lanes, (half + 1) * lanes))
                         self.code.store(place.real_lanes.select(result, 0), place.addresses[matrix][gate] + offset)
+
+    def sums(self, place: Place) -> list[tuple[Expr, Value]]:
+        """What is summed, each with the address of its first row."""
+        writes = zip(self._writes, place.addresses[len(self._reads) :], strict=True)
+        return [(node, addresses[0]) for access, addresses in writes if access.summed and (node := access.gates[0])]
 
     def prefetch(self, pair: Pair) -> None:
         """The tape is read and written a few lines at a time, in too many places for the hardware to follow."""

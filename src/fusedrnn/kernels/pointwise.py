@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fusedrnn.jit.builder import Code, Signature
-from fusedrnn.jit.expressions import Expr, in_order, uniform_among
+from fusedrnn.jit.expressions import Expr, in_order, leaf, uniform_among
 from fusedrnn.jit.values import INT, PTR, Operand, Value
 from fusedrnn.kernels.evaluation import Access, Gates, Loop, Pair
 from fusedrnn.kernels.row_passes import RowPasses
@@ -36,10 +36,25 @@ class Pointwise:
         if any(gates):
             self._writes.append(Access(gates, matrix, narrow, False, taped))
 
+    def add_to_some_row(self, node: Expr, matrix: Strips) -> None:
+        self._writes.append(Access([node], matrix, summed=True))
+
+    def _add_row_by_row(self) -> None:
+        for index, ((node, *_), matrix, *_, summed) in enumerate(self._writes):
+            if node and summed:
+                self.provide([so_far := leaf("sum")], matrix)
+                self._writes[index] = Access([node + so_far], matrix)
+
+    def _results(self) -> list[Expr]:
+        return [node for access in self._writes for node in access.gates if node]
+
+    def _used(self) -> set[Expr]:
+        return set(in_order(self._results(), {node for access in self._reads for node in access.gates if node}))
+
     def run(self, rows: Value, strips: Span, units: Value) -> None:
-        provided = {node for access in self._reads for node in access.gates if node}
-        results = [node for access in self._writes for node in access.gates if node]
-        if not (used := set(in_order(results, given=provided))):
+        if not (uniform := uniform_among(in_order(self._results())) & self._used()):
+            self._add_row_by_row()
+        if not (used := self._used()):
             return
         reads = [access for access in self._reads if used.intersection(access.gates)]
         vectors = {node: address for node, address in self._vectors.items() if node in used}
@@ -56,7 +71,7 @@ class Pointwise:
             loop = Loop(code, self._format, own[0], own[1], dict(zip(vectors, words, strict=True)))
             with code.when(loop.strips.begin >= loop.strips.end):
                 code.leave()
-            if uniform := uniform_among(in_order(results)) & used:
+            if uniform:
                 RowPasses(loop, uniform).emit()
             else:
                 _emit_by_strips(loop)

@@ -69,18 +69,40 @@ class RowPasses:
         for first in code.range(0, loop.rows * row_bytes, _BLOCK * row_bytes):
             self._block = Span(first, (first + _BLOCK * row_bytes).at_most(loop.rows * row_bytes))
             for level, means in enumerate([[], *self._means]):
-                for pair, values, at, evaluate in self._pass(level - 1) if means else ():
-                    real = pair[0][0].real_lanes
-                    real = real.shuffle(real, range(loop.wide.lanes))
-                    for mean in means:
-                        evaluate(mean.operands[0])
-                        total = code.load(loop.wide, self._rows[mean] + at) + real.select(values[mean.operands[0]], 0)
-                        code.store(total, self._rows[mean] + at)
+                if means:
+                    self._sum_pass(level - 1, means)
                 self._finish_level(level, units)
-            for pair, values, _, evaluate in self._pass(len(self._means)):
+            self._last_pass()
+
+    def _sum_pass(self, number: int, means: list[Expr]) -> None:
+        loop, code = self._loop, self._code
+        for place in self._places():
+            real = place.real_lanes.shuffle(place.real_lanes, range(loop.wide.lanes))
+            for _, values, at, evaluate in self._pass(number, place):
+                for mean in means:
+                    evaluate(mean.operands[0])
+                    total = code.load(loop.wide, self._rows[mean] + at) + real.select(values[mean.operands[0]], 0)
+                    code.store(total, self._rows[mean] + at)
+
+    def _last_pass(self) -> None:
+        loop, code, vector = self._loop, self._code, self._loop.format.vector
+        for place in self._places():
+            sums = [(node, address, code.variable(code.load(vector, address))) for node, address in loop.sums(place)]
+            for pair, values, _, evaluate in self._pass(len(self._means), place):
                 loop.prefetch(pair)
                 values |= loop.loaded(pair, loop.overwritten)
+                unless_twice = (
+                    pair[0][1].equals(pair[1][1]).select(0, -1).resize(vector.scalar.as_integer).broadcast(vector.lanes)
+                )
+                for node, _, total in sums:
+                    evaluate(node)
+                    first, second = (
+                        values[node].shuffle(values[node], range(n, n + vector.lanes)) for n in (0, vector.lanes)
+                    )
+                    total.value += first + (second.bitcast(vector.as_integer) & unless_twice).bitcast(vector)
                 loop.store(pair, values, evaluate=evaluate)
+            for _, address, total in sums:
+                code.store(place.real_lanes.select(total.value, 0), address)
 
     def _pairs(self, place: Place) -> Iterator[tuple[Pair, Value]]:
         """Loops over the block, with each pair's offset in it. An odd row out is its own partner."""
@@ -105,21 +127,25 @@ class RowPasses:
             if level == len(self._means):
                 loop.store(pair, values, narrow=True)
 
-    def _pass(self, number: int) -> Iterator[tuple[Pair, dict[Expr, Value], Value, Callable[[Expr], None]]]:
-        """Loops over the block: a pair, its values so far, its offset, and a function that adds a node to them."""
+    def _places(self) -> Iterator[Place]:
+        return map(self._loop.locate, self._code.walk(*self._loop.strips, 1))
+
+    def _pass(
+        self, number: int, place: Place
+    ) -> Iterator[tuple[Pair, dict[Expr, Value], Value, Callable[[Expr], None]]]:
+        """Loops over a strip of the block: a pair, its values so far, its offset, and a function that adds a node."""
         loop, code = self._loop, self._code
         block_bytes = (loop.rows + 1).at_most(_BLOCK) * loop.format.vector.size
-        for strip in code.walk(*loop.strips, 1):
-            spare = loop.spare + strip * len(self._kept) * block_bytes
-            kept = {node: spare + index * block_bytes for index, node in enumerate(self._kept)}
-            sources = self._rows | {node: address for node, address in kept.items() if self._kept[node] < number}
-            for pair, at in self._pairs(loop.locate(strip)):
-                values: dict[Expr, Value] = {}
-                evaluate = partial(self._evaluate, pair, values, sources, at)
-                for node in (node for node, first_pass in self._kept.items() if first_pass == number):
-                    evaluate(node)
-                    code.store(values[node], kept[node] + at)
-                yield pair, values, at, evaluate
+        spare = loop.spare + place.strip * len(self._kept) * block_bytes
+        kept = {node: spare + index * block_bytes for index, node in enumerate(self._kept)}
+        sources = self._rows | {node: address for node, address in kept.items() if self._kept[node] < number}
+        for pair, at in self._pairs(place):
+            values: dict[Expr, Value] = {}
+            evaluate = partial(self._evaluate, pair, values, sources, at)
+            for node in (node for node, first_pass in self._kept.items() if first_pass == number):
+                evaluate(node)
+                code.store(values[node], kept[node] + at)
+            yield pair, values, at, evaluate
 
     def _evaluate(
         self, pair: Pair, values: dict[Expr, Value], sources: dict[Expr, Value], at: Value, result: Expr
