@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from fusedrnn import cells
+from fusedrnn.layers.dense import conv2d, conv2d_backward_data, conv2d_backward_weights, gemm
 from fusedrnn.layers.frozen import Frozen
 from fusedrnn.layers.gradients import Gradients
 from fusedrnn.layers.live import GRU, LSTM, RNN, CellLayer, load
@@ -19,6 +20,10 @@ __all__ = [
     "Gradients",
     "Stream",
     "cells",
+    "conv2d",
+    "conv2d_backward_data",
+    "conv2d_backward_weights",
+    "gemm",
     "get_num_threads",
     "load",
     "set_num_threads",

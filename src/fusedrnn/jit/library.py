@@ -16,7 +16,7 @@ from fusedrnn.runtime import debug, system
 
 def _digest_of_sources() -> str | None:
     package = Path(__file__).parent.parent
-    paths = sorted(path for room in ("runtime", "jit", "cells", "kernels") for path in (package / room).glob("*.py"))
+    paths = sorted(path for room in ("runtime", "jit", "cells", "kernels") for path in (package / room).rglob("*.py"))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest() if paths else None
 
 

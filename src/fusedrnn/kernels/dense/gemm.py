@@ -1,0 +1,171 @@
+"""C = A B, or C += A B, on callers' matrices.
+
+    for each block of C                         a unit of work, which is summed in the workspace
+        for each chunk of the depth
+            for each piece of the block's columns           pack that much of B
+                for each piece of the block's rows          pack that much of A, unless it is still there
+                    multiply
+        store the block
+
+A large product has one piece of columns, in the L3 cache, and pieces of rows that fit the L2 cache. One with few rows
+has one piece of rows, and pieces of B so small that the hardware fetches the next while this one is multiplied.
+"""
+
+import math
+from typing import NamedTuple
+
+from fusedrnn.jit.builder import Code
+from fusedrnn.jit.records import Address, Flag, Int, Nested, Pointer, Record, Words
+from fusedrnn.kernels.dense.moving import Block, load, store
+from fusedrnn.kernels.dense.tasks import Local, Task, Units, local, multiply_add_cycles, packer, pieces
+from fusedrnn.kernels.gradients import clear_depth_padding
+from fusedrnn.kernels.job import FIRST_SLOT, Job, Scratch
+from fusedrnn.kernels.planner import Machine
+from fusedrnn.kernels.product import Size, Sweep, multiply
+from fusedrnn.kernels.strips import Format, Span
+from fusedrnn.runtime import debug
+from fusedrnn.runtime.memory import Arena
+
+_FEW_ROWS = 192
+_LARGEST_SIDE = 1536  # of a block of C. Its factors are packed again for each block.
+_THREAD_CYCLES = 25_000  # the least work that is worth a thread
+_BYTES_PER_CYCLE = 16
+
+
+class GemmCall(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    strides: tuple[tuple[int, ...], ...]  # of A, B and C
+    add: bool
+
+
+class GemmPlan(NamedTuple):
+    threads: int
+    row_blocks: int
+    column_blocks: int
+    chunk: int
+    piece_rows: int
+    piece_strips: int
+
+
+class _Matrix(Record):
+    base = Pointer()
+    row_stride = Int()
+    column_stride = Int()
+
+    def block(self, rows: Span, columns: Span) -> Block:
+        corner = self.base + rows.begin * self.row_stride + columns.begin * self.column_stride
+        return Block(corner, self.row_stride, self.column_stride, rows.length, columns.length)
+
+
+class _Gemm(Record):
+    units = Nested(Units)
+    a = Nested(_Matrix)
+    b = Nested(_Matrix)
+    c = Nested(_Matrix)
+    rows = Int()
+    columns = Int()
+    depth = Int()
+    add = Flag()
+    row_blocks = Int()
+    column_blocks = Int()
+    chunk = Int()
+    piece_rows = Int()
+    piece_strips = Int()
+    prefetch = Flag()
+    packed_a = Nested(Local)
+    packed_b = Nested(Local)
+    sums = Nested(Local)
+
+
+def gemm_job(format: Format, call: GemmCall, machine: Machine, swapped: bool) -> Job:
+    """It takes A, B and C; or if `swapped`, B, A and C."""
+    plan, workspace = plan_gemm(format, call, machine), Arena()
+    debug.log(f"gemm {call}: {plan}")
+    rows, strips = math.ceil(call.rows / plan.row_blocks), math.ceil(format.strips(call.columns) / plan.column_blocks)
+
+    def matrix(index: int, slot: int) -> Words:
+        row_stride, column_stride = call.strides[index]
+        return _Matrix.pack(base=Address(FIRST_SLOT + slot), row_stride=row_stride, column_stride=column_stride)
+
+    fields = plan._asdict() | call._asdict()
+    pack = packer(
+        _Gemm,
+        **{name: value for name, value in fields.items() if name not in ("threads", "strides")},
+        a=matrix(0, swapped),
+        b=matrix(1, not swapped),
+        c=matrix(2, 2),
+        prefetch=plan.chunk * plan.piece_strips * format.vector.size > machine.l2_bytes // 2,
+        packed_a=local(format, workspace, plan.piece_rows, format.strips(plan.chunk)),
+        packed_b=local(format, workspace, plan.chunk, plan.piece_strips),
+        sums=local(format, workspace, rows, strips),
+    )
+    chain = Task("gemm", _emit, format).chain(
+        pack, plan.row_blocks * plan.column_blocks, _cycles(format, call), plan.threads
+    )
+    return Job([[chain]], plan.threads, Scratch(), workspace.size)
+
+
+def _cycles(format: Format, call: GemmCall) -> float:
+    rows, columns, depth, *_ = call
+    moved = (rows * depth + depth * columns + rows * columns) * format.scalar.size
+    return multiply_add_cycles(format, rows * format.padded(columns) * depth) + moved / _BYTES_PER_CYCLE
+
+
+def plan_gemm(format: Format, call: GemmCall, machine: Machine) -> GemmPlan:
+    rows, columns, depth, (_, (b_row_stride, b_column_stride), _), _ = call
+    threads = int(max(1, min(machine.threads, _cycles(format, call) / _THREAD_CYCLES)))
+    strips, size = format.strips(columns), format.scalar.size
+
+    if rows <= _FEW_ROWS and strips >= threads:
+        if abs(b_column_stride) <= abs(b_row_stride):  # B is read along its rows: a few of them at a time
+            chunk, piece, widest = (16, 12, 4096) if rows <= 4 else (32, 12, 2048) if rows <= 48 else (128, 6, 768)
+        else:
+            chunk, piece, widest = machine.l2_bytes // (3 * size * max(rows, 64)), 3, 768
+        blocks = min(strips, threads * math.ceil(columns / widest / threads))
+        return GemmPlan(threads, 1, blocks, _even(depth, chunk, format.lanes), rows, min(piece, strips))
+
+    side = min(max(2 * depth, 256), _LARGEST_SIDE)
+    row_blocks, column_blocks = math.ceil(rows / side), math.ceil(columns / side)
+    while row_blocks * column_blocks % threads and row_blocks * column_blocks < 8 * threads:
+        if rows / row_blocks >= columns / column_blocks or column_blocks == strips:
+            row_blocks += 1
+        else:
+            column_blocks += 1
+    row_blocks, chunk = min(row_blocks, rows), _even(depth, 2048 // size, format.lanes)
+    piece_rows = _even(math.ceil(rows / row_blocks), max(24, machine.l2_bytes // (2 * chunk * size) // 24 * 24), 12)
+    return GemmPlan(threads, row_blocks, column_blocks, chunk, piece_rows, math.ceil(strips / column_blocks))
+
+
+def _even(total: int, most: int, unit: int) -> int:
+    """The size of near-equal parts, in whole units."""
+    return math.ceil(total / math.ceil(total / most) / unit) * unit
+
+
+def _emit(code: Code, format: Format) -> None:
+    args, zero, lanes = _Gemm(code, *code.arguments[:2]), code.constant(0), format.lanes
+    packed_a, packed_b, sums = args.packed_a.strips, args.packed_b.strips, args.sums.strips
+
+    def columns_of(strips: Span) -> Span:
+        return Span(strips.begin * lanes, (strips.end * lanes).at_most(args.columns))
+
+    for unit in args.units.each():
+        rows = Span(zero, args.rows).part(unit // args.column_blocks, args.row_blocks)
+        strips = Span(zero, args.columns.divided_up(lanes)).part(unit % args.column_blocks, args.column_blocks)
+        for depth in pieces(code, Span(zero, args.depth), args.chunk):
+            for own_strips in pieces(code, strips, args.piece_strips):
+                load(code, format, args.b.block(depth, columns_of(own_strips)), packed_b)
+                with code.when((depth.length % lanes).differs(0)):
+                    clear_depth_padding(code, format, packed_b.from_row(depth.length, format), own_strips.length)
+                for own_rows in pieces(code, rows, args.piece_rows):
+                    with code.when(own_strips.begin.equals(strips.begin) | (rows.length > args.piece_rows)):
+                        load(code, format, args.a.block(own_rows, depth), packed_a)
+                    result = sums.from_strip(own_strips.begin - strips.begin).from_row(
+                        own_rows.begin - rows.begin, format
+                    )
+                    size = Size(own_rows.length, own_strips.length, depth.length)
+                    multiply(
+                        code, format, result, packed_a, packed_b, size, Sweep(False, args.prefetch), add=depth.begin > 0
+                    )
+        store(code, format, sums, args.c.block(rows, columns_of(strips)), args.add)

@@ -1,0 +1,205 @@
+"""Matrix products and convolutions: their arguments' checks, and their cached jobs."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+
+from fusedrnn.backends.protocol import Array
+from fusedrnn.jit.targets import host_target
+from fusedrnn.kernels.dense.convolution import (
+    W_SLOT,
+    X_SLOT,
+    Y_SLOT,
+    Convolution,
+    Pass,
+    convolution_job,
+    estimated_cycles,
+)
+from fusedrnn.kernels.dense.gemm import GemmCall, gemm_job
+from fusedrnn.kernels.dense.images import Pair, Tensor
+from fusedrnn.kernels.planner import Machine
+from fusedrnn.kernels.strips import Format
+from fusedrnn.layers import checks
+from fusedrnn.runtime import system
+from fusedrnn.runtime.threads import get_num_threads
+
+Request = Literal["write", "add"]
+
+_JOBS_KEPT = 512
+_FLOATS = (np.dtype("float32"), np.dtype("float64"))
+# The sides of the Winograd tiles that each may choose from; 0 is none. The larger tile rounds too much for "auto".
+_ALGORITHMS = {"auto": (0, 2), "direct": (0,), "winograd": (2, 4), "winograd_2x2": (2,), "winograd_4x4": (4,)}
+_LARGEST_STEP = 1 << 20  # of a stride or a padding
+
+
+def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "write") -> Array:
+    """`a @ b` for float32 or float64 matrices of any strides, so `a.T` costs no copy. It can write or add to `out`."""
+    a, b = _operands(2, a=a, b=b)
+    if a.shape[1] != b.shape[0]:
+        raise ValueError(f"b must have as many rows as a has columns, got shapes {a.shape} and {b.shape}")
+    result, add = _result(out, out_req, (a.shape[0], b.shape[1]), None, a=a, b=b)
+    if a.size and b.size:
+        _gemm(a.dtype, a.shape, b.shape[1], (a.strides, b.strides, result.strides), add, get_num_threads())(
+            a, b, result
+        )
+    elif not add:
+        result[...] = 0
+    return result if out is None else out
+
+
+@lru_cache(_JOBS_KEPT)
+def _gemm(
+    dtype: np.dtype[Any], a: Pair, columns: int, strides: tuple[tuple[int, ...], ...], add: bool, threads: int
+) -> Callable[..., None]:
+    format, call = Format(host_target(), dtype.name), GemmCall(a[0], columns, a[1], strides, add)
+    # Columns lie along the vectors' lanes, so too few of them are better off as rows.
+    swapped = (
+        call.rows * format.padded(columns) > 1.1 * columns * format.padded(call.rows) and columns < 2 * format.lanes
+    )
+    if swapped:
+        call = GemmCall(columns, call.rows, call.depth, tuple(strides[index][::-1] for index in (1, 0, 2)), add)
+    return gemm_job(format, call, Machine(threads, system.l2_bytes()), swapped).run
+
+
+def conv2d(
+    x: Array,
+    w: Array,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    algorithm: str = "auto",
+    *,
+    out: Array | None = None,
+    out_req: Request = "write",
+) -> Array:
+    """As PyTorch's, without bias, groups or dilation: x is (N, C, H, W) and w is (K, C, R, S), with any strides.
+
+    A pair has the height first. A new result is channels-last in memory if x is.
+    algorithm: "auto", "direct", or for 3 x 3 filters with stride 1 "winograd", "winograd_2x2" or "winograd_4x4".
+    """
+    x, w = _operands(4, x=x, w=w)
+    geometry = _pair("stride", stride, 1), _pair("padding", padding, 0)
+    y, add = _result(out, out_req, _output_shape(x.shape, w.shape, *geometry), x, x=x, w=w)
+    _convolve("forward", x, w, y, geometry, algorithm, add)
+    return y if out is None else out
+
+
+def conv2d_backward_data(
+    dy: Array,
+    w: Array,
+    x_shape: Sequence[int],
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    algorithm: str = "auto",
+    *,
+    out: Array | None = None,
+    out_req: Request = "write",
+) -> Array:
+    """The gradient of `conv2d`'s x, from that of its result."""
+    dy, w = _operands(4, dy=dy, w=w)
+    geometry, shape = (_pair("stride", stride, 1), _pair("padding", padding, 0)), _shape("x_shape", x_shape)
+    checks.array("dy", dy, dy.dtype, _output_shape(shape, w.shape, *geometry))
+    dx, add = _result(out, out_req, shape, dy, dy=dy, w=w)
+    _convolve("data", dx, w, dy, geometry, algorithm, add)
+    return dx if out is None else out
+
+
+def conv2d_backward_weights(
+    dy: Array,
+    x: Array,
+    w_shape: Sequence[int],
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    algorithm: str = "auto",
+    *,
+    out: Array | None = None,
+    out_req: Request = "write",
+) -> Array:
+    """The gradient of `conv2d`'s w, from that of its result."""
+    dy, x = _operands(4, dy=dy, x=x)
+    geometry, shape = (_pair("stride", stride, 1), _pair("padding", padding, 0)), _shape("w_shape", w_shape)
+    checks.array("dy", dy, dy.dtype, _output_shape(x.shape, shape, *geometry))
+    dw, add = _result(out, out_req, shape, x, dy=dy, x=x)
+    _convolve("weights", x, dw, dy, geometry, algorithm, add)
+    return dw if out is None else out
+
+
+def _convolve(kind: Pass, x: Array, w: Array, y: Array, geometry: tuple[Pair, Pair], algorithm: Any, add: bool) -> None:
+    tiles = _ALGORITHMS[checks.choice("algorithm", algorithm, _ALGORITHMS)]
+    if w.shape[2:] != (3, 3) or geometry[0] != (1, 1):
+        if 0 not in tiles:
+            raise ValueError(
+                f"algorithm={algorithm!r} needs a 3 x 3 filter and stride 1, got {w.shape[2:]} and {geometry[0]}"
+            )
+        tiles = (0,)
+    if x.size and w.size:
+        tensors = (
+            Tensor(slot, array.shape, array.strides) for slot, array in {X_SLOT: x, W_SLOT: w, Y_SLOT: y}.items()
+        )
+        _convolution(x.dtype, (*tensors, *geometry, kind, add), tiles, get_num_threads())(x, w, y)
+    elif not add:
+        {"forward": y, "data": x, "weights": w}[kind][...] = 0
+
+
+@lru_cache(_JOBS_KEPT)
+def _convolution(
+    dtype: np.dtype[Any], fields: tuple[Any, ...], tiles: tuple[int, ...], threads: int
+) -> Callable[..., None]:
+    format, call = Format(host_target(), dtype.name), Convolution(*fields)
+    tile = min(tiles, key=lambda tile: estimated_cycles(format, call, tile))
+    return convolution_job(format, call, tile, Machine(threads, system.l2_bytes()))
+
+
+def _operands(dimensions: int, **named: Any) -> list[Array]:
+    arrays: list[Array] = []
+    for name, value in named.items():
+        if type(value) is not np.ndarray:
+            checks.unmasked(name, value)
+            if not isinstance(value, np.ndarray):
+                raise TypeError(f"{name} must be a NumPy array of float32 or float64, got {type(value).__name__}")
+            value = np.asarray(value)
+        if value.dtype not in ([arrays[0].dtype] if arrays else _FLOATS):
+            expected = f"{arrays[0].dtype}, like {next(iter(named))}" if arrays else "float32 or float64"
+            raise TypeError(f"{name} must be {expected}, got {value.dtype}")
+        if value.ndim != dimensions:
+            raise ValueError(f"{name} must have {dimensions} dimensions, got shape {value.shape}")
+        arrays.append(value)
+    return arrays
+
+
+def _result(out: Any, out_req: Any, shape: tuple[int, ...], like: Array | None, **read: Array) -> tuple[Array, bool]:
+    add, dtype = checks.choice("out_req", out_req, ("write", "add")) == "add", next(iter(read.values())).dtype
+    if out is not None:
+        result = checks.destination("out", out, dtype, shape)
+        if any(np.may_share_memory(result, array) for array in read.values()):
+            checks.apart([("out", result)], read.items())
+        return result, add
+    if add:
+        raise ValueError("out_req='add' needs an array to add to, got out=None")
+    checks.countable(shape, dtype.name)
+    if like is not None and like.shape[1] > 1 and like.strides[1] == like.itemsize and not like.flags.c_contiguous:
+        return np.empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2), False
+    return np.empty(shape, dtype), False
+
+
+def _pair(name: str, value: Any, least: int) -> Pair:
+    if isinstance(value, list | tuple) and len(value) != 2:
+        raise ValueError(f"{name} must be an integer or a pair of them, got {value!r:.80}")
+    down, across = value if isinstance(value, list | tuple) else (value, value)
+    return checks.integer(name, down, least, _LARGEST_STEP), checks.integer(name, across, least, _LARGEST_STEP)
+
+
+def _shape(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or len(value) != 4:
+        raise TypeError(f"{name} must be a tuple of four integers, got {value!r:.80}")
+    return tuple(checks.integer(f"each of {name}", size, 0) for size in value)
+
+
+def _output_shape(x: tuple[int, ...], w: tuple[int, ...], stride: Pair, padding: Pair) -> tuple[int, ...]:
+    if x[1] != w[1]:
+        raise ValueError(f"x and w must have the same channels, got {x[1]} in x's shape {x} and {w[1]} in w's {w}")
+    padded = tuple(size + 2 * pad for size, pad in zip(x[2:], padding, strict=True))
+    if not (0 < w[2] <= padded[0] and 0 < w[3] <= padded[1]):
+        raise ValueError(f"the filter must be from (1, 1) to the padded input's size, {padded}, got {w[2:]}")
+    return (x[0], w[0], *((size - taps) // step + 1 for size, taps, step in zip(padded, w[2:], stride, strict=True)))

@@ -1,0 +1,249 @@
+"""Matrix products and convolutions against float64 PyTorch, with guard pages around every array."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_same_bits, linux_only
+from test_bounds import guarded
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+import fusedrnn
+from fusedrnn.jit.targets import host_target
+from fusedrnn.kernels import job
+from fusedrnn.kernels.dense import convolution, gemm, tasks
+from fusedrnn.layers import dense
+
+pytestmark = linux_only
+
+LAYOUTS = st.sampled_from(["plain", "plain", "channels last", "reversed axes", "sliced", "negative"])
+DTYPES = st.sampled_from(["float32", "float64"])
+EPSILON = {"float32": 2.0**-24, "float64": 2.0**-53}
+
+
+def laid_out(array, layout, at_end=True):
+    axes = {"channels last": (0, *range(2, array.ndim), 1), "reversed axes": range(array.ndim)[::-1]}
+    axes, step = list(axes.get(layout, range(array.ndim))), {"sliced": 2, "negative": -1}.get(layout, 1)
+    memory = guarded([array.shape[axis] * abs(step) for axis in axes], array.dtype, at_end)
+    view = memory[(slice(None, None, step),) * array.ndim].transpose(np.argsort(axes))
+    view[...] = array
+    return view
+
+
+@pytest.fixture(autouse=True)
+def _guarded_scratch_and_small_plans(monkeypatch):
+    """Even tiny problems get threads, several blocks and several legs."""
+    monkeypatch.setattr(job, "take_scratch", lambda size: guarded(size, np.uint8, at_end=True))
+    monkeypatch.setattr(job, "return_scratch", lambda _: None)
+    for name in ("_gemm", "_convolution"):
+        monkeypatch.setattr(dense, name, getattr(dense, name).__wrapped__)
+
+
+def small_plans(threads):
+    return (
+        mock.patch.multiple(gemm, _THREAD_CYCLES=1, _FEW_ROWS=9, _LARGEST_SIDE=40),
+        mock.patch.multiple(convolution, _THREAD_CYCLES=1, _PIXELS=20, _LARGE_SUMS=9000),
+        mock.patch.multiple(dense, get_num_threads=lambda: threads),
+        mock.patch.object(dense.system, "l2_bytes", return_value=8000),
+        mock.patch.object(tasks, "LEG_CYCLES", 3000),
+    )
+
+
+def with_plans(threads, call):
+    if not threads:
+        return call()
+    first, second, third, fourth, fifth = small_plans(threads)
+    with first, second, third, fourth, fifth:
+        return call()
+
+
+def assert_near(got, want, magnitudes, dtype, roundings):
+    assert (got.shape, got.dtype) == (want.shape, dtype)
+    assert abs(got - want).max() <= roundings * EPSILON[dtype] * magnitudes.max()
+
+
+def check_gemm(sizes, dtype="float32", layouts=("plain",) * 3, add=False, threads=0):
+    (rows, columns, depth), rng = sizes, np.random.default_rng(0)
+    a, b, before = (
+        rng.standard_normal(shape).astype(dtype) for shape in [(rows, depth), (depth, columns), (rows, columns)]
+    )
+    *factors, out = (laid_out(array, layout, bool(add)) for array, layout in zip((a, b, before), layouts, strict=True))
+    assert with_plans(threads, lambda: fusedrnn.gemm(*factors, out=out, out_req="add" if add else "write")) is out
+    expected = (torch.tensor(a).double() @ torch.tensor(b).double()).numpy() + before * add
+    assert_near(out, expected, abs(a) @ abs(b) + abs(before), dtype, 8)
+
+
+@settings(max_examples=200)
+@given(st.tuples(*[st.integers(1, 90)] * 3), DTYPES, st.tuples(*[LAYOUTS] * 3), st.booleans(), st.integers(0, 5))
+def test_any_gemm(sizes, dtype, layouts, add, threads):
+    check_gemm(sizes, dtype, layouts, add, threads)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (1, 5000, 70), (700, 1, 3000), (16, 300, 5000), (1700, 1601, 530), (100, 35, 900)]
+)
+@pytest.mark.parametrize("layout", ["plain", "reversed axes"])
+def test_gemms_with_their_own_plans(sizes, layout):
+    check_gemm(sizes, layouts=("plain", layout, "plain"))
+
+
+def check_convolution(
+    sizes, algorithm, stride=(1, 1), padding=(1, 1), dtype="float32", layouts=("plain",) * 3, add=False, threads=0
+):
+    (batch, channels, outputs, height, width, *taps), rng = sizes, np.random.default_rng(0)
+    height, width = (max(size, tap - 2 * pad) for size, tap, pad in zip((height, width), taps, padding, strict=True))
+    x, w = (
+        rng.standard_normal(shape).astype(dtype)
+        for shape in [(batch, channels, height, width), (outputs, channels, *taps)]
+    )
+    dy = rng.standard_normal(torch.conv2d(torch.tensor(x), torch.tensor(w), None, stride, padding).shape).astype(dtype)
+
+    def oracle(x, w, dy):
+        x, w, dy = (torch.tensor(array, dtype=torch.float64) for array in (x, w, dy))
+        passes = [torch.conv2d(x, w, None, stride, padding), conv2d_input(x.shape, w, dy, stride, padding)]
+        return [result.numpy() for result in (*passes, conv2d_weight(x, w.shape, dy, stride, padding))]
+
+    ours = [laid_out(array, layout, not add) for array, layout in zip((x, w, dy), layouts, strict=True)]
+    passes = [
+        (fusedrnn.conv2d, (ours[0], ours[1]), dy, layouts[2]),
+        (fusedrnn.conv2d_backward_data, (ours[2], ours[1], x.shape), x, layouts[0]),
+        (fusedrnn.conv2d_backward_weights, (ours[2], ours[0], w.shape), w, layouts[1]),
+    ]
+    for (function, operands, before, layout), want, size in zip(
+        passes, oracle(x, w, dy), oracle(abs(x), abs(w), abs(dy)), strict=True
+    ):
+        options = {"out": laid_out(before, layout, not add), "out_req": "add" if add else "write"}
+        got = with_plans(threads, lambda: function(*operands, stride, padding, algorithm, **options))  # noqa: B023
+        # A tile's error follows all of its inputs, also where the padding leaves an output few terms.
+        winograd = algorithm != "direct" and list(taps) == [3, 3] and stride == (1, 1)
+        assert_near(got, want + before * add, size + abs(before) + 10 * winograd, dtype, 100 if "4" in algorithm else 8)
+
+
+def _pairs(least, most):
+    return st.tuples(*[st.integers(least, most)] * 2)
+
+
+_SIZES = [st.integers(1, 5), st.integers(1, 40), st.integers(1, 40), st.integers(1, 19), st.integers(1, 19)]
+_REST = (DTYPES, st.tuples(*[LAYOUTS] * 3), st.booleans(), st.integers(0, 5))
+
+
+@settings(max_examples=150)
+@given(st.tuples(*_SIZES, st.integers(1, 5), st.integers(1, 7)), _pairs(1, 4), _pairs(0, 4), st.tuples(*_REST))
+def test_any_direct_convolution(sizes, stride, padding, rest):
+    check_convolution(sizes, "direct", stride, padding, *rest)
+
+
+@settings(max_examples=60)
+@given(st.tuples(*_SIZES), _pairs(1, 2), st.tuples(*_REST))
+def test_any_one_by_one_convolution(sizes, stride, rest):
+    check_convolution((*sizes, 1, 1), "auto", stride, (0, 0), *rest)
+
+
+@settings(max_examples=120)
+@given(st.tuples(*_SIZES), st.sampled_from(["winograd_2x2", "winograd_4x4"]), _pairs(0, 4), st.tuples(*_REST))
+def test_any_winograd_convolution(sizes, algorithm, padding, rest):
+    check_convolution((*sizes, 3, 3), algorithm, (1, 1), padding, *rest)
+
+
+def test_each_target(target, monkeypatch):
+    if target.name == host_target().name:
+        pytest.skip("the other tests have it")
+    monkeypatch.setattr(dense, "host_target", lambda: target)
+    for layout in ("plain", "reversed axes", "sliced"):
+        check_gemm((37, 41, 35), layouts=(layout,) * 3, add=True)
+    check_convolution((2, 3, 18, 9, 20, 3, 5), "direct", (2, 1))
+    check_convolution((2, 19, 18, 9, 20, 3, 3), "winograd_4x4")
+
+
+@pytest.mark.parametrize(("channels", "side"), [(16, 40), (64, 28), (256, 14)])
+def test_the_error_of_each_algorithm_over_pytorchs(channels, side):
+    """`auto` keeps within three times it, and so it may not use the larger tile."""
+    rng = np.random.default_rng(0)
+    x, dy = (rng.standard_normal((4, channels, side, side), "float32") for _ in range(2))
+    w = rng.standard_normal((channels, channels, 3, 3), "float32")
+
+    def theirs(dtype):
+        tx, tw, tdy = (torch.tensor(array, dtype=dtype) for array in (x, w, dy))
+        found = (
+            torch.conv2d(tx, tw, None, 1, 1),
+            conv2d_input(x.shape, tw, tdy, 1, 1),
+            conv2d_weight(tx, w.shape, tdy, 1, 1),
+        )
+        return [result.numpy() for result in found]
+
+    exact = theirs(torch.float64)
+    bounds = [
+        max(3 * abs(peer - want).max(), 1e-6 * abs(want).max())
+        for peer, want in zip(theirs(torch.float32), exact, strict=True)
+    ]
+    for algorithm, share in {"auto": 1, "direct": 1, "winograd_2x2": 1, "winograd_4x4": 4}.items():
+        options = (1, 1, algorithm)
+        ours = [fusedrnn.conv2d(x, w, *options), fusedrnn.conv2d_backward_data(dy, w, x.shape, *options)]
+        ours.append(fusedrnn.conv2d_backward_weights(dy, x, w.shape, *options))
+        assert all(abs(got - want).max() <= share * bound for got, want, bound in zip(ours, exact, bounds, strict=True))
+
+
+@pytest.mark.parametrize("channels", [3, 64])
+@pytest.mark.parametrize("algorithm", ["auto", "direct"])
+def test_nan_reaches_only_what_depends_on_it(channels, algorithm):
+    x, w = np.ones((2, channels, 30, 30), "float32"), np.ones((channels, channels, 3, 3), "float32")
+    x[1, 2, 5, 7] = np.nan
+    expected = np.zeros(x.shape, bool)
+    expected[1, :, 4:7, 6:9] = True
+    assert (np.isnan(fusedrnn.conv2d(x, w, 1, 1, algorithm)) == expected).all()
+    assert (np.isnan(fusedrnn.conv2d_backward_data(x, w, x.shape, 1, 1, algorithm)) == expected).all()
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_4x4"])
+def test_scratch_memory_does_not_grow_with_the_batch(algorithm, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(job.Job, "run", lambda self, *arrays: sizes.append(self.scratch_bytes + arrays[-1].nbytes))
+    for batch in (64, 4096):
+        x, w = np.empty((batch, 16, 14, 14), "float32"), np.empty((16, 16, 3, 3), "float32")
+        fusedrnn.conv2d(x, w, 1, 1, algorithm)
+        fusedrnn.conv2d_backward_data(x, w, x.shape, 1, 1, algorithm)
+        fusedrnn.conv2d_backward_weights(x, x, w.shape, 1, 1, algorithm)
+    assert all(large <= 1.1 * small for small, large in zip(sizes[:3], sizes[3:], strict=True))
+
+
+def test_new_results_follow_the_inputs_layout_and_empty_sums_are_zero():
+    x, w = np.ones((2, 5, 6, 3), "float32").transpose(0, 3, 1, 2), np.ones((4, 3, 1, 1), "float32")
+    assert fusedrnn.conv2d(x, w).transpose(0, 2, 3, 1).flags.c_contiguous
+    assert fusedrnn.conv2d(x.copy(), w).flags.c_contiguous
+    assert_same_bits(fusedrnn.conv2d(x[:, :0], w[:, :0]), np.zeros((2, 4, 5, 6), "float32"))
+    assert_same_bits(fusedrnn.conv2d_backward_weights(x[:0], x[:0], (3, 3, 1, 1)), np.zeros((3, 3, 1, 1), "float32"))
+    assert_same_bits(fusedrnn.gemm(np.ones((2, 0)), np.ones((0, 3))), np.zeros((2, 3)))
+    assert_same_bits(fusedrnn.gemm(np.broadcast_to(2.0, (3, 40)), np.ones((40, 9))), np.full((3, 9), 80.0))
+
+
+_M, _X, _W = np.ones((4, 4), "float32"), np.ones((2, 3, 5, 5), "float32"), np.ones((3, 3, 3, 3), "float32")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: fusedrnn.gemm(_M, _M[:3]), ValueError, r"\(4, 4\) and \(3, 4\)"),
+        (lambda: fusedrnn.gemm(_M, _M[0]), ValueError, "b must have 2 dimensions"),
+        (lambda: fusedrnn.gemm(_M, _M.astype(float)), TypeError, "b must be float32, like a, got float64"),
+        (lambda: fusedrnn.gemm(_M.astype(int), _M), TypeError, "a must be float32 or float64"),
+        (lambda: fusedrnn.gemm([[1.0]], _M), TypeError, "a must be a NumPy array"),
+        (lambda: fusedrnn.gemm(_M, _M, out=_M), ValueError, "overlaps a"),
+        (lambda: fusedrnn.gemm(_M, _M, out_req="add"), ValueError, "needs an array to add to"),
+        (lambda: fusedrnn.conv2d(_X, _W[:, :2]), ValueError, "same channels, got 3 in x's.* 2 in w's"),
+        (lambda: fusedrnn.conv2d(_X[..., :2], _W), ValueError, r"padded input's size, \(5, 2\), got \(3, 3\)"),
+        (lambda: fusedrnn.conv2d(_X, _W, 0), ValueError, "stride must be from 1"),
+        (lambda: fusedrnn.conv2d(_X, _W, 1, "same"), TypeError, "padding must be an integer"),
+        (lambda: fusedrnn.conv2d(_X, _W, 1, (1, 1, 1)), ValueError, "or a pair"),
+        (lambda: fusedrnn.conv2d(_X, _W, 2, 0, "winograd"), ValueError, "needs a 3 x 3 filter and stride 1"),
+        (lambda: fusedrnn.conv2d(_X, _W[..., :1], 1, 0, "winograd_4x4"), ValueError, r"got \(3, 1\)"),
+        (lambda: fusedrnn.conv2d(_X, _W, algorithm="fft"), ValueError, "algorithm must be one of"),
+        (lambda: fusedrnn.conv2d_backward_data(_X, _W, _X.shape), ValueError, r"dy must have shape \(2, 3, 3, 3\)"),
+        (lambda: fusedrnn.conv2d_backward_weights(_X, _X, (3, 3)), TypeError, "w_shape must be a tuple of four"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
