@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from fusedrnn import cells
-from fusedrnn.layers.dense import conv2d, conv2d_backward_data, conv2d_backward_weights, gemm
+from fusedrnn.layers.dense import conv2d, conv2d_algorithm, conv2d_backward_data, conv2d_backward_weights, gemm
 from fusedrnn.layers.frozen import Frozen
 from fusedrnn.layers.gradients import Gradients
 from fusedrnn.layers.live import GRU, LSTM, RNN, CellLayer, load
@@ -21,6 +21,7 @@ __all__ = [
     "Stream",
     "cells",
     "conv2d",
+    "conv2d_algorithm",
     "conv2d_backward_data",
     "conv2d_backward_weights",
     "gemm",

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.jit.targets import host_target
@@ -14,8 +15,8 @@ from fusedrnn.kernels.dense.convolution import (
     Y_SLOT,
     Convolution,
     Pass,
+    best_tile,
     convolution_job,
-    estimated_cycles,
 )
 from fusedrnn.kernels.dense.gemm import GemmCall, gemm_job
 from fusedrnn.kernels.dense.images import Pair, Tensor
@@ -125,30 +126,54 @@ def conv2d_backward_weights(
     return dw if out is None else out
 
 
-def _convolve(kind: Pass, x: Array, w: Array, y: Array, geometry: tuple[Pair, Pair], algorithm: Any, add: bool) -> None:
+def conv2d_algorithm(
+    x_shape: Sequence[int],
+    w_shape: Sequence[int],
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    algorithm: str = "auto",
+    part: Pass = "forward",
+    dtype: DTypeLike = "float32",
+) -> str:
+    """What that pass runs on this CPU: "direct", "winograd_2x2" or "winograd_4x4"."""
+    x, w, geometry = (
+        _shape("x_shape", x_shape),
+        _shape("w_shape", w_shape),
+        (_pair("stride", stride, 1), _pair("padding", padding, 0)),
+    )
+    checks.choice("part", part, ("forward", "data", "weights"))
+    x_tensor, w_tensor, y_tensor = (Tensor(0, shape, ()) for shape in (x, w, _output_shape(x, w, *geometry)))
+    call = Convolution(x_tensor, w_tensor, y_tensor, *geometry, part, False)
+    tile = best_tile(Format(host_target(), checks.float_type(dtype)), call, _tiles(algorithm, w, geometry[0]))
+    return f"winograd_{tile}x{tile}" if tile else "direct"
+
+
+def _tiles(algorithm: Any, w_shape: tuple[int, ...], stride: Pair) -> tuple[int, ...]:
     tiles = _ALGORITHMS[checks.choice("algorithm", algorithm, _ALGORITHMS)]
-    if w.shape[2:] != (3, 3) or geometry[0] != (1, 1):
-        if 0 not in tiles:
-            raise ValueError(
-                f"algorithm={algorithm!r} needs a 3 x 3 filter and stride 1, got {w.shape[2:]} and {geometry[0]}"
-            )
-        tiles = (0,)
+    if w_shape[2:] == (3, 3) and stride == (1, 1):
+        return tiles
+    if 0 not in tiles:
+        raise ValueError(f"algorithm={algorithm!r} needs a 3 x 3 filter and stride 1, got {w_shape[2:]} and {stride}")
+    return (0,)
+
+
+def _convolve(kind: Pass, x: Array, w: Array, y: Array, geometry: tuple[Pair, Pair], algorithm: Any, add: bool) -> None:
+    tiles = _tiles(algorithm, w.shape, geometry[0])
     if x.size and w.size:
         tensors = (
-            Tensor(slot, array.shape, array.strides) for slot, array in {X_SLOT: x, W_SLOT: w, Y_SLOT: y}.items()
+            Tensor(X_SLOT, x.shape, x.strides),
+            Tensor(W_SLOT, w.shape, w.strides),
+            Tensor(Y_SLOT, y.shape, y.strides),
         )
-        _convolution(x.dtype, (*tensors, *geometry, kind, add), tiles, get_num_threads())(x, w, y)
+        _convolution(x.dtype, Convolution(*tensors, *geometry, kind, add), tiles, get_num_threads())(x, w, y)
     elif not add:
         {"forward": y, "data": x, "weights": w}[kind][...] = 0
 
 
 @lru_cache(_JOBS_KEPT)
-def _convolution(
-    dtype: np.dtype[Any], fields: tuple[Any, ...], tiles: tuple[int, ...], threads: int
-) -> Callable[..., None]:
-    format, call = Format(host_target(), dtype.name), Convolution(*fields)
-    tile = min(tiles, key=lambda tile: estimated_cycles(format, call, tile))
-    return convolution_job(format, call, tile, Machine(threads, system.l2_bytes()))
+def _convolution(dtype: np.dtype[Any], call: Convolution, tiles: tuple[int, ...], threads: int) -> Callable[..., None]:
+    format = Format(host_target(), dtype.name)
+    return convolution_job(format, call, best_tile(format, call, tiles), Machine(threads, system.l2_bytes()))
 
 
 def _operands(dimensions: int, **named: Any) -> list[Array]:

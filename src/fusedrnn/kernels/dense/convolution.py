@@ -65,6 +65,10 @@ def estimated_cycles(format: Format, call: Convolution, tile: int) -> float:
     return points * tiles * weights / 2 * 1.1 + moved * _TRANSFORM_CYCLES + math.prod(call.y.shape)
 
 
+def best_tile(format: Format, call: Convolution, tiles: tuple[int, ...]) -> int:
+    return min(tiles, key=lambda tile: estimated_cycles(format, call, tile))
+
+
 def convolution_job(format: Format, call: Convolution, tile: int, machine: Machine) -> Callable[..., None]:
     """It takes x, w and y."""
     cycles = estimated_cycles(format, call, tile)
