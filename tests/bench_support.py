@@ -35,12 +35,14 @@ def _small_resnet():
 # No two sizes are equal, so that nothing can be swapped unseen.
 GEMM = Gemm(GemmShape(40, 24, 56))
 CONV = Conv(ConvShape(23, 14, 5, 3, 7, 4, 3, 2, 1, 3, 2))
+CONV_3X3 = Conv(ConvShape(13, 10, 5, 2, 7, 3, 3, 1, 0))
 GRU = Rnn(RnnShape(20, 3, 5, "gru", 9, 2, 2))
 LSTM = Rnn(RnnShape(20, 3, 5, "lstm"))
 INFERENCE = {
     "gemm": GEMM,
     "gemm TN": Gemm(GemmShape(40, 24, 56, a_t=True)),
     "conv": CONV,
+    "conv 3x3": CONV_3X3,
     "gru": GRU,
     "lstm": LSTM,
     "relu": Rnn(RnnShape(20, 3, 5, "rnn_relu", layers=2)),
@@ -56,8 +58,11 @@ TRAINING = {
     for name, problem in {
         "gemm NT": Gemm(GemmShape(40, 24, 56, b_t=True)),
         "conv nhwc": replace(CONV, channels_last=True),
+        "conv 3x3 nhwc": replace(CONV_3X3, channels_last=True),
+        "network nhwc": replace(INFERENCE["network"], channels_last=True),
+        "linear": alone(Layer("linear", (4, 3, 5, 2), 7)),
         "batchnorm": alone(Layer("batchnorm", (4, 3, 5, 6))),
-        **{name: INFERENCE[name] for name in ("conv", "gru", "lstm", "relu", "skip", "network", "maxpool")},
+        **{name: INFERENCE[name] for name in ("conv", "conv 3x3", "gru", "lstm", "relu", "skip", "network", "maxpool")},
     }.items()
 }
 PROBLEMS = INFERENCE | {f"training {name}": problem for name, problem in TRAINING.items()}

@@ -21,18 +21,23 @@ from fusedrnn.bench.timing import Work
 
 pytestmark = needs_onednn
 
-GRAPHS = "onnxruntime openvino"
+GRAPHS, OURS = "onnxruntime openvino", "native native-winograd"
 RECURRENT = "native native-torch reference torch torch-unfused onednn"
 ABLE = {
-    **dict.fromkeys(["gemm", "gemm TN", "training gemm NT"], f"numpy torch onednn {GRAPHS}"),
-    "conv": f"torch onednn {GRAPHS}",
-    **dict.fromkeys(["training conv", "training conv nhwc"], "torch onednn"),
+    **dict.fromkeys(["gemm", "gemm TN", "training gemm NT"], f"native numpy torch onednn {GRAPHS}"),
+    "conv": f"native torch onednn {GRAPHS}",
+    "conv 3x3": f"{OURS} torch onednn {GRAPHS}",
+    **dict.fromkeys(["training conv 3x3", "training conv 3x3 nhwc"], f"{OURS} torch onednn"),
+    **dict.fromkeys(["training conv", "training conv nhwc"], "native torch onednn"),
     **dict.fromkeys(["gru", "lstm", "relu"], f"{RECURRENT} {GRAPHS}"),
     **dict.fromkeys(["training gru", "training lstm", "training relu"], RECURRENT),
     **dict.fromkeys(["skip", "training skip"], "native reference"),
     **dict.fromkeys(["sparse", "sparse vector"], "scipy scipy-dense torch"),
-    **dict.fromkeys(["network", "add", "maxpool"], f"torch {GRAPHS}"),
-    **dict.fromkeys(["training network", "training maxpool", "training batchnorm"], "torch"),
+    "network": f"{OURS} torch {GRAPHS}",
+    **dict.fromkeys(["training network", "training network nhwc"], f"{OURS} torch"),
+    "training linear": "native torch",
+    **dict.fromkeys(["add", "maxpool"], f"torch {GRAPHS}"),
+    **dict.fromkeys(["training maxpool", "training batchnorm"], "torch"),
 }
 
 

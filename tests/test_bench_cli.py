@@ -146,6 +146,16 @@ def test_fused_against_unfused(tmp_path):
     assert all(len(row.samples) == 2 and "input and recurrent" in row.flop_rule for row in rows)
 
 
+def test_winograd_names_what_ran(tmp_path, monkeypatch):
+    monkeypatch.setattr(networks.architectures, "WINOGRAD", {"W1": (2, 8, 3, 3, 1), "L2": (2, 8, 3, 5, 0)})
+    line = "winograd --batch-size 1 --backend native,native-winograd --output"
+    result = bench(line, tmp_path / "out.csv", *BRIEFLY)
+    rows = read(tmp_path / "out.csv").rows
+    assert result.exit_code == 0
+    assert [row.algorithm.partition("_")[0] for row in rows] == ["winograd", "winograd", "direct", ""]
+    assert all(said in result.stdout for said in ("native: winograd_", "native: direct", "only for 3x3 filters"))
+
+
 def test_precisions_side_by_side(tmp_path):
     flags = ["rnn --shape 8,2,5 --backend native --resume --output", tmp_path / "rnn.csv", *BRIEFLY]
     assert bench(*flags, "--precision", "float32,int8").exit_code == 0

@@ -117,6 +117,13 @@ def test_no_time_of_a_layer_counts_twice():
     assert seconds(other_batch.layers) == 1000
 
 
+def test_the_page_says_which_layers_of_a_network_are_ours(page):
+    rows = [replace(layer(kind, "forward", 0.5), backend="native") for kind in ("", "relu")]
+    said = "On native, only convolutions and linear layers are fusedrnn's. PyTorch does the other layers."
+    assert Page(render({"a.csv": Results([RUN], rows)})).text.count(said) == 3
+    assert "PyTorch does" not in page.text + render({"a.csv": Results([RUN], [row(backend="native")])})
+
+
 def test_each_precision_has_its_own_roof():
     half = replace(RUN, devices={"cpu": Device("Zen", 400, "dot products", 20)})
     peaks = {"float32": 100, "bfloat16": 400, "int8": None}

@@ -44,9 +44,9 @@ _HERE = f"{__name__}."
 _DENSE = ("gemm", "conv", "rnn", "network")
 _ALL, _BOTH = (*_DENSE, "sparse"), ("unfused", "dense")
 _ENTRIES = [
-    Entry("native", _HERE + "native:Native", ["rnn"]),
+    Entry("native", _HERE + "native:Native", _DENSE, variants=["winograd"]),
     Entry("native-torch", _HERE + "native_torch:NativeTorch", (), ["torch"], "torch", variants=["unfused"]),
-    Entry("reference", _HERE + "native:Reference"),
+    Entry("reference", _HERE + "recurrent:Reference"),
     Entry("numpy", _HERE + "numpy:NumPy", ["gemm"]),
     Entry("scipy", _HERE + "scipy:SciPy", ["sparse"], ["scipy"], variants=["dense"]),
     Entry("torch", _HERE + "torch:Torch", _ALL, ["torch"], "torch", variants=_BOTH),

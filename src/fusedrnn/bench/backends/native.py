@@ -1,73 +1,75 @@
-"""fusedrnn's layers on NumPy arrays, with its kernels or with its unfused reference."""
+"""fusedrnn's kernels on NumPy arrays."""
 
 from functools import partial
-from typing import Any, ClassVar
+from importlib.util import find_spec
 
 import numpy as np
 
 import fusedrnn
-from fusedrnn.bench.backends.base import Backend, Prepared, Unsupported
-from fusedrnn.bench.backends.streaming import streamed
+from fusedrnn.bench.backends.base import Prepared, Unsupported
+from fusedrnn.bench.backends.recurrent import Recurrent
 from fusedrnn.bench.checking import Array
-from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, WEIGHTS
-from fusedrnn.bench.problems.rnn import Rnn
+from fusedrnn.bench.problems.base import DATA, FORWARD, WEIGHTS, Problem
+from fusedrnn.bench.problems.conv import PASSES, Conv
+from fusedrnn.bench.problems.network import Network
+from fusedrnn.bench.problems.products import Gemm
 from fusedrnn.bench.timing import Work
 
-_MEANINGS = {
-    "float16": ["float16 weights, and all else in float32"],
-    "int8": ["int8 weights, and inputs rounded to int8 at each product"],
-}
 
+class Native(Recurrent):
+    """The variant "winograd" asks for that algorithm. Results go to arrays made beforehand, as oneDNN's do."""
 
-class Native(Backend):
-    library = "fusedrnn"
-    engine: ClassVar[str] = "native"
-    algorithm: ClassVar[str] = "fused"
-    precisions: ClassVar[tuple[str, ...]] = ("float32", "float16", "int8")
+    library, engine, algorithm = "fusedrnn", "native", "fused"
+    precisions = ("float32", "float16", "int8")
 
-    def rnn(self, problem: Rnn) -> Prepared:
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError) or "can't allocate memory" in str(error)  # PyTorch's, in a network
+
+    def prepare(self, problem: Problem) -> Prepared:
+        if self.variant and problem.kind not in ("conv", "network"):
+            raise Unsupported(f"{problem.kind} has no {self.variant} form")
+        if problem.kind in ("gemm", "conv", "network") and problem.precision in self.precisions[1:]:
+            raise Unsupported(f"fusedrnn has {problem.precision} only for recurrent layers")
         fusedrnn.set_num_threads(self.threads)
-        if not problem.training:
-            return self._inference(problem)
-        if problem.precision != "float32":
-            raise Unsupported(f"fusedrnn has {problem.precision} only for frozen layers, which do not train")
-        layer, x = problem.layer(self.engine), problem.x()
-        forward = Work(partial(layer.forward, x), _output, algorithm=f"{self.algorithm}, with a tape")
-        return {FORWARD: forward, **self._backward(layer, x, problem.dy())}
+        return super().prepare(problem)
 
-    def _inference(self, problem: Rnn) -> Prepared:
-        frozen, x = problem.layer(self.engine).freeze(problem.precision), problem.x()
-        wider = [f"{name} kept in {kept}" for name, kept in frozen.precisions.items() if kept != problem.precision]
-        path = f"{self.algorithm}, {'Stream.step' if problem.stream else 'frozen'}"
-        work = partial(
-            Work,
-            algorithm="; ".join([path, *_MEANINGS.get(problem.precision, ()), *wider]),
-            bytes=problem.bytes_with(frozen.precisions),
-            arithmetic="int8" if "int8" in frozen.precisions.values() else "float32",
-        )
-        if not problem.stream:
-            return {FORWARD: work(partial(frozen, x), _output)}
-        stream, frame = frozen.stream(problem.shape.batch), x[0]
-        return streamed(problem, work(partial(stream.step, frame)), partial(np.copyto, frame), stream.reset)
+    def gemm(self, problem: Gemm) -> Prepared:
+        left, right = problem.operands()
+        result = np.full((len(left), right.shape[1]), np.nan, np.float32)
+        return {FORWARD: Work(partial(fusedrnn.gemm, left, right, out=result), algorithm="direct")}
 
-    def _backward(self, layer: Any, x: Array, dy: Array) -> Prepared:
-        tape = layer.forward(x)[2]
-        deltas, work = layer.backward_data(tape, dy)[1], partial(Work, algorithm=self.algorithm)
+    def conv(self, problem: Conv) -> Prepared:
+        # A network's other convolutions still run, or its layers would not add up to it.
+        if self.variant and not (problem.suits_winograd or problem.network):
+            raise Unsupported("fusedrnn has Winograd's algorithm only for 3x3 filters with stride 1")
+        winograd = problem.suits_winograd and (self.variant or problem.prefers_winograd)
+        options, shapes = (problem.stride, problem.pad, "winograd" if winograd else "auto"), problem.shapes
+        x, w, *dy = (_laid_out(array, problem.channels_last) for array in problem.operands().values())
+        calls = {FORWARD: ("y", partial(fusedrnn.conv2d, x, w, *options))}
+        if problem.training:
+            calls[DATA] = "x", partial(fusedrnn.conv2d_backward_data, dy[0], w, x.shape, *options)
+            calls[WEIGHTS] = "w", partial(fusedrnn.conv2d_backward_weights, dy[0], x, w.shape, *options)
         return {
-            BACKWARD: work(partial(layer.backward, tape, dy), gradients),
-            DATA: work(partial(layer.backward_data, tape, dy), lambda found: [found[0].x]),
-            WEIGHTS: work(partial(layer.backward_weights, deltas), lambda found: list(found.params.values())),
+            part: Work(
+                partial(call, out=_laid_out(np.full(shapes[result], np.nan, np.float32), problem.channels_last)),
+                algorithm=fusedrnn.conv2d_algorithm(x.shape, w.shape, *options, PASSES[part]),
+            )
+            for part, (result, call) in calls.items()
         }
 
+    def network(self, problem: Network) -> Prepared:
+        if not problem.network:  # a layer of the user's own, where PyTorch's would pass for ours
+            kind = problem.nodes[0].layer.kind
+            if self.variant or kind != "linear":
+                raise Unsupported(f"{kind} has no winograd form" if self.variant else f"fusedrnn has no {kind} layer")
+        if not find_spec("torch"):
+            raise Unsupported("it needs torch to run a network's layers: pip install '.[torch]'")
+        from fusedrnn.bench.backends.native_network import NativeNetwork
 
-class Reference(Native):
-    library, engine, algorithm = "the reference", "reference", "a NumPy loop"
-    precisions = ("float32",)
+        backend = NativeNetwork(self.variant, self.threads)
+        self._held.callback(backend.release)
+        return backend.prepare(problem)
 
 
-def _output(results: tuple[Any, ...]) -> list[Array]:
-    return [results[0]]
-
-
-def gradients(found: fusedrnn.Gradients) -> list[Array]:
-    return [found.x, *found.params.values()]
+def _laid_out(array: Array, channels_last: bool) -> Array:
+    return np.ascontiguousarray(array.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2) if channels_last else array

@@ -11,7 +11,7 @@ from fusedrnn.backends.onednn.library import library
 from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive, any_layout, dense, reorder
 from fusedrnn.backends.onednn.recurrent import DIFF
 from fusedrnn.bench.backends.base import ONE_BACKWARD_PASS, Prepared, Unsupported
-from fusedrnn.bench.backends.native import Native, gradients
+from fusedrnn.bench.backends.recurrent import Recurrent, gradients
 from fusedrnn.bench.backends.streaming import in_turn, streamed, zero
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, WEIGHTS, Problem
@@ -42,7 +42,7 @@ class _Operand(NamedTuple):
         return any_layout(self.shape, self.dtype)
 
 
-class OneDnn(Native):
+class OneDnn(Recurrent):
     library, engine, algorithm = "oneDNN", "onednn", "through fusedrnn's layer"
     precisions, tries_one_thread = ("float32", "float16", "bfloat16", "int8"), True
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fusedrnn.bench.backends.base import ONE_BACKWARD_PASS, Backend, Difference, Prepared, Unsupported
 from fusedrnn.bench.backends.streaming import streamed
-from fusedrnn.bench.backends.torch_models import CellLoop, CellStream, FlatNetwork
+from fusedrnn.bench.backends.torch_models import CellLoop, CellStream, FlatNetwork, operator_for
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, WEIGHTS, Problem
 from fusedrnn.bench.problems.conv import Conv
-from fusedrnn.bench.problems.network import Network
+from fusedrnn.bench.problems.network import Layer, Network
 from fusedrnn.bench.problems.products import Gemm, Sparse
 from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.timing import Work
@@ -94,13 +94,16 @@ class Torch(Backend):
         for node in problem.nodes:
             if node.layer.kind == "batchnorm":  # as in mixed-precision training, and as cuDNN needs
                 values |= {name: values[name].float() for name in node.operands[1:]}
-        forward = FlatNetwork(problem.nodes, values, problem.training)
+        forward = FlatNetwork(problem.nodes, values, problem.training, self._operator)
         found = {FORWARD: Work(forward, arrays)}
         if BACKWARD in problem.parts:
             leaves = [values[name].requires_grad_() for name in problem.differentiated()]
             dy = self.tensor(problem.dy(), problem.precision, problem.channels_last)
             found[BACKWARD] = _backward(forward, leaves, dy)._replace(choices=forward.choices)
         return found
+
+    def _operator(self, layer: Layer, training: bool, *parameters: Tensor) -> Callable[..., Tensor]:
+        return operator_for(layer, training, *parameters)
 
     def rnn(self, problem: Rnn) -> Prepared:
         if problem.skip_input:

@@ -15,13 +15,19 @@ from fusedrnn.bench.problems.plain import EPSILON
 class FlatNetwork:
     """All is looked up beforehand. An activation is freed after its last reader, as in a model written by hand."""
 
-    def __init__(self, nodes: Sequence[Node], given: Mapping[str, Tensor], training: bool) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        given: Mapping[str, Tensor],
+        training: bool,
+        make: Callable[..., Callable[..., Tensor]],
+    ) -> None:
         last_reader = {source: node for node in nodes for source in node.sources}
         self._inputs = {name: given[name] for name in nodes[0].sources}
         self._steps = [
             (
                 node,
-                _operator(node.layer, training, *(given[name] for name in node.operands[len(node.sources) :])),
+                make(node.layer, training, *(given[name] for name in node.operands[len(node.sources) :])),
                 [(dict.pop if last_reader[source] is node else dict.get, source) for source in node.sources],
             )
             for node in nodes
@@ -46,7 +52,7 @@ class FlatNetwork:
         return found
 
 
-def _operator(layer: Layer, training: bool, *parameters: Tensor) -> Callable[..., Tensor]:
+def operator_for(layer: Layer, training: bool, *parameters: Tensor) -> Callable[..., Tensor]:
     size, stride, pad = layer.size, layer.stride, layer.pad
     match layer.kind:
         case "conv":

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fusedrnn.bench.checking import Array, Probe, pick, places, tolerance
 from fusedrnn.bench.problems import plain
 from fusedrnn.bench.problems.base import DATA, FORWARD, FULLY_CHECKED_FLOP, WEIGHTS, Expected, Problem
 from fusedrnn.bench.shapes.kinds import ConvShape
 
+# Each part, as `fusedrnn.conv2d_algorithm` names it
+PASSES: dict[str, Literal["forward", "data", "weights"]] = {FORWARD: "forward", DATA: "data", WEIGHTS: "weights"}
 _SAMPLED_IMAGES, _SAMPLED_CHANNELS = 3, 6
 
 
@@ -20,6 +22,7 @@ class Conv(Problem):
     training_parts = (FORWARD, DATA, WEIGHTS)
     shape: ConvShape
     channels_last: bool = False
+    prefers_winograd: bool = False  # of a back end that can be asked for it
 
     @property
     def description(self) -> str:
@@ -38,6 +41,10 @@ class Conv(Problem):
     @property
     def pad(self) -> tuple[int, int]:
         return self.shape.pad_h, self.shape.pad_w
+
+    @property
+    def suits_winograd(self) -> bool:
+        return self.shapes["w"][2:] == (3, 3) and self.stride == (1, 1)
 
     @property
     def forward_flop(self) -> int:

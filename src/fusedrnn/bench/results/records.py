@@ -69,6 +69,11 @@ class Row:
     sensors: Sensors = field(default_factory=dict)  # just after the problem's last round
 
     @property
+    def is_native(self) -> bool:
+        """Also of its variants, and where a report has added a file's name."""
+        return self.backend.startswith("native")
+
+    @property
     def case(self) -> Case:
         return Case(self.benchmark, self.label, self.problem, self.mode, self.precision, self.part)
 

@@ -10,7 +10,7 @@ from fusedrnn.bench.results.ratios import by_case, speed_up
 from fusedrnn.bench.results.records import Row
 
 WHOLE_STEP, FASTEST_PEER = "forward+backward", "the fastest peer"
-_OURS, _TWINS = ("native", "native-torch", "reference"), ("-unfused", "-dense")
+_OURS, _TWINS = ("native", "native-torch", "native-winograd", "reference"), ("-unfused", "-dense")
 
 
 class Gain(NamedTuple):

@@ -73,10 +73,10 @@ def winograd(
     batch_size: Batch = None,
     layout: Layout = "nchw",
 ) -> None:
-    """Two large convolutions, forward, at a batch size of 128. Each library chooses its algorithm."""
+    """Two large convolutions, forward, at a batch size of 128. native uses Winograd's algorithm on the 3x3 one."""
     layers = _convolutions(architectures.WINOGRAD, name, _batch(options, batch_size, LAYER_BATCH))
     variants = _variants(options, layout, training=False)
-    problems = [alone(layer, label=label, **variant) for variant in variants for label, layer in layers.items()]
+    problems = [alone(one, label=label, prefers_winograd=True, **v) for v in variants for label, one in layers.items()]
     run("winograd", problems, options, twins="profiled")
 
 

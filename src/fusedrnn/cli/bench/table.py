@@ -12,6 +12,7 @@ from fusedrnn.bench.results.words import grouped
 from fusedrnn.bench.results.words import printable as printable
 
 _PART_WIDTH, _LEAST_WIDTH = 18, 9
+_CONVOLUTIONAL = ("conv", "layerwise", "winograd", "alexnet", "resnet")
 
 
 class Table:
@@ -67,6 +68,8 @@ class Table:
             return f"{'-' if row.status == 'skipped' else row.status}{self._note(f'{row.backend}: {row.reason}')}"
         milliseconds = row.median * 1e3
         text = f"{milliseconds:#.3g}" if milliseconds < 99.95 else f"{milliseconds:.0f}"
+        if row.is_native and row.benchmark in _CONVOLUTIONAL:  # where what ran differs from row to row
+            return text + self._note(f"{row.backend}: {row.algorithm}")
         return text + self._note(f"derived: {row.derived}") if row.derived else text
 
     def _note(self, text: str) -> str:
