@@ -427,7 +427,36 @@ def layer_norm() -> None:
         race(dict(list(calls.items())[:2]), rounds=31)  # each in the caches that the other left
 
 
+def winograd_error() -> None:
+    """Each algorithm's largest error over PyTorch's, for the forward pass and the two gradients."""
+    import torch
+    from torch.nn.grad import conv2d_input, conv2d_weight
+
+    for channels, side in [(16, 56), (64, 28), (256, 28)]:
+        shapes = [(4, channels, side, side), (channels, channels, 3, 3), (4, channels, side, side)]
+        x, w, dy = map(sequence, shapes, range(3))
+        theirs, exact = (
+            [
+                torch.conv2d(tx, tw, None, 1, 1),
+                conv2d_input(x.shape, tw, tdy, 1, 1),
+                conv2d_weight(tx, w.shape, tdy, 1, 1),
+            ]
+            for tx, tw, tdy in ([torch.tensor(a, dtype=t) for a in (x, w, dy)] for t in (torch.float32, torch.float64))
+        )
+        for algorithm in ("direct", "winograd_2x2", "winograd_4x4"):
+            ours = [
+                fusedrnn.conv2d(x, w, 1, 1, algorithm),
+                fusedrnn.conv2d_backward_data(dy, w, x.shape, 1, 1, algorithm),
+                fusedrnn.conv2d_backward_weights(dy, x, w.shape, 1, 1, algorithm),
+            ]
+            ratios = (
+                abs(torch.tensor(a) - e).max() / abs(b - e).max() for a, b, e in zip(ours, theirs, exact, strict=True)
+            )
+            print(f"  {channels:4} channels, {algorithm:13}", *(f"{ratio:5.2f}" for ratio in ratios))
+
+
 _ALL = (
+    winograd_error,
     options,
     layer_norm,
     latency,

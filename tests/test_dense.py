@@ -219,6 +219,17 @@ def test_new_results_follow_the_inputs_layout_and_empty_sums_are_zero():
     assert_same_bits(fusedrnn.gemm(np.broadcast_to(2.0, (3, 40)), np.ones((40, 9))), np.full((3, 9), 80.0))
 
 
+def test_auto_takes_winograd_only_where_it_pays():
+    def chosen(channels, side, **options):
+        return fusedrnn.conv2d_algorithm((8, channels, side, side), (64, channels, 3, 3), padding=1, **options)
+
+    assert [chosen(64, 56), chosen(64, 56, part="weights"), chosen(64, 56, algorithm="winograd")] == [
+        *["winograd_2x2"] * 2,
+        "winograd_4x4",
+    ]
+    assert chosen(1, 56) == chosen(64, 56, stride=2) == chosen(64, 56, algorithm="direct") == "direct"
+
+
 _M, _X, _W = np.ones((4, 4), "float32"), np.ones((2, 3, 5, 5), "float32"), np.ones((3, 3, 3, 3), "float32")
 
 

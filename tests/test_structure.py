@@ -61,7 +61,10 @@ def test_results_need_none_of_the_runner():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("api", "streaming", "cells", "training", "pytorch", "models"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("api", "streaming", "cells", "dense", "training", "pytorch", "models")),
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

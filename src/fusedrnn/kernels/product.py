@@ -17,7 +17,9 @@ from fusedrnn.jit.records import WORD
 from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.kernels.byte_tiles import ByteTiles
 from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
-from fusedrnn.kernels.tiles import TILE, FloatTiles, Tile, Tiles
+from fusedrnn.kernels.tiles import TILE, FloatTiles, RowMajorTiles, Tile, Tiles
+
+ROW_MAJOR = "row major"
 
 _BOUND_BY_MEMORY = 4  # with no more rows than this, there is no arithmetic for a prefetch to hide behind
 _PERIOD = 12  # beyond two of these, the best panel for a number of rows or strips is taken to repeat
@@ -59,7 +61,9 @@ def multiply(
 
 @cache
 def tiles_for(format: Format, precision: str = "") -> Tiles:
-    """`precision` is B's, if it is lower than the format's: "float16" or "int8"."""
+    """`precision` is B's, if it is lower than the format's: "float16" or "int8". Or it is ROW_MAJOR."""
+    if precision == ROW_MAJOR:
+        return RowMajorTiles(format)
     return ByteTiles(format) if precision == "int8" else FloatTiles(format, half=precision == "float16")
 
 
@@ -147,7 +151,7 @@ def _define(module: Module, tiles: Tiles) -> None:
             for k in code.walk(0, depth, block):
                 span = (depth - k).at_most(block)
                 addend = ((k + block >= depth) & bias.differs(0)).select(bias + first * row_bytes, 0)
-                a_block, b_block = a + k // tiles.a_columns * a_stride, b_panel + tiles.b_rows(k) * tiles.b_row_bytes
+                a_block, b_block = a + k // tiles.a_columns * a_stride, tiles.b_at(Strips(b, b_stride), first, k)
                 for tile_rows, tiles_down, row in runs:
                     with code.when(tiles_down > 0):
                         function = code.load(PTR, code.symbol("tiles") + (width * heights + tile_rows) * WORD)

@@ -14,7 +14,7 @@ Callers handle the edges: they pick a tile that fits exactly, and pad the depth 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cache
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from fusedrnn.jit.builder import Code, Module, Signature, Variable
 from fusedrnn.jit.processor import widened
@@ -69,6 +69,9 @@ class Tiles(ABC):
         """Of a strip."""
         return depth
 
+    def b_at(self, b: Strips, strip: Value, k: Value) -> Value:
+        return b.from_strip(strip).base + self.b_rows(k) * self.b_row_bytes
+
     @abstractmethod
     def cycles(self, tile: Tile) -> float:
         """An estimate for each k, on a core with two multipliers, two loads and four instructions a cycle."""
@@ -89,6 +92,7 @@ def depth_block(format: Format) -> int:
 class FloatTiles(Tiles):
     """With `half`, B is float16, and each vector of it is widened as it is loaded."""
 
+    prefetches: ClassVar[bool] = True
     # Wide tiles are there to hide FMA latency when rows are few.
     most_rows: ClassVar = {8: 2, 6: 2, 4: 8, 3: 8, 2: 8, 1: 8}
 
@@ -104,14 +108,16 @@ class FloatTiles(Tiles):
         return max(multiply_adds / 2, 4) + loads / 16 + max(0, loads - multiply_adds) / 2
 
     def define(self, module: Module, tile: Tile) -> None:
-        format, b_row_bytes = self.format, self.b_row_bytes
+        format = self.format
         vector, row_bytes, scalar_bytes = format.vector, format.vector.size, format.scalar.size
         # Small tiles are bound by memory or see little work, and unrolling them too would lengthen the first call.
         unroll = self.depth_unit if 2 * tile.rows * tile.strips > format.target.registers - 4 else 1
-        tile_bytes, block_bytes = tile.rows * row_bytes, format.lanes * b_row_bytes
+        tile_bytes = tile.rows * row_bytes
 
         with module.function(self.signature(tile)) as code:
             c, c_stride, a, a_stride, b, b_stride, bias, depth, accumulate, count, first_ahead, pace = code.arguments
+            b_row_bytes, b_stride = self._b_steps(b_stride)
+            block_bytes = format.lanes * b_row_bytes
             next_ahead, b_end = code.variable(first_ahead), b + depth * b_row_bytes
             for offset in code.walk(0, count * tile_bytes, tile_bytes):
                 sums = [[code.variable(0, vector) for _ in range(tile.strips)] for _ in range(tile.rows)]
@@ -124,9 +130,9 @@ class FloatTiles(Tiles):
                         code.prefetch(a_strip.value + line, level=1)
                     for b_row in code.walk(b_block, (b_block + block_bytes).at_most(b_end), unroll * b_row_bytes):
                         column, ahead = code.opaque(next_column.value), code.opaque(next_ahead.value)
-                        b_vectors = [Strips(b_row, b_stride).from_strip(j).base for j in range(tile.strips)]
+                        b_vectors = [b_row + b_stride * j for j in range(tile.strips)]
                         for k in range(unroll):
-                            if tile.rows > 1:  # one row has no load slot to spare
+                            if tile.rows > 1 and self.prefetches:  # one row has no load slot to spare
                                 code.prefetch(ahead + k * CACHE_LINE, level=2)
                             lefts = [column + (r * row_bytes + k * scalar_bytes) for r in range(tile.rows)]
                             self._add_outer_product(code, sums, lefts, [at + k * b_row_bytes for at in b_vectors])
@@ -144,6 +150,10 @@ class FloatTiles(Tiles):
                             row[j].value += value
                 for total, address in results:
                     code.store(total.value, address)
+
+    def _b_steps(self, stride: Value) -> tuple[Any, Any]:
+        """The bytes to B's next row, and to its next strip."""
+        return self.b_row_bytes, stride
 
     def _add_outer_product(
         self, code: Code, sums: list[list[Variable]], lefts: list[Value], rights: list[Value]
@@ -163,3 +173,20 @@ class FloatTiles(Tiles):
 
         for row, strip in Tile(len(lefts), len(rights)).order():
             sums[row][strip].value = left(row).times_plus(right(strip), sums[row][strip].value)
+
+
+class RowMajorTiles(FloatTiles):
+    """For a B that is used too little to be packed. Its "stride" is that of its rows, and must be positive."""
+
+    prefetches = False
+    most_rows: ClassVar = {8: 1, 6: 2, 4: 3, 3: 4, 2: 4, 1: 4}
+
+    def __init__(self, format: Format) -> None:
+        super().__init__(format, half=False)
+        self.suffix, self.depth_unit = f"row_major_{format.suffix}", 1
+
+    def b_at(self, b: Strips, strip: Value, k: Value) -> Value:
+        return b.base + strip * self.b_row_bytes + k * b.stride
+
+    def _b_steps(self, stride: Value) -> tuple[Any, Any]:
+        return stride, self.b_row_bytes

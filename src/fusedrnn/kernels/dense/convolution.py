@@ -150,11 +150,14 @@ class _Builder:
         )
         if kind == "data":
             groups = min(batch, math.ceil(min(batch, blocks) / threads) * threads)
-            images, parts = math.ceil(batch / groups), 1
+            images, parts = (
+                math.ceil(batch / groups),
+                min(format.strips(channels), threads // math.gcd(groups, threads)),
+            )
             blocks = math.ceil(images * down / max(1, round(wanted / across)))
             block_rows = math.ceil(images * down / blocks)
             extent = (images * (height + 2 * call.padding[0]), width + 2 * call.padding[1])
-        pixels, own_strips = block_rows * across, math.ceil(strips / parts)
+        pixels, own_strips = block_rows * across, strips if kind == "data" else math.ceil(strips / parts)
 
         pointwise = (order.height, order.width, *call.stride, *call.padding) == (1, 1, 1, 1, 0, 0) and kind != "data"
         most = max(4, self.machine.l2_bytes // (3 * pixels * format.vector.size))
@@ -195,7 +198,7 @@ class _Builder:
             ],
             "data": [
                 ("pack_reverse_filters", direct.emit_reverse_packing, strips),
-                ("convolve_data", direct.emit_data, groups),
+                ("convolve_data", direct.emit_data, groups * parts),
             ],
             "weights": [
                 ("convolve_weights", direct.emit_weights, groups * parts),
@@ -215,7 +218,6 @@ class _Builder:
     def winograd(self, call: Convolution, tile: int) -> Job:
         format, workspace, kind, (x, w, y), padding = self.format, self.workspace, call.kind, call[:3], call.padding
         if kind == "data":
-            w = Tensor(w.slot, *((sizes[1], sizes[0], *sizes[2:]) for sizes in w[1:]))
             x, y, padding, kind = y, x, (2 - padding[0], 2 - padding[1]), "forward"
         (batch, channels, _, _), (_, outputs, height, width), points = x.shape, y.shape, (tile + 2) ** 2
         count, depth, strips = (
@@ -239,6 +241,7 @@ class _Builder:
 
         (inputs, inputs_plane), (results, outputs_plane) = planes(format.strips(channels)), planes(own_strips)
         weights_plane, steps = odd_lines(strips * format.stride(depth)), (tile, tile)
+        sizes = {"forward": (0, 0), "data": (9 * format.lanes, strips), "weights": (depth, format.strips(tiles))}
         pack = packer(
             Winograd,
             x=stage(
@@ -251,7 +254,7 @@ class _Builder:
             ),
             y=stage(format, workspace, y, Windows(steps, steps, (0, 0), count), block_rows, own_strips),
             filters=filters(
-                format, workspace, self.tables, w, Order(channels, 3, 3, False), flipped=call.kind == "data"
+                format, workspace, self.tables, w, Order(w.shape[1], 3, 3, False), flipped=call.kind == "data"
             ),
             add=call.add,
             batch=batch,
@@ -268,13 +271,14 @@ class _Builder:
             inputs_plane=inputs_plane,
             outputs=results,
             outputs_plane=outputs_plane,
-            transposed_inputs=local(format, workspace, depth, format.strips(tiles) * (kind == "weights")),
+            depth=depth,
+            transposed=local(format, workspace, *sizes[call.kind]),
         )
-        chosen = (
-            {"packing": strips, "forward": blocks * parts}
-            if kind == "forward"
-            else {"weights": groups * parts, "unpacking": strips}
-        )
+        chosen = {
+            "forward": {"packing": strips, "forward": blocks * parts},
+            "data": {"reverse_packing": format.strips(channels), "forward": blocks * parts},
+            "weights": {"weights": groups * parts, "unpacking": strips},
+        }[call.kind]
         tasks = [(f"winograd_{tile}_{name}", _winograd_emitter(name, tile), units) for name, units in chosen.items()]
         return self._job(tasks, pack, kind, weight_bytes, transforms_unit(format, tile))
 

@@ -27,7 +27,7 @@ class Direct(Record):
     add = Flag()
     batch = Int()
     blocks = Int()
-    parts = Int()  # of the output's channels
+    parts = Int()  # of the channels that are written
     groups = Int()  # of images, for the data's gradient; of blocks, each with its own sums, for the weights'
     group_bytes = Int()
     chunk = Int()  # in strips
@@ -106,14 +106,22 @@ def emit_reverse_packing(code: Code, format: Format) -> None:
 
 
 def emit_data(code: Code, format: Format) -> None:
-    """A unit is a group of whole images, since windows overlap. Here `blocks` is the number in each."""
+    """A unit is some channels of a group of whole images, since windows overlap. `blocks` counts those of one."""
     args, zero = _arguments(code), code.constant(0)
     dx, dy, outputs = args.x, args.y, args.outputs.strips
-    staged, channels = dx.staged.strips, dx.images.strips(format)
+    staged, all_channels, depth = dx.staged.strips, dx.images.strips(format), args.all_of_the_depth(format)
+    taps = args.parts.equals(1).select(1, depth.end // all_channels.end)  # or all of them as one
     for unit in args.units.each():
-        images = Span(zero, args.batch).part(unit, args.groups)
+        images, part = Span(zero, args.batch).part(unit // args.parts, args.groups), unit % args.parts
+        channels = all_channels.part(part, args.parts)
         staged_height = dx.images.height + 2 * dx.pad_top
-        clear(code, format, staged, channels.length, images.length * staged_height * dx.row_bytes + format.vector.size)
+        clear(
+            code,
+            format,
+            staged.from_strip(channels.begin),
+            channels.length,
+            images.length * staged_height * dx.row_bytes + format.vector.size,
+        )
         rows = Span(images.begin * dy.height, images.end * dy.height)
         for block in pieces(code, rows, rows.length.divided_up(args.blocks)):
             pixels = block.length * dy.width
@@ -123,10 +131,12 @@ def emit_data(code: Code, format: Format) -> None:
                 dx.fill_table(
                     segment, (segment.image - images.begin) * staged_height + segment.rows.begin * dx.stride_down
                 )
-            for chunk in pieces(code, args.all_of_the_depth(format), args.chunk):
-                operands = (args.patches.strips, outputs, args.weights.strips.from_strip(chunk.begin))
-                multiply(code, format, *operands, Size(pixels, chunk.length, dy.channels), Sweep(False, args.prefetch))
-                args.move_patches(format, chunk, pixels, back=True)
+            for tap in code.range(0, taps):
+                for chunk in pieces(code, depth.part(tap, taps).part(part, args.parts), args.chunk):
+                    operands = (args.patches.strips, outputs, args.weights.strips.from_strip(chunk.begin))
+                    size = Size(pixels, chunk.length, dy.channels)
+                    multiply(code, format, *operands, size, Sweep(False, args.prefetch))
+                    args.move_patches(format, chunk, pixels, back=True)
 
         unpadded = dx.pad_left.equals(0) & dx.images.row_stride.equals(dx.images.width * dx.images.pixel_stride)
         step = unpadded.select(dx.images.height, 1)

@@ -9,24 +9,27 @@
 
 A large product has one piece of columns, in the L3 cache, and pieces of rows that fit the L2 cache. One with few rows
 has one piece of rows, and pieces of B so small that the hardware fetches the next while this one is multiplied.
+With still fewer, a B whose rows are contiguous is not packed at all.
 """
 
 import math
 from typing import NamedTuple
 
 from fusedrnn.jit.builder import Code
-from fusedrnn.jit.records import Address, Flag, Int, Nested, Pointer, Record, Words
+from fusedrnn.jit.records import Address, Flag, Int, Nested, Pointer, RawPointer, Record, Words
 from fusedrnn.kernels.dense.moving import Block, load, store
 from fusedrnn.kernels.dense.tasks import Local, Task, Units, local, multiply_add_cycles, packer, pieces
 from fusedrnn.kernels.gradients import clear_depth_padding
 from fusedrnn.kernels.job import FIRST_SLOT, Job, Scratch
 from fusedrnn.kernels.planner import Machine
-from fusedrnn.kernels.product import Size, Sweep, multiply
-from fusedrnn.kernels.strips import Format, Span
+from fusedrnn.kernels.product import ROW_MAJOR, Size, Sweep, multiply, product_address
+from fusedrnn.kernels.strips import Format, Span, Strips
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.memory import Arena
 
-_FEW_ROWS = 192
+_ROWS_IN_PLACE, _FEW_ROWS = 8, 192
+_ROW_OF_SUMS = 16384  # numbers, for all rows of a block whose B is read in place
+_BYTES_IN_A_CHUNK = 128 << 10  # of such a B
 _LARGEST_SIDE = 1536  # of a block of C. Its factors are packed again for each block.
 _THREAD_CYCLES = 25_000  # the least work that is worth a thread
 _BYTES_PER_CYCLE = 16
@@ -47,6 +50,7 @@ class GemmPlan(NamedTuple):
     chunk: int
     piece_rows: int
     piece_strips: int
+    in_place: bool = False  # B is not packed
 
 
 class _Matrix(Record):
@@ -74,6 +78,7 @@ class _Gemm(Record):
     piece_rows = Int()
     piece_strips = Int()
     prefetch = Flag()
+    row_major_product = RawPointer()  # null unless B is read in place
     packed_a = Nested(Local)
     packed_b = Nested(Local)
     sums = Nested(Local)
@@ -92,13 +97,14 @@ def gemm_job(format: Format, call: GemmCall, machine: Machine, swapped: bool) ->
     fields = plan._asdict() | call._asdict()
     pack = packer(
         _Gemm,
-        **{name: value for name, value in fields.items() if name not in ("threads", "strides")},
+        **{name: value for name, value in fields.items() if name not in ("threads", "strides", "in_place")},
         a=matrix(0, swapped),
         b=matrix(1, not swapped),
         c=matrix(2, 2),
         prefetch=plan.chunk * plan.piece_strips * format.vector.size > machine.l2_bytes // 2,
+        row_major_product=product_address(format, ROW_MAJOR) if plan.in_place else 0,
         packed_a=local(format, workspace, plan.piece_rows, format.strips(plan.chunk)),
-        packed_b=local(format, workspace, plan.chunk, plan.piece_strips),
+        packed_b=local(format, workspace, plan.chunk, 1 if plan.in_place else plan.piece_strips),
         sums=local(format, workspace, rows, strips),
     )
     chain = Task("gemm", _emit, format).chain(
@@ -118,9 +124,13 @@ def plan_gemm(format: Format, call: GemmCall, machine: Machine) -> GemmPlan:
     threads = int(max(1, min(machine.threads, _cycles(format, call) / _THREAD_CYCLES)))
     strips, size = format.strips(columns), format.scalar.size
 
+    if rows <= _ROWS_IN_PLACE and b_column_stride == size and b_row_stride > 0:
+        blocks = min(strips, threads * math.ceil(columns * rows / _ROW_OF_SUMS / threads))
+        chunk = min(max(8 if rows == 1 else 16, _BYTES_IN_A_CHUNK // b_row_stride), 128)
+        return GemmPlan(threads, 1, blocks, _even(depth, chunk, format.lanes), rows, strips, in_place=True)
     if rows <= _FEW_ROWS and strips >= threads:
         if abs(b_column_stride) <= abs(b_row_stride):  # B is read along its rows: a few of them at a time
-            chunk, piece, widest = (16, 12, 4096) if rows <= 4 else (32, 12, 2048) if rows <= 48 else (128, 6, 768)
+            chunk, piece, widest = 64, 12, 2048
         else:
             chunk, piece, widest = machine.l2_bytes // (3 * size * max(rows, 64)), 3, 768
         blocks = min(strips, threads * math.ceil(columns / widest / threads))
@@ -154,7 +164,24 @@ def _emit(code: Code, format: Format) -> None:
         rows = Span(zero, args.rows).part(unit // args.column_blocks, args.row_blocks)
         strips = Span(zero, args.columns.divided_up(lanes)).part(unit % args.column_blocks, args.column_blocks)
         for depth in pieces(code, Span(zero, args.depth), args.chunk):
-            for own_strips in pieces(code, strips, args.piece_strips):
+            to_pack = code.variable(strips.begin)
+            with code.when(args.row_major_product.differs(0)):  # all but a last strip that is not whole
+                to_pack.value = whole = strips.end.at_most(args.columns // lanes)
+                load(code, format, args.a.block(rows, depth), packed_a)
+                b = Strips(args.b.block(depth, columns_of(strips)).base, args.b.row_stride)
+                size = Size(rows.length, whole - strips.begin, depth.length)
+                multiply(
+                    code,
+                    format,
+                    sums,
+                    packed_a,
+                    b,
+                    size,
+                    Sweep(False, False),
+                    add=depth.begin > 0,
+                    at=args.row_major_product,
+                )
+            for own_strips in pieces(code, Span(to_pack.value, strips.end), args.piece_strips):
                 load(code, format, args.b.block(depth, columns_of(own_strips)), packed_b)
                 with code.when((depth.length % lanes).differs(0)):
                     clear_depth_padding(code, format, packed_b.from_row(depth.length, format), own_strips.length)

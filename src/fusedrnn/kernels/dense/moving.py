@@ -98,6 +98,8 @@ class _Mover:
         for row in code.walk(0, self.rows, 1):
             ours, first = code.variable(self.matrix.base + self._offset(row)), self.base + row * self.row_stride
             for theirs in code.range(first, first + whole * vector.size, vector.size):
+                if self.loads:  # the block to the right is often the next
+                    code.prefetch(theirs + whole * vector.size, level=2)
                 move(ours.value, theirs, None)
                 ours.value += self.matrix.stride
             with code.when(rest > 0):

@@ -17,7 +17,7 @@ from fusedrnn.kernels.strips import Format
 
 Table = list[list[Fraction]]
 
-# Against the usual 0, 1, -1, 2 and -2, those for 4 x 4 about halve the rounding error.
+# Against the usual 0, 1, -1, 2 and -2, those for 4 x 4 cut the largest rounding error to about a quarter.
 POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
 _ZERO = Fraction(0)
 

@@ -32,13 +32,14 @@ class Winograd(Record):
     groups = Int()  # of blocks, each with its own sums of the weights' gradient
     group_bytes = Int()
     prefetch = Flag()
+    depth = Int()  # the input's channels, padded
     weights = Nested(Buffer)
     weights_plane = Int()
     inputs = Nested(Local)
     inputs_plane = Int()
     outputs = Nested(Local)
     outputs_plane = Int()
-    transposed_inputs = Nested(Local)
+    transposed = Nested(Local)  # inputs, for the weights' gradient; filters, for the data's
 
     def block(self, number: Value) -> Span:
         return Span(self.code.constant(0), self.batch * self.x.windows_down).part(number, self.blocks)
@@ -47,7 +48,7 @@ class Winograd(Record):
 class Passes:
     def __init__(self, code: Code, format: Format, tile: int) -> None:
         self.code, self.format, self.tile, self.args = code, format, tile, Winograd(code, *code.arguments[:2])
-        self.depth = self.args.filters.depth // 9  # the input's channels, padded
+        self.depth = self.args.depth
 
     def _points(self, base: Value, plane: Value) -> Grid:
         return Grid(base, plane * (self.tile + 2), plane)
@@ -88,6 +89,31 @@ class Passes:
             points = self._points(args.weights.strips.from_strip(strip).base, args.weights_plane)
             transform(self.code, self.format, self.tile, "filter", self._taps(), points, self.depth)
 
+    def reverse_packing(self) -> None:
+        """A strip of the filters' outputs is some rows of every strip here."""
+        code, format, args = self.code, self.format, self.args
+        channels, squares, lanes = args.filters.depth // 9, args.transposed.strips, format.lanes
+        for number in args.units.each():
+            args.filters.load(format, number)
+            for tap in code.walk(0, 9, 1):
+                source, one = (
+                    args.filters.strip.strips.from_row(tap * channels, format),
+                    Span(code.constant(0), code.constant(1)),
+                )
+                transpose(code, format, source, squares.from_row(tap * lanes, format), channels, one)
+            for strip in code.walk(0, channels // lanes, 1):
+                taps = Grid(squares.from_strip(strip).base, 3 * lanes * format.vector.size, lanes * format.vector.size)
+                rows = args.weights.strips.from_strip(strip).from_row(number * lanes, format)
+                transform(
+                    code,
+                    format,
+                    self.tile,
+                    "filter",
+                    taps,
+                    self._points(rows.base, args.weights_plane),
+                    code.constant(lanes),
+                )
+
     def forward(self) -> None:
         code, format, args = self.code, self.format, self.args
         for unit in args.units.each():
@@ -115,7 +141,7 @@ class Passes:
         code, format, args, zero = self.code, self.format, self.args, self.code.constant(0)
         for unit, phase in args.units.each_in_turn():
             group, strips = unit // args.parts, args.y.images.strips(format).part(unit % args.parts, args.parts)
-            blocks, left = Span(zero, args.blocks).part(group, args.groups), args.transposed_inputs.strips
+            blocks, left = Span(zero, args.blocks).part(group, args.groups), args.transposed.strips
             for number in code.range(*blocks.part(phase, args.units.phases)):
                 tiles = self._load_inputs(block := args.block(number))
                 args.y.load(format, block, strips)
