@@ -14,7 +14,7 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 import fusedrnn
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels import job
-from fusedrnn.kernels.dense import convolution, gemm, tasks
+from fusedrnn.kernels.dense import direct_job, gemm, planning, tasks
 from fusedrnn.layers import dense
 
 pytestmark = linux_only
@@ -34,29 +34,25 @@ def laid_out(array, layout, at_end=True):
 
 
 @pytest.fixture(autouse=True)
-def _guarded_scratch_and_small_plans(monkeypatch):
-    """Even tiny problems get threads, several blocks and several legs."""
+def _guarded_scratch_and_fresh_plans(monkeypatch):
     monkeypatch.setattr(job, "take_scratch", lambda size: guarded(size, np.uint8, at_end=True))
     monkeypatch.setattr(job, "return_scratch", lambda _: None)
     for name in ("_gemm", "_convolution"):
         monkeypatch.setattr(dense, name, getattr(dense, name).__wrapped__)
 
 
-def small_plans(threads):
-    return (
-        mock.patch.multiple(gemm, _THREAD_CYCLES=1, _FEW_ROWS=9, _LARGEST_SIDE=40),
-        mock.patch.multiple(convolution, _THREAD_CYCLES=1, _PIXELS=20, _LARGE_SUMS=9000),
-        mock.patch.multiple(dense, get_num_threads=lambda: threads),
-        mock.patch.object(dense.system, "l2_bytes", return_value=8000),
-        mock.patch.object(tasks, "LEG_CYCLES", 3000),
-    )
-
-
 def with_plans(threads, call):
+    """With `threads`, even a tiny problem gets that many, and several blocks and legs."""
     if not threads:
         return call()
-    first, second, third, fourth, fifth = small_plans(threads)
-    with first, second, third, fourth, fifth:
+    with (
+        mock.patch.multiple(tasks, _THREAD_CYCLES=1, LEG_CYCLES=3000),
+        mock.patch.multiple(gemm, _ROWS_IN_PLACE=3, _FEW_ROWS=9, _LARGEST_SIDE=40),
+        mock.patch.object(direct_job, "_PIXELS", 20),
+        mock.patch.object(planning, "_LARGE_SUMS", 9000),
+        mock.patch.object(dense, "get_num_threads", return_value=threads),
+        mock.patch.object(dense.system, "l2_bytes", return_value=8000),
+    ):
         return call()
 
 
@@ -209,6 +205,24 @@ def test_scratch_memory_does_not_grow_with_the_batch(algorithm, monkeypatch):
     assert all(large <= 1.1 * small for small, large in zip(sizes[:3], sizes[3:], strict=True))
 
 
+@pytest.mark.parametrize(("taps", "stride"), [(128, 1), (1, 128), (3, (2**20, 1))])
+def test_nor_does_it_where_windows_are_few(taps, stride, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(job.Job, "run", lambda self, *arrays: sizes.append(self.scratch_bytes / self.threads))
+    x, w = np.empty((200, 8, 128, 128), "float32"), np.empty((8, 8, taps, taps), "float32")
+    y = fusedrnn.conv2d(x, w, stride)
+    fusedrnn.conv2d_backward_data(y, w, x.shape, stride)
+    fusedrnn.conv2d_backward_weights(y, x, w.shape, stride)
+    assert max(sizes) < 20 << 20
+
+
+def test_an_axis_of_one_element_may_have_any_stride():
+    one, wide = np.ones((1, 1), "float32"), np.ones((2, 16), "float32")[:: 2**55]
+    assert_same_bits([fusedrnn.gemm(one, wide), fusedrnn.gemm(wide.T, one)], [wide.copy(), wide.T.copy()])
+    x = np.ones((1, 1, 2, 16), "float32")[:, :, :: 2**55]
+    assert_same_bits(fusedrnn.conv2d(x, one[None, None], (2**20, 1)), x.copy())
+
+
 def test_new_results_follow_the_inputs_layout_and_empty_sums_are_zero():
     x, w = np.ones((2, 5, 6, 3), "float32").transpose(0, 3, 1, 2), np.ones((4, 3, 1, 1), "float32")
     assert fusedrnn.conv2d(x, w).transpose(0, 2, 3, 1).flags.c_contiguous
@@ -241,6 +255,9 @@ _M, _X, _W = np.ones((4, 4), "float32"), np.ones((2, 3, 5, 5), "float32"), np.on
         (lambda: fusedrnn.gemm(_M, _M.astype(float)), TypeError, "b must be float32, like a, got float64"),
         (lambda: fusedrnn.gemm(_M.astype(int), _M), TypeError, "a must be float32 or float64"),
         (lambda: fusedrnn.gemm([[1.0]], _M), TypeError, "a must be a NumPy array"),
+        (lambda: fusedrnn.gemm(_M, _M, out=np.ones((4, 4))), TypeError, "out must be float32, like the operands"),
+        (lambda: fusedrnn.gemm(row := np.broadcast_to(1.0, (1, 2**52)), row.T), ValueError, "at most 2.50 multiply"),
+        (lambda: fusedrnn.conv2d(_X, _W, 9999, 9999), ValueError, "padding must be from 0 to 1024"),
         (lambda: fusedrnn.gemm(_M, _M, out=_M), ValueError, "overlaps a"),
         (lambda: fusedrnn.gemm(_M, _M, out_req="add"), ValueError, "needs an array to add to"),
         (lambda: fusedrnn.conv2d(_X, _W[:, :2]), ValueError, "same channels, got 3 in x's.* 2 in w's"),

@@ -1,5 +1,6 @@
 """Matrix products and convolutions: their arguments' checks, and their cached jobs."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
@@ -9,17 +10,11 @@ from numpy.typing import DTypeLike
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.jit.targets import host_target
-from fusedrnn.kernels.dense.convolution import (
-    W_SLOT,
-    X_SLOT,
-    Y_SLOT,
-    Convolution,
-    Pass,
-    best_tile,
-    convolution_job,
-)
+from fusedrnn.kernels.dense.direct_job import direct_job
 from fusedrnn.kernels.dense.gemm import GemmCall, gemm_job
 from fusedrnn.kernels.dense.images import Pair, Tensor
+from fusedrnn.kernels.dense.planning import W_SLOT, X_SLOT, Y_SLOT, Convolution, Pass, best_tile
+from fusedrnn.kernels.dense.winograd_job import winograd_job
 from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.strips import Format
 from fusedrnn.layers import checks
@@ -32,7 +27,8 @@ _JOBS_KEPT = 512
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))
 # The sides of the Winograd tiles that each may choose from; 0 is none. The larger tile rounds too much for "auto".
 _ALGORITHMS = {"auto": (0, 2), "direct": (0,), "winograd": (2, 4), "winograd_2x2": (2,), "winograd_4x4": (4,)}
-_LARGEST_STEP = 1 << 20  # of a stride or a padding
+_LIMITS = {"stride": (1, 1 << 20), "padding": (0, 1024)}
+_MOST_MULTIPLY_ADDS = 1 << 50  # which only broadcast operands reach, and which would take hours
 
 
 def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "write") -> Array:
@@ -55,13 +51,8 @@ def _gemm(
     dtype: np.dtype[Any], a: Pair, columns: int, strides: tuple[tuple[int, ...], ...], add: bool, threads: int
 ) -> Callable[..., None]:
     format, call = Format(host_target(), dtype.name), GemmCall(a[0], columns, a[1], strides, add)
-    # Columns lie along the vectors' lanes, so too few of them are better off as rows.
-    swapped = (
-        call.rows * format.padded(columns) > 1.1 * columns * format.padded(call.rows) and columns < 2 * format.lanes
-    )
-    if swapped:
-        call = GemmCall(columns, call.rows, call.depth, tuple(strides[index][::-1] for index in (1, 0, 2)), add)
-    return gemm_job(format, call, Machine(threads, system.l2_bytes()), swapped).run
+    _refuse_endless(a[0] * a[1] * columns)
+    return gemm_job(format, call, Machine(threads, system.l2_bytes())).run
 
 
 def conv2d(
@@ -80,7 +71,7 @@ def conv2d(
     algorithm: "auto", "direct", or for 3 x 3 filters with stride 1 "winograd", "winograd_2x2" or "winograd_4x4".
     """
     x, w = _operands(4, x=x, w=w)
-    geometry = _pair("stride", stride, 1), _pair("padding", padding, 0)
+    geometry = _pair("stride", stride), _pair("padding", padding)
     y, add = _result(out, out_req, _output_shape(x.shape, w.shape, *geometry), x, x=x, w=w)
     _convolve("forward", x, w, y, geometry, algorithm, add)
     return y if out is None else out
@@ -99,7 +90,7 @@ def conv2d_backward_data(
 ) -> Array:
     """The gradient of `conv2d`'s x, from that of its result."""
     dy, w = _operands(4, dy=dy, w=w)
-    geometry, shape = (_pair("stride", stride, 1), _pair("padding", padding, 0)), _shape("x_shape", x_shape)
+    geometry, shape = (_pair("stride", stride), _pair("padding", padding)), _shape("x_shape", x_shape)
     checks.array("dy", dy, dy.dtype, _output_shape(shape, w.shape, *geometry))
     dx, add = _result(out, out_req, shape, dy, dy=dy, w=w)
     _convolve("data", dx, w, dy, geometry, algorithm, add)
@@ -119,7 +110,7 @@ def conv2d_backward_weights(
 ) -> Array:
     """The gradient of `conv2d`'s w, from that of its result."""
     dy, x = _operands(4, dy=dy, x=x)
-    geometry, shape = (_pair("stride", stride, 1), _pair("padding", padding, 0)), _shape("w_shape", w_shape)
+    geometry, shape = (_pair("stride", stride), _pair("padding", padding)), _shape("w_shape", w_shape)
     checks.array("dy", dy, dy.dtype, _output_shape(x.shape, shape, *geometry))
     dw, add = _result(out, out_req, shape, x, dy=dy, x=x)
     _convolve("weights", x, dw, dy, geometry, algorithm, add)
@@ -139,7 +130,7 @@ def conv2d_algorithm(
     x, w, geometry = (
         _shape("x_shape", x_shape),
         _shape("w_shape", w_shape),
-        (_pair("stride", stride, 1), _pair("padding", padding, 0)),
+        (_pair("stride", stride), _pair("padding", padding)),
     )
     checks.choice("part", part, ("forward", "data", "weights"))
     x_tensor, w_tensor, y_tensor = (Tensor(0, shape, ()) for shape in (x, w, _output_shape(x, w, *geometry)))
@@ -172,8 +163,21 @@ def _convolve(kind: Pass, x: Array, w: Array, y: Array, geometry: tuple[Pair, Pa
 
 @lru_cache(_JOBS_KEPT)
 def _convolution(dtype: np.dtype[Any], call: Convolution, tiles: tuple[int, ...], threads: int) -> Callable[..., None]:
-    format = Format(host_target(), dtype.name)
-    return convolution_job(format, call, best_tile(format, call, tiles), Machine(threads, system.l2_bytes()))
+    format, machine = Format(host_target(), dtype.name), Machine(threads, system.l2_bytes())
+    _refuse_endless(math.prod(call.y.shape) * math.prod(call.w.shape[1:]))
+    x, w, y = (tensor._replace(strides=_tamed(tensor.shape, tensor.strides)) for tensor in call[:3])
+    tile = best_tile(format, call := call._replace(x=x, w=w, y=y), tiles)
+    return winograd_job(format, call, tile, machine) if tile else direct_job(format, call, machine)
+
+
+def _tamed(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """An axis of one element may have any stride, however large."""
+    return tuple(0 if size == 1 and abs(stride) >> 40 else stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _refuse_endless(multiply_adds: int) -> None:
+    if multiply_adds > _MOST_MULTIPLY_ADDS:
+        raise ValueError(f"a call may have at most 2^50 multiply-adds, got {multiply_adds:.3g}")
 
 
 def _operands(dimensions: int, **named: Any) -> list[Array]:
@@ -196,6 +200,8 @@ def _operands(dimensions: int, **named: Any) -> list[Array]:
 def _result(out: Any, out_req: Any, shape: tuple[int, ...], like: Array | None, **read: Array) -> tuple[Array, bool]:
     add, dtype = checks.choice("out_req", out_req, ("write", "add")) == "add", next(iter(read.values())).dtype
     if out is not None:
+        if isinstance(out, np.ndarray) and out.dtype != dtype:
+            raise TypeError(f"out must be {dtype}, like the operands, got {out.dtype}")
         result = checks.destination("out", out, dtype, shape)
         if any(np.may_share_memory(result, array) for array in read.values()):
             checks.apart([("out", result)], read.items())
@@ -208,11 +214,11 @@ def _result(out: Any, out_req: Any, shape: tuple[int, ...], like: Array | None, 
     return np.empty(shape, dtype), False
 
 
-def _pair(name: str, value: Any, least: int) -> Pair:
+def _pair(name: str, value: Any) -> Pair:
     if isinstance(value, list | tuple) and len(value) != 2:
         raise ValueError(f"{name} must be an integer or a pair of them, got {value!r:.80}")
     down, across = value if isinstance(value, list | tuple) else (value, value)
-    return checks.integer(name, down, least, _LARGEST_STEP), checks.integer(name, across, least, _LARGEST_STEP)
+    return checks.integer(name, down, *_LIMITS[name]), checks.integer(name, across, *_LIMITS[name])
 
 
 def _shape(name: str, value: Any) -> tuple[int, ...]:

@@ -72,13 +72,13 @@ def _arguments(code: Code) -> Direct:
     return Direct(code, *code.arguments[:2])
 
 
-def emit_packing(code: Code, format: Format) -> None:
+def pack_filters(code: Code, format: Format) -> None:
     args = _arguments(code)
     for strip in args.units.each():
         args.filters.load(format, strip, args.weights.strips.from_strip(strip).base)
 
 
-def emit_forward(code: Code, format: Format) -> None:
+def convolve(code: Code, format: Format) -> None:
     args = _arguments(code)
     for unit in args.units.each():
         block, strips = args.block(unit // args.parts), args.y.strips(format).part(unit % args.parts, args.parts)
@@ -94,7 +94,7 @@ def emit_forward(code: Code, format: Format) -> None:
             store(code, format, ours, theirs, args.add)
 
 
-def emit_reverse_packing(code: Code, format: Format) -> None:
+def pack_reverse_filters(code: Code, format: Format) -> None:
     args = _arguments(code)
     for strip in args.units.each():
         args.filters.load(format, strip)
@@ -105,7 +105,7 @@ def emit_reverse_packing(code: Code, format: Format) -> None:
         transpose(code, format, args.filters.strip.strips, result, args.filters.depth, one)
 
 
-def emit_data(code: Code, format: Format) -> None:
+def convolve_data(code: Code, format: Format) -> None:
     """A unit is some channels of a group of whole images, since windows overlap. `blocks` counts those of one."""
     args, zero = _arguments(code), code.constant(0)
     dx, dy, outputs = args.x, args.y, args.outputs.strips
@@ -155,7 +155,7 @@ def emit_data(code: Code, format: Format) -> None:
                     store(code, format, ours, theirs, args.add, Rows(dx.pixel_bytes))
 
 
-def emit_weights(code: Code, format: Format) -> None:
+def convolve_weights(code: Code, format: Format) -> None:
     args, zero = _arguments(code), code.constant(0)
     outputs, left = args.outputs.strips, args.transposed_outputs.strips
     for unit, phase in args.units.each_in_turn():
@@ -185,7 +185,7 @@ def emit_weights(code: Code, format: Format) -> None:
                 )
 
 
-def emit_unpacking(code: Code, format: Format) -> None:
+def unpack_filters(code: Code, format: Format) -> None:
     args = _arguments(code)
     depth = args.all_of_the_depth(format)
     for strip in args.units.each():

@@ -13,12 +13,14 @@ With still fewer, a B whose rows are contiguous is not packed at all.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from fusedrnn.jit.builder import Code
 from fusedrnn.jit.records import Address, Flag, Int, Nested, Pointer, RawPointer, Record, Words
+from fusedrnn.jit.values import Value
 from fusedrnn.kernels.dense.moving import Block, load, store
-from fusedrnn.kernels.dense.tasks import Local, Task, Units, local, multiply_add_cycles, packer, pieces
+from fusedrnn.kernels.dense.tasks import Local, Task, Units, local, multiply_add_cycles, pieces, threads_for
 from fusedrnn.kernels.gradients import clear_depth_padding
 from fusedrnn.kernels.job import FIRST_SLOT, Job, Scratch
 from fusedrnn.kernels.planner import Machine
@@ -31,7 +33,6 @@ _ROWS_IN_PLACE, _FEW_ROWS = 8, 192
 _ROW_OF_SUMS = 16384  # numbers, for all rows of a block whose B is read in place
 _BYTES_IN_A_CHUNK = 128 << 10  # of such a B
 _LARGEST_SIDE = 1536  # of a block of C. Its factors are packed again for each block.
-_THREAD_CYCLES = 25_000  # the least work that is worth a thread
 _BYTES_PER_CYCLE = 16
 
 
@@ -84,8 +85,13 @@ class _Gemm(Record):
     sums = Nested(Local)
 
 
-def gemm_job(format: Format, call: GemmCall, machine: Machine, swapped: bool) -> Job:
-    """It takes A, B and C; or if `swapped`, B, A and C."""
+def gemm_job(format: Format, call: GemmCall, machine: Machine) -> Job:
+    """It takes A, B and C."""
+    # Columns lie along the vectors' lanes, so too few of them are better off as rows: C' = B' A'.
+    wasteful = call.rows * format.padded(call.columns) > 1.1 * call.columns * format.padded(call.rows)
+    if swapped := wasteful and call.columns < 2 * format.lanes:
+        strides = tuple(call.strides[index][::-1] for index in (1, 0, 2))
+        call = call._replace(rows=call.columns, columns=call.rows, strides=strides)
     plan, workspace = plan_gemm(format, call, machine), Arena()
     debug.log(f"gemm {call}: {plan}")
     rows, strips = math.ceil(call.rows / plan.row_blocks), math.ceil(format.strips(call.columns) / plan.column_blocks)
@@ -95,8 +101,8 @@ def gemm_job(format: Format, call: GemmCall, machine: Machine, swapped: bool) ->
         return _Matrix.pack(base=Address(FIRST_SLOT + slot), row_stride=row_stride, column_stride=column_stride)
 
     fields = plan._asdict() | call._asdict()
-    pack = packer(
-        _Gemm,
+    pack = partial(
+        _Gemm.pack,
         **{name: value for name, value in fields.items() if name not in ("threads", "strides", "in_place")},
         a=matrix(0, swapped),
         b=matrix(1, not swapped),
@@ -121,10 +127,10 @@ def _cycles(format: Format, call: GemmCall) -> float:
 
 def plan_gemm(format: Format, call: GemmCall, machine: Machine) -> GemmPlan:
     rows, columns, depth, (_, (b_row_stride, b_column_stride), _), _ = call
-    threads = int(max(1, min(machine.threads, _cycles(format, call) / _THREAD_CYCLES)))
+    threads = threads_for(_cycles(format, call), machine.threads)
     strips, size = format.strips(columns), format.scalar.size
 
-    if rows <= _ROWS_IN_PLACE and b_column_stride == size and b_row_stride > 0:
+    if rows <= _ROWS_IN_PLACE and b_column_stride == size and b_row_stride > 0 and depth > 1:
         blocks = min(strips, threads * math.ceil(columns * rows / _ROW_OF_SUMS / threads))
         chunk = min(max(8 if rows == 1 else 16, _BYTES_IN_A_CHUNK // b_row_stride), 128)
         return GemmPlan(threads, 1, blocks, _even(depth, chunk, format.lanes), rows, strips, in_place=True)
@@ -154,45 +160,55 @@ def _even(total: int, most: int, unit: int) -> int:
 
 
 def _emit(code: Code, format: Format) -> None:
-    args, zero, lanes = _Gemm(code, *code.arguments[:2]), code.constant(0), format.lanes
-    packed_a, packed_b, sums = args.packed_a.strips, args.packed_b.strips, args.sums.strips
-
-    def columns_of(strips: Span) -> Span:
-        return Span(strips.begin * lanes, (strips.end * lanes).at_most(args.columns))
-
+    args, zero = _Gemm(code, *code.arguments[:2]), code.constant(0)
     for unit in args.units.each():
         rows = Span(zero, args.rows).part(unit // args.column_blocks, args.row_blocks)
-        strips = Span(zero, args.columns.divided_up(lanes)).part(unit % args.column_blocks, args.column_blocks)
+        strips = Span(zero, args.columns.divided_up(format.lanes)).part(unit % args.column_blocks, args.column_blocks)
+        block = _Block(code, format, args, rows, strips)
         for depth in pieces(code, Span(zero, args.depth), args.chunk):
-            to_pack = code.variable(strips.begin)
-            with code.when(args.row_major_product.differs(0)):  # all but a last strip that is not whole
-                to_pack.value = whole = strips.end.at_most(args.columns // lanes)
-                load(code, format, args.a.block(rows, depth), packed_a)
-                b = Strips(args.b.block(depth, columns_of(strips)).base, args.b.row_stride)
-                size = Size(rows.length, whole - strips.begin, depth.length)
-                multiply(
-                    code,
-                    format,
-                    sums,
-                    packed_a,
-                    b,
-                    size,
-                    Sweep(False, False),
-                    add=depth.begin > 0,
-                    at=args.row_major_product,
-                )
-            for own_strips in pieces(code, Span(to_pack.value, strips.end), args.piece_strips):
-                load(code, format, args.b.block(depth, columns_of(own_strips)), packed_b)
-                with code.when((depth.length % lanes).differs(0)):
-                    clear_depth_padding(code, format, packed_b.from_row(depth.length, format), own_strips.length)
-                for own_rows in pieces(code, rows, args.piece_rows):
-                    with code.when(own_strips.begin.equals(strips.begin) | (rows.length > args.piece_rows)):
-                        load(code, format, args.a.block(own_rows, depth), packed_a)
-                    result = sums.from_strip(own_strips.begin - strips.begin).from_row(
-                        own_rows.begin - rows.begin, format
-                    )
-                    size = Size(own_rows.length, own_strips.length, depth.length)
-                    multiply(
-                        code, format, result, packed_a, packed_b, size, Sweep(False, args.prefetch), add=depth.begin > 0
-                    )
-        store(code, format, sums, args.c.block(rows, columns_of(strips)), args.add)
+            first_packed = code.variable(strips.begin)
+            with code.when(args.row_major_product.differs(0)):
+                first_packed.value = block.multiply_in_place(depth)
+            for own_strips in pieces(code, Span(first_packed.value, strips.end), args.piece_strips):
+                block.multiply_packed(depth, own_strips)
+        store(code, format, args.sums.strips, args.c.block(rows, block.columns_of(strips)), args.add)
+
+
+class _Block(NamedTuple):
+    code: Code
+    format: Format
+    args: _Gemm
+    rows: Span
+    strips: Span
+
+    def columns_of(self, strips: Span) -> Span:
+        return Span(strips.begin * self.format.lanes, (strips.end * self.format.lanes).at_most(self.args.columns))
+
+    def multiply_in_place(self, depth: Span) -> Value:
+        """All but a last strip that is not whole. Returns where it stopped."""
+        code, format, args, rows, strips = self
+        end, a = strips.end.at_most(args.columns // format.lanes), args.packed_a.strips
+        load(code, format, args.a.block(rows, depth), a)
+        b = Strips(args.b.block(depth, self.columns_of(strips)).base, args.b.row_stride)
+        size, sweep = Size(rows.length, end - strips.begin, depth.length), Sweep(False, False)
+        multiply(code, format, args.sums.strips, a, b, size, sweep, add=depth.begin > 0, at=args.row_major_product)
+        return end
+
+    def multiply_packed(self, depth: Span, own_strips: Span) -> None:
+        code, format, args, rows, strips = self
+        a, b, sums = (
+            args.packed_a.strips,
+            args.packed_b.strips,
+            args.sums.strips.from_strip(own_strips.begin - strips.begin),
+        )
+        load(code, format, args.b.block(depth, self.columns_of(own_strips)), b)
+        with code.when((depth.length % format.lanes).differs(0)):
+            clear_depth_padding(code, format, b.from_row(depth.length, format), own_strips.length)
+        for own_rows in pieces(code, rows, args.piece_rows):
+            with code.when(own_strips.begin.equals(strips.begin) | (rows.length > args.piece_rows)):
+                load(code, format, args.a.block(own_rows, depth), a)
+            result, size = (
+                sums.from_row(own_rows.begin - rows.begin, format),
+                Size(own_rows.length, own_strips.length, depth.length),
+            )
+            multiply(code, format, result, a, b, size, Sweep(False, args.prefetch), add=depth.begin > 0)

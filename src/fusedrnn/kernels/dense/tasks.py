@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from fusedrnn.jit.builder import Code, Module
 from fusedrnn.jit.library import Unit
@@ -12,10 +11,10 @@ from fusedrnn.kernels.dense.moving import moving_unit
 from fusedrnn.kernels.job import LEG_CYCLES, Chain
 from fusedrnn.kernels.product import product_unit
 from fusedrnn.kernels.scheduler import TASK
-from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Format, Span, Strips
 from fusedrnn.runtime.memory import Arena
 
+_THREAD_CYCLES = 25_000  # the least work that is worth a thread
 _MOST_ITEMS_PER_THREAD = 16
 
 
@@ -75,7 +74,7 @@ class Task:
         if not in_turn:  # each phase has a whole number of units for each thread
             phases = max(
                 count
-                for count in range(1, phases + 1)
+                for count in range(1, min(phases, units) + 1)
                 if count == 1 or units % (count * threads) == 0 or units >= 16 * count * threads
             )
         items = min(units if in_turn else math.ceil(units / phases), _MOST_ITEMS_PER_THREAD * threads)
@@ -83,12 +82,8 @@ class Task:
         return Chain(self.unit.address(self._name), arguments, cycles, phases, items, min(items, threads))
 
 
-def with_transposes(name: str, emit: Callable[[Code, Format], None], format: Format, *needs: Unit) -> Task:
-    return Task(name, emit, format, training_unit(format), *needs)
-
-
-def packer(record: type[Record], **fields: object) -> Callable[..., Words]:
-    return partial(record.pack, **fields)
+def threads_for(cycles: float, most: int) -> int:
+    return int(max(1, min(most, cycles / _THREAD_CYCLES)))
 
 
 def multiply_add_cycles(format: Format, count: float) -> float:
