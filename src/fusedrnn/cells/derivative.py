@@ -70,7 +70,10 @@ def derive(cell: Cell) -> Derivative:
     kept = {node for node in kept if any(part.operation == "leaf" for part in in_order([node]))}
     kept.update(checkpoints)
     results = [
-        node for stage in stages for node in (*stage.writes.values(), *stage.vector_terms.values(), *stage.deltas, *stage.input_deltas) if node
+        node
+        for stage in stages
+        for node in (*stage.writes.values(), *stage.vector_terms.values(), *stage.deltas, *stage.input_deltas)
+        if node
     ]
     needed = [node for node in in_order(results, given=kept) if node in kept]
     saved = {node: stage_of[node] for node in [*checkpoints, *needed]}

@@ -13,7 +13,7 @@ from fusedrnn.layers import checks
 
 _LOWER = ("int8", "float16")  # from the narrowest
 # The most error that int8 may leave in a matrix, by `_Sizes.error`. Bell-shaped weights get 0.6%, and the trained
-# layers that were tried at most 1.1%. Outliers also magnify the operand's rounding, so with them less is allowed.
+# layers that were tried at most 0.9%. Outliers also magnify the operand's rounding, so with them less is allowed.
 _INT8_LIMIT, _INT8_LIMIT_WITH_OUTLIERS, _OUTLIER = 0.02, 0.008, 25
 _FLOAT16_LIMIT = 4e-4  # twice what bell-shaped weights get
 _LARGEST_FLOAT16 = 65519.99  # which still rounds to a finite one
@@ -24,9 +24,8 @@ def checked_precision(stack: Stack, precision: object) -> str:
         return stack.dtype
     if stack.dtype == "float64" and isinstance(precision, str) and precision in _LOWER:
         raise ValueError(f"precision {precision!r} computes in float32, so it needs a float32 layer, got a float64 one")
-    return checks.choice(
-        "precision", precision, [stack.dtype, *reversed(_LOWER)][: 3 if stack.dtype == "float32" else 1]
-    )
+    lower = reversed(_LOWER) if stack.dtype == "float32" else ()
+    return checks.choice("precision", precision, [stack.dtype, *lower])
 
 
 def lowered(stack: Stack, arrays: Mapping[str, Array], precision: str) -> dict[str, Stored]:
@@ -69,11 +68,7 @@ def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> 
 def _matrices(stack: Stack) -> list[list[list[str]]]:
     """Their names: by layer, by kind with the input's first, and by direction."""
     layers: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(stack.layers)]
-    inputs = {
-        f"weight_{linear.name}"
-        for linear in stack.program().linears.values()
-        if stack.program().nodes[linear.operand] == ("x",)
-    }
+    inputs = {declared.kind for declared in stack.program().parameters() if declared.depth == "input"}
     for parameter in sorted(stack.parameters(), key=lambda parameter: parameter.kind not in inputs):
         if len(parameter.shape) == 2:
             layers[parameter.layer][parameter.kind].append(parameter.name)

@@ -9,6 +9,7 @@ import torch
 from torch import distributed
 
 from fusedrnn.lm.settings import UserError
+from fusedrnn.runtime.system import started_by_torchrun
 
 # If DistributedDataParallel lets go of a Gloo group last, it holds the GIL while it waits for a thread that wants it.
 _groups: list[object] = []
@@ -44,7 +45,7 @@ def usable_device(name: str) -> torch.device:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Workers]:
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+    if not started_by_torchrun():
         yield Workers(device)
         return
     if device.type == "cuda":

@@ -124,6 +124,10 @@ def _c_library() -> ctypes.CDLL:
 # Threads
 
 
+def started_by_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
 def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
     """Of a function in `library`, or else in the C library."""
     return ctypes.cast(getattr(library or ctypes.CDLL(None), name), ctypes.c_void_p).value or 0

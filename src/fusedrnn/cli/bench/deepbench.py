@@ -22,6 +22,7 @@ from fusedrnn.bench.shapes import deepbench, reading
 from fusedrnn.bench.shapes.kinds import CELLS, AllReduceShape, ConvShape, GemmShape, RnnShape, SparseShape
 from fusedrnn.cli.bench.options import Layout, Options, benchmark, listed
 from fusedrnn.cli.bench.running import run
+from fusedrnn.runtime.system import started_by_torchrun
 
 _MOST_LOCAL_RANKS = 256
 
@@ -156,7 +157,7 @@ def allreduce(
         raise ValueError("allreduce takes one --backend of torch, cuda or rocm, in a float type, for training")
     if options.precisions[1:]:
         raise ValueError("allreduce takes one --precision")
-    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    launched = started_by_torchrun()
     size = int(os.environ["WORLD_SIZE"]) if launched else ranks or 2
     if size < 2:
         raise ValueError("allreduce needs at least two ranks: one has nothing to add")
