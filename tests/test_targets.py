@@ -98,8 +98,9 @@ def test_kernels_call_nothing_outside_themselves(name):
     """A call of fmaf or memcpy would be slow, or fail to link."""
     target = TARGETS[name]
     cell, format = staged(trace(cells.layer_norm_lstm), Regularisers(True, (1, 1), True)), Format(target, "float32")
-    units = [team_unit(target), forward_unit(cell, format), backward_unit(cell, format)]
-    units += [product_unit(format), movement_unit(format), training_unit(format), step_unit(cell, format)]
+    units = [team_unit(target), forward_unit(cell, format, training=True), backward_unit(cell, format)]
+    units += [step_unit(staged(trace(cells.layer_norm_lstm), Regularisers()), format)]
+    units += [product_unit(format), movement_unit(format), training_unit(format)]
     units += [product_unit(format, "float16"), quantiser_unit(format)]
     ours = {symbol for unit in units for symbol in re.findall(r"define \S+ @(\w+)", unit.ir())}
     for unit in units:
