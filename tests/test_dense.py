@@ -14,7 +14,8 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 import fusedrnn
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels import job
-from fusedrnn.kernels.dense import direct_job, gemm, planning, tasks
+from fusedrnn.kernels.dense import direct_job, gemm_job, planning, tasks
+from fusedrnn.kernels.strips import Format
 from fusedrnn.layers import dense
 
 pytestmark = linux_only
@@ -37,6 +38,7 @@ def laid_out(array, layout, at_end=True):
 def _guarded_scratch_and_fresh_plans(monkeypatch):
     monkeypatch.setattr(job, "take_scratch", lambda size: guarded(size, np.uint8, at_end=True))
     monkeypatch.setattr(job, "return_scratch", lambda _: None)
+    monkeypatch.setattr(dense, "_checked_products", {})
     for name in ("_gemm", "_convolution"):
         monkeypatch.setattr(dense, name, getattr(dense, name).__wrapped__)
 
@@ -47,7 +49,7 @@ def with_plans(threads, call):
         return call()
     with (
         mock.patch.multiple(tasks, _THREAD_CYCLES=1, LEG_CYCLES=3000),
-        mock.patch.multiple(gemm, _ROWS_IN_PLACE=3, _FEW_ROWS=9, _LARGEST_SIDE=40),
+        mock.patch.multiple(gemm_job, _THIN_ROWS=6, _FEW_ROWS=9, _LARGEST_SIDE=40, LEG_CYCLES=3000),
         mock.patch.object(direct_job, "_PIXELS", 20),
         mock.patch.object(planning, "_LARGE_SUMS", 9000),
         mock.patch.object(dense, "get_num_threads", return_value=threads),
@@ -76,6 +78,51 @@ def check_gemm(sizes, dtype="float32", layouts=("plain",) * 3, add=False, thread
 @given(st.tuples(*[st.integers(1, 90)] * 3), DTYPES, st.tuples(*[LAYOUTS] * 3), st.booleans(), st.integers(0, 5))
 def test_any_gemm(sizes, dtype, layouts, add, threads):
     check_gemm(sizes, dtype, layouts, add, threads)
+
+
+@settings(max_examples=200)
+@given(
+    st.tuples(st.integers(1, 9), st.integers(1, 150), st.integers(1, 700)),
+    st.booleans(),
+    st.tuples(DTYPES, st.tuples(*[LAYOUTS] * 3), st.booleans(), st.integers(0, 5)),
+)
+def test_any_thin_gemm(sizes, tall, rest):
+    rows, columns, depth = sizes
+    check_gemm((columns, rows, depth) if tall else sizes, *rest)
+
+
+@pytest.mark.parametrize("sizes", [(1, 64, 20000), (3, 700, 500), (16, 300, 5000), (300, 300, 3000)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_gemms_error_is_within_three_times_pytorchs(sizes, transposed):
+    (rows, columns, depth), rng = sizes, np.random.default_rng(0)
+    a, b = rng.standard_normal((rows, depth), "float32"), rng.standard_normal((depth, columns), "float32")
+    b = np.asfortranarray(b) if transposed else b
+    exact, peer = a.astype(float) @ b.astype(float), (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
+    assert abs(fusedrnn.gemm(a, b) - exact).max() <= max(3 * abs(peer - exact).max(), 1e-6 * abs(exact).max())
+
+
+def test_a_repeated_gemm_is_still_checked():
+    a, b, out = (np.ones((4, 4), "float32") for _ in range(3))
+    for scale in (1, 2):
+        assert (fusedrnn.gemm(a * scale, b) == 4 * scale).all()
+        assert (fusedrnn.gemm(a * scale, b, out=out) == 4 * scale).all()
+    assert (fusedrnn.gemm(a, b, out=out, out_req="add") == 12).all()
+    with pytest.raises(ValueError, match="overlaps b"):
+        fusedrnn.gemm(a, b, out=b[:])
+    with pytest.raises(TypeError, match="b must be float32"):
+        fusedrnn.gemm(a, b.view("int32"), out=out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="writeable"):
+        fusedrnn.gemm(a, b, out=out)
+
+
+@pytest.mark.parametrize("sizes", [(2, 2, 10**9), (1500, 1500, 40000), (9000, 11000, 2500), (17 * 1536, 1536, 2800)])
+def test_a_long_gemm_returns_to_python_about_every_half_second(sizes, monkeypatch):
+    (rows, columns, depth), legs = sizes, []
+    monkeypatch.setattr(job.Job, "run", lambda self, *arrays: legs.extend([self.threads] * len(self.legs)))
+    fusedrnn.gemm(*(np.broadcast_to(np.float32(1), shape) for shape in [(rows, depth), (depth, columns)]))
+    cycles = tasks.multiply_add_cycles(Format(host_target(), "float32"), rows * max(columns, 4) * depth)
+    assert cycles / sum(legs) < 2.5 * job.LEG_CYCLES
 
 
 @pytest.mark.parametrize(
@@ -150,6 +197,7 @@ def test_each_target(target, monkeypatch):
     monkeypatch.setattr(dense, "host_target", lambda: target)
     for layout in ("plain", "reversed axes", "sliced"):
         check_gemm((37, 41, 35), layouts=(layout,) * 3, add=True)
+        check_gemm((3, 150, 70), layouts=(layout,) * 3, threads=2)
     check_convolution((2, 3, 18, 9, 20, 3, 5), "direct", (2, 1))
     check_convolution((2, 19, 18, 9, 20, 3, 3), "winograd_4x4")
 

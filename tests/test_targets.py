@@ -11,8 +11,10 @@ from fusedrnn.cells.tracing import trace
 from fusedrnn.jit import compiler
 from fusedrnn.jit.targets import TARGETS
 from fusedrnn.kernels.backward import backward_unit
+from fusedrnn.kernels.dense.moving import moving_unit
+from fusedrnn.kernels.dense.thin import thin_unit
 from fusedrnn.kernels.forward import forward_unit
-from fusedrnn.kernels.product import product_unit, tiles_for
+from fusedrnn.kernels.product import STREAMING, product_unit, tiles_for
 from fusedrnn.kernels.quantising import quantiser_unit
 from fusedrnn.kernels.shared_units import movement_unit, training_unit
 from fusedrnn.kernels.step import step_unit
@@ -71,6 +73,7 @@ _FLOAT_INSTRUCTIONS = {
     ("name", "features", "precision", "instruction"),
     [
         *((name, "", "", instruction) for name, instruction in _FLOAT_INSTRUCTIONS.items()),
+        *((name, "", STREAMING, instruction) for name, instruction in _FLOAT_INSTRUCTIONS.items()),
         ("avx512", "", "float16", "vcvtph2ps.*%zmm"),
         ("avx2", "", "float16", "vcvtph2ps.*%ymm"),
         ("neon", "", "float16", "fcvtl"),
@@ -102,6 +105,7 @@ def test_kernels_call_nothing_outside_themselves(name):
     units += [step_unit(staged(trace(cells.layer_norm_lstm), Regularisers()), format)]
     units += [product_unit(format), movement_unit(format), training_unit(format)]
     units += [product_unit(format, "float16"), quantiser_unit(format)]
+    units += [moving_unit(format), thin_unit(format, dots=False), thin_unit(format, dots=True)]
     ours = {symbol for unit in units for symbol in re.findall(r"define \S+ @(\w+)", unit.ir())}
     for unit in units:
         called = re.findall(

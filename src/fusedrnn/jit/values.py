@@ -211,6 +211,11 @@ class Value:
     def bitcast(self, to: Type) -> Value:
         return self.code.emit(to, f"bitcast {self} to {to}")
 
+    @property
+    def address(self) -> Value:
+        """A pointer, as an integer."""
+        return self.code.emit(INT, f"ptrtoint {self} to {INT}")
+
     def resize(self, to: Type) -> Value:
         """An integer, sign-extended or truncated."""
         if to == self.type:

@@ -8,7 +8,7 @@ another order than the tiles', so the last bit may differ from theirs. Padding i
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.records import Flag, Int, Pointer, Record
 from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
-from fusedrnn.kernels.strips import Format, Span, Strips
+from fusedrnn.kernels.strips import Format, Span, Strips, summed_across
 
 
 class InPlace(Record):
@@ -66,14 +66,4 @@ def _dot_products(code: Code, format: Format, row: Strips, band: list[Value], de
             add(offset, None)
     with code.when((depth % lanes).differs(0)):
         add(whole_bytes, code.first_lanes(depth % lanes, lanes))
-
-    # Each round halves both the number of vectors and the lanes that belong to one sum.
-    vectors = [total.value for total in sums]
-    for width in (lanes >> round for round in range(1, lanes.bit_length())):
-        half = len(vectors) // 2
-        picks = [lane // width % 2 * lanes + lane // (2 * width) * 2 * width + lane % width for lane in range(lanes)]
-        vectors = [
-            one.shuffle(other, picks) + one.shuffle(other, [pick + width for pick in picks])
-            for one, other in zip(vectors[:half], vectors[half:], strict=True)
-        ]
-    return vectors[0]
+    return summed_across([total.value for total in sums])

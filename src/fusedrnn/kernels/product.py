@@ -8,6 +8,7 @@ Each block is summed from zero and then added to C, which also keeps long sums a
 the depth and the target, so an element of C does not depend on which others are computed with it.
 """
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -17,9 +18,9 @@ from fusedrnn.jit.records import WORD
 from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.kernels.byte_tiles import ByteTiles
 from fusedrnn.kernels.strips import CACHE_LINE, Format, Strips
-from fusedrnn.kernels.tiles import TILE, FloatTiles, RowMajorTiles, Tile, Tiles
+from fusedrnn.kernels.tiles import FloatTiles, StreamingTiles, Tile, Tiles
 
-ROW_MAJOR = "row major"
+STREAMING = "streaming"
 
 _BOUND_BY_MEMORY = 4  # with no more rows than this, there is no arithmetic for a prefetch to hide behind
 _PERIOD = 12  # beyond two of these, the best panel for a number of rows or strips is taken to repeat
@@ -51,19 +52,21 @@ def multiply(
     bias: Operand = 0,
     add: Operand = False,
     at: Value | None = None,
+    runs: Sequence[Value] = (),
 ) -> None:
     """`bias` is an address or null. With `add`, the result is added to C. The depth is at least 1.
 
-    `at` is a `product_address`, for a B whose precision is not compiled in.
+    `at` is a `product_address`, for a B whose precision is not compiled in. `runs` are for `StreamingTiles`.
     """
-    code.call(_signature(tiles_for(format)), *c, *a, *b, *size, bias, add, *sweep, at=at)
+    tiles = tiles_for(format, STREAMING if runs else "")
+    code.call(_signature(tiles), *c, *a, *b, *size, bias, add, *sweep, *runs, at=at)
 
 
 @cache
 def tiles_for(format: Format, precision: str = "") -> Tiles:
-    """`precision` is B's, if it is lower than the format's: "float16" or "int8". Or it is ROW_MAJOR."""
-    if precision == ROW_MAJOR:
-        return RowMajorTiles(format)
+    """`precision` is B's, if it is lower than the format's: "float16" or "int8". Or it is STREAMING."""
+    if precision == STREAMING:
+        return StreamingTiles(format)
     return ByteTiles(format) if precision == "int8" else FloatTiles(format, half=precision == "float16")
 
 
@@ -99,7 +102,8 @@ def _best_panel(tiles: Tiles, rows: int, strips: int) -> tuple[float, int]:
 
 
 def _signature(tiles: Tiles) -> Signature:
-    return Signature(f"product_{tiles.suffix}", (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, BOOL, BOOL, BOOL))
+    parameters = (PTR, INT, PTR, INT, PTR, INT, INT, INT, INT, PTR, BOOL, BOOL, BOOL)
+    return Signature(f"product_{tiles.suffix}", parameters + tiles.more_parameters)
 
 
 def _define(module: Module, tiles: Tiles) -> None:
@@ -115,16 +119,15 @@ def _define(module: Module, tiles: Tiles) -> None:
     module.table("widths", [rows and _best_panel(tiles, rows, strips)[1] for rows in sides for strips in sides])
 
     with module.function(_signature(tiles)) as code:
-        c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, add, backwards, prefetch = (
-            code.arguments
-        )
+        c, c_stride, a, a_stride, b, b_stride, rows, strips, unpadded_depth, bias, add, *rest = code.arguments
+        backwards, prefetch, *more = rest
         with code.when(rows.equals(0)):
             code.leave()
         depth = unpadded_depth.divided_up(tiles.depth_unit) * tiles.depth_unit
         block = _even_block(code, tiles, depth)
         widths = code.symbol("widths") + _table_index(rows) * (_TABLE_SIDE * WORD)
 
-        done = code.variable(0)
+        done, ahead = code.variable(0), code.variable(0, PTR)
         with code.loop() as leave_if:
             left = strips - done.value
             leave_if(left <= 0)
@@ -144,30 +147,23 @@ def _define(module: Module, tiles: Tiles) -> None:
                 (short.value, count.value - tall_count.value, tall_count.value * (short.value + 1)),
             ]
 
-            ahead, pace = code.variable(b_panel + backwards.select(-width, width) * b_stride), code.variable(0)
+            pace = code.variable(0)
+            if not isinstance(tiles, StreamingTiles):
+                ahead.value = b_panel + backwards.select(-width, width) * b_stride
             with code.when(prefetch & (rows > _BOUND_BY_MEMORY)):
                 pace.value = (width * tiles.b_row_bytes).divided_up(count.value).at_most(CACHE_LINE)
 
             for k in code.walk(0, depth, block):
                 span = (depth - k).at_most(block)
                 addend = ((k + block >= depth) & bias.differs(0)).select(bias + first * row_bytes, 0)
-                a_block, b_block = a + k // tiles.a_columns * a_stride, tiles.b_at(Strips(b, b_stride), first, k)
+                a_block, b_block = a + k // tiles.a_columns * a_stride, b_panel + tiles.b_rows(k) * tiles.b_row_bytes
                 for tile_rows, tiles_down, row in runs:
                     with code.when(tiles_down > 0):
                         function = code.load(PTR, code.symbol("tiles") + (width * heights + tile_rows) * WORD)
                         c_tile, a_tile = c_panel + row * row_bytes, a_block + row * tiles.a_row_bytes
                         operands = (c_tile, c_stride, a_tile, a_stride, b_block, b_stride)
-                        code.call(
-                            TILE,
-                            *operands,
-                            addend,
-                            span,
-                            add.select(1, k),
-                            tiles_down,
-                            ahead.value,
-                            pace.value,
-                            at=function,
-                        )
+                        how = (addend, span, add.select(1, k), tiles_down, ahead.value, pace.value, *more)
+                        code.call(tiles.signature(compiled[0]), *operands, *how, at=function)
                         ahead.value += pace.value * tiles.b_rows(span) * tiles_down
 
 

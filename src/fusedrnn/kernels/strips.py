@@ -110,3 +110,16 @@ def transposed(rows: list[Value]) -> list[Value]:
     for _ in range(lanes.bit_length() - 1):
         rows = [rows[row].shuffle(rows[row + half], picks) for row in range(half) for picks in zips]
     return rows
+
+
+def summed_across(vectors: list[Value]) -> Value:
+    """Lane i is the sum of vector i. Each round halves both the vectors and the lanes that belong to one sum."""
+    lanes = len(vectors)
+    for width in (lanes >> round for round in range(1, lanes.bit_length())):
+        half = len(vectors) // 2
+        picks = [lane // width % 2 * lanes + lane // (2 * width) * 2 * width + lane % width for lane in range(lanes)]
+        vectors = [
+            one.shuffle(other, picks) + one.shuffle(other, [pick + width for pick in picks])
+            for one, other in zip(vectors[:half], vectors[half:], strict=True)
+        ]
+    return vectors[0]

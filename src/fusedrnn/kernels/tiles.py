@@ -12,9 +12,9 @@ Callers handle the edges: they pick a tile that fits exactly, and pad the depth 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from fusedrnn.jit.builder import Code, Module, Signature, Variable
 from fusedrnn.jit.processor import widened
@@ -47,6 +47,7 @@ class Tiles(ABC):
 
     most_rows: ClassVar[dict[int, int]]  # for each NR, the most that are worth compiling
     spare_registers: ClassVar[int] = 0
+    more_parameters: ClassVar[tuple[Type, ...]] = ()  # which the loops around the tile hand on
 
     suffix: str
     depth_unit: int
@@ -63,14 +64,11 @@ class Tiles(ABC):
         }
 
     def signature(self, tile: Tile) -> Signature:
-        return TILE._replace(name=f"tile_{tile.rows}x{tile.strips}_{self.suffix}")
+        return Signature(f"tile_{tile.rows}x{tile.strips}_{self.suffix}", TILE.parameters + self.more_parameters)
 
     def b_rows(self, depth: Count) -> Count:
         """Of a strip."""
         return depth
-
-    def b_at(self, b: Strips, strip: Value, k: Value) -> Value:
-        return b.from_strip(strip).base + self.b_rows(k) * self.b_row_bytes
 
     @abstractmethod
     def cycles(self, tile: Tile) -> float:
@@ -92,9 +90,8 @@ def depth_block(format: Format) -> int:
 class FloatTiles(Tiles):
     """With `half`, B is float16, and each vector of it is widened as it is loaded."""
 
-    prefetches: ClassVar[bool] = True
     # Wide tiles are there to hide FMA latency when rows are few.
-    most_rows: ClassVar = {8: 2, 6: 2, 4: 8, 3: 8, 2: 8, 1: 8}
+    most_rows: ClassVar[dict[int, int]] = {8: 2, 6: 2, 4: 8, 3: 8, 2: 8, 1: 8}
 
     def __init__(self, format: Format, half: bool) -> None:
         super().__init__(format)
@@ -112,12 +109,13 @@ class FloatTiles(Tiles):
         vector, row_bytes, scalar_bytes = format.vector, format.vector.size, format.scalar.size
         # Small tiles are bound by memory or see little work, and unrolling them too would lengthen the first call.
         unroll = self.depth_unit if 2 * tile.rows * tile.strips > format.target.registers - 4 else 1
-        tile_bytes = tile.rows * row_bytes
+        tile_bytes, b_row_bytes = tile.rows * row_bytes, self.b_row_bytes
+        block_bytes = format.lanes * b_row_bytes
 
         with module.function(self.signature(tile)) as code:
-            c, c_stride, a, a_stride, b, b_stride, bias, depth, accumulate, count, first_ahead, pace = code.arguments
-            b_row_bytes, b_stride = self._b_steps(b_stride)
-            block_bytes = format.lanes * b_row_bytes
+            c, c_stride, a, a_stride, b, b_stride, bias, depth, accumulate, count, first_ahead, pace, *runs = (
+                code.arguments
+            )
             next_ahead, b_end = code.variable(first_ahead), b + depth * b_row_bytes
             for offset in code.walk(0, count * tile_bytes, tile_bytes):
                 sums = [[code.variable(0, vector) for _ in range(tile.strips)] for _ in range(tile.rows)]
@@ -130,10 +128,13 @@ class FloatTiles(Tiles):
                         code.prefetch(a_strip.value + line, level=1)
                     for b_row in code.walk(b_block, (b_block + block_bytes).at_most(b_end), unroll * b_row_bytes):
                         column, ahead = code.opaque(next_column.value), code.opaque(next_ahead.value)
-                        b_vectors = [b_row + b_stride * j for j in range(tile.strips)]
+                        b_vectors, wanted = (
+                            [b_row + b_stride * j for j in range(tile.strips)],
+                            self._to_prefetch(code, ahead, runs),
+                        )
                         for k in range(unroll):
-                            if tile.rows > 1 and self.prefetches:  # one row has no load slot to spare
-                                code.prefetch(ahead + k * CACHE_LINE, level=2)
+                            if tile.rows > 1:  # one row has no load slot to spare
+                                code.prefetch(wanted + k * CACHE_LINE, level=2)
                             lefts = [column + (r * row_bytes + k * scalar_bytes) for r in range(tile.rows)]
                             self._add_outer_product(code, sums, lefts, [at + k * b_row_bytes for at in b_vectors])
                         next_column.value, next_ahead.value = column + unroll * scalar_bytes, ahead + pace * unroll
@@ -151,42 +152,48 @@ class FloatTiles(Tiles):
                 for total, address in results:
                     code.store(total.value, address)
 
-    def _b_steps(self, stride: Value) -> tuple[Any, Any]:
-        """The bytes to B's next row, and to its next strip."""
-        return self.b_row_bytes, stride
+    def _to_prefetch(self, code: Code, ahead: Value, runs: Sequence[Value]) -> Value:
+        return ahead
 
     def _add_outer_product(
         self, code: Code, sums: list[list[Variable]], lefts: list[Value], rights: list[Value]
     ) -> None:
-        """Loads each operand just before its first use."""
         format = self.format
 
-        @cache
-        def left(row: int) -> Value:
-            return code.load(format.scalar, lefts[row]).broadcast(format.lanes)
-
-        @cache
         def right(strip: int) -> Value:
             if self._half:
                 return widened(code.load(Type("i16", format.lanes), rights[strip]), code)
             return code.load(format.vector, rights[strip])
 
-        for row, strip in Tile(len(lefts), len(rights)).order():
-            sums[row][strip].value = left(row).times_plus(right(strip), sums[row][strip].value)
+        add_outer_product(sums, lambda row: code.load(format.scalar, lefts[row]).broadcast(format.lanes), right)
 
 
-class RowMajorTiles(FloatTiles):
-    """For a B that is used too little to be packed. Its "stride" is that of its rows, and must be positive."""
+class StreamingTiles(FloatTiles):
+    """For a B that is packed piece by piece. They prefetch the next piece where it lies, in runs with gaps between.
 
-    prefetches = False
-    most_rows: ClassVar = {8: 1, 6: 2, 4: 3, 3: 4, 2: 4, 1: 4}
+    Here `ahead` counts the piece's bytes. The further parameters are its origin, `runs_per_byte`, and the gap.
+    """
+
+    more_parameters: ClassVar = (PTR, INT, INT)
+    most_rows: ClassVar = {4: 6, 3: 6, 2: 8, 1: 8}  # taller ones spill on Arm
+    _FRACTION_BITS = 32
 
     def __init__(self, format: Format) -> None:
         super().__init__(format, half=False)
-        self.suffix, self.depth_unit = f"row_major_{format.suffix}", 1
+        self.suffix = f"streaming_{format.suffix}"
 
-    def b_at(self, b: Strips, strip: Value, k: Value) -> Value:
-        return b.base + strip * self.b_row_bytes + k * b.stride
+    @classmethod
+    def runs_per_byte(cls, run_bytes: int) -> int:
+        """In fixed point, since a division would be slow."""
+        return (1 << cls._FRACTION_BITS) // run_bytes + 1
 
-    def _b_steps(self, stride: Value) -> tuple[Any, Any]:
-        return stride, self.b_row_bytes
+    def _to_prefetch(self, code: Code, ahead: Value, runs: Sequence[Value]) -> Value:
+        (origin, runs_per_byte, gap), done = runs, ahead.address
+        return code.opaque(origin + (done + (done * runs_per_byte >> self._FRACTION_BITS) * gap))
+
+
+def add_outer_product(sums: list[list[Variable]], left: Callable[[int], Value], right: Callable[[int], Value]) -> None:
+    """Loads each operand once, just before its first use."""
+    left, right = cache(left), cache(right)
+    for row, strip in Tile(len(sums), len(sums[0])).order():
+        sums[row][strip].value = left(row).times_plus(right(strip), sums[row][strip].value)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from fusedrnn.backends.protocol import Array
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels.dense.direct_job import direct_job
-from fusedrnn.kernels.dense.gemm import GemmCall, gemm_job
+from fusedrnn.kernels.dense.gemm_job import GemmCall, gemm_job
 from fusedrnn.kernels.dense.images import Pair, Tensor
 from fusedrnn.kernels.dense.planning import W_SLOT, X_SLOT, Y_SLOT, Convolution, Pass, best_tile
 from fusedrnn.kernels.dense.winograd_job import winograd_job
@@ -30,29 +30,53 @@ _ALGORITHMS = {"auto": (0, 2), "direct": (0,), "winograd": (2, 4), "winograd_2x2
 _LIMITS = {"stride": (1, 1 << 20), "padding": (0, 1024)}
 _MOST_MULTIPLY_ADDS = 1 << 50  # which only broadcast operands reach, and which would take hours
 
+_checked_products: dict[tuple[Any, ...], Callable[..., None]] = {}
+
 
 def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "write") -> Array:
     """`a @ b` for float32 or float64 matrices of any strides, so `a.T` costs no copy. It can write or add to `out`."""
+    likeness = _likeness(a, b, out, out_req)
+    if run := _checked_products.get(likeness):
+        result = np.empty((len(a), b.shape[1]), a.dtype) if out is None else out
+        run(a, b, result)
+        return result
+
     a, b = _operands(2, a=a, b=b)
     if a.shape[1] != b.shape[0]:
         raise ValueError(f"b must have as many rows as a has columns, got shapes {a.shape} and {b.shape}")
     result, add = _result(out, out_req, (a.shape[0], b.shape[1]), None, a=a, b=b)
     if a.size and b.size:
-        _gemm(a.dtype, a.shape, b.shape[1], (a.strides, b.strides, result.strides), add, get_num_threads())(
-            a, b, result
-        )
+        call = GemmCall(len(a), b.shape[1], len(b), (a.strides, b.strides, result.strides), add)
+        run = _gemm(a.dtype, call, get_num_threads())
+        if len(_checked_products) >= _JOBS_KEPT:
+            _checked_products.clear()
+        if likeness:
+            _checked_products[likeness] = run
+        run(a, b, result)
     elif not add:
         result[...] = 0
     return result if out is None else out
 
 
+def _likeness(a: Any, b: Any, out: Any, out_req: Any) -> tuple[Any, ...]:
+    """All that the checks and the plan depend on, or nothing. The checks alone take longer than a small product."""
+    if not (type(a) is type(b) is np.ndarray and type(out_req) is str):
+        return ()
+    operands = (a.dtype, a.shape, a.strides, b.dtype, b.shape, b.strides, out_req, get_num_threads())
+    if out is None:
+        return operands
+    if type(out) is not np.ndarray or not out.flags.writeable:
+        return ()
+    overlaps = np.may_share_memory(out, a) or np.may_share_memory(out, b)
+    return () if overlaps else (operands, out.dtype, out.shape, out.strides)
+
+
 @lru_cache(_JOBS_KEPT)
-def _gemm(
-    dtype: np.dtype[Any], a: Pair, columns: int, strides: tuple[tuple[int, ...], ...], add: bool, threads: int
-) -> Callable[..., None]:
-    format, call = Format(host_target(), dtype.name), GemmCall(a[0], columns, a[1], strides, add)
-    _refuse_endless(a[0] * a[1] * columns)
-    return gemm_job(format, call, Machine(threads, system.l2_bytes())).run
+def _gemm(dtype: np.dtype[Any], call: GemmCall, threads: int) -> Callable[..., None]:
+    _refuse_endless(call.rows * call.columns * call.depth)
+    tamed = map(_tamed, [(call.rows, call.depth), (call.depth, call.columns), call[:2]], call.strides)
+    format, machine = Format(host_target(), dtype.name), Machine(threads, system.l2_bytes())
+    return gemm_job(format, call._replace(strides=tuple(tamed)), machine)
 
 
 def conv2d(

@@ -97,11 +97,12 @@ class _Mover:
 
         for row in code.walk(0, self.rows, 1):
             ours, first = code.variable(self.matrix.base + self._offset(row)), self.base + row * self.row_stride
-            for theirs in code.range(first, first + whole * vector.size, vector.size):
-                if self.loads:  # the block to the right is often the next
-                    code.prefetch(theirs + whole * vector.size, level=2)
-                move(ours.value, theirs, None)
-                ours.value += self.matrix.stride
+            fours_end = first + (whole & -4) * vector.size
+            for begin, end, count in [(first, fours_end, 4), (fours_end, first + whole * vector.size, 1)]:
+                for theirs in code.range(begin, end, count * vector.size):
+                    for index in range(count):
+                        move(ours.value, theirs + index * vector.size, None)
+                        ours.value += self.matrix.stride
             with code.when(rest > 0):
                 move(ours.value, first + whole * vector.size, code.first_lanes(rest, vector.lanes))
 

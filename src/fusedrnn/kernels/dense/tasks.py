@@ -29,9 +29,9 @@ class Local(Record):
         return Strips(self.code.arguments[6] + self.offset, self.stride)
 
 
-def local(format: Format, workspace: Arena, rows: int, strips: int) -> Words:
-    """With room for the rows past the end that products and transposes touch."""
-    stride = format.stride(rows + format.lanes)
+def local(format: Format, workspace: Arena, rows: int, strips: int, compact: bool = False) -> Words:
+    """Unless it is `compact`, with room for the rows past the end that products touch."""
+    stride = format.stride(rows + format.lanes * (not compact))
     return Local.pack(offset=workspace.reserve(strips * stride), stride=stride)
 
 
@@ -40,12 +40,15 @@ class Units(Record):
 
     count = Int()
     phases = Int()
+    threads = Int()  # each phase but the last has a whole number of units for each
 
     def each(self) -> Iterator[Value]:
         """Loops over those of this item."""
         code, (_, _, begin, end, item, items, *_) = self.code, self.code.arguments
         for phase in code.range(begin, end):
-            yield from code.range(*Span(code.constant(0), self.count).part(phase, self.phases).part(item, items))
+            rounds = Span(code.constant(0), self.count.divided_up(self.threads)).part(phase, self.phases)
+            units = Span(*((edge * self.threads).at_most(self.count) for edge in rounds))
+            yield from code.range(*units.part(item, items))
 
     def each_in_turn(self) -> Iterator[tuple[Value, Value]]:
         """For units that go on through all phases: each with the phase."""
@@ -71,14 +74,10 @@ class Task:
     ) -> Chain:
         """`pack` lacks only the record's `units`."""
         phases = math.ceil(cycles / threads / LEG_CYCLES) or 1
-        if not in_turn:  # each phase has a whole number of units for each thread
-            phases = max(
-                count
-                for count in range(1, min(phases, units) + 1)
-                if count == 1 or units % (count * threads) == 0 or units >= 16 * count * threads
-            )
-        items = min(units if in_turn else math.ceil(units / phases), _MOST_ITEMS_PER_THREAD * threads)
-        arguments = pack(units=Units.pack(count=units, phases=phases))
+        rounds = math.ceil(units / threads)
+        phases = phases if in_turn else min(phases, rounds)
+        items = min(units, threads * min(rounds if in_turn else math.ceil(rounds / phases), _MOST_ITEMS_PER_THREAD))
+        arguments = pack(units=Units.pack(count=units, phases=phases, threads=threads))
         return Chain(self.unit.address(self._name), arguments, cycles, phases, items, min(items, threads))
 
 
