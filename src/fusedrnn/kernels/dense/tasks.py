@@ -14,7 +14,7 @@ from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.strips import Format, Span, Strips
 from fusedrnn.runtime.memory import Arena
 
-_THREAD_CYCLES = 25_000  # the least work that is worth a thread
+_THREAD_CYCLES = 10_000  # the least work that is worth a thread
 _MOST_ITEMS_PER_THREAD = 16
 
 
