@@ -183,3 +183,13 @@ def test_each_part_takes_only_its_own_requests():
         layer.backward_weights(tape)
     with pytest.raises(ValueError, match="deltas must come from this layer"):
         copy.deepcopy(layer).backward_weights(deltas)
+
+
+def test_large_gradients_stay_the_callers_while_any_view_of_them_lives():
+    layer, tape, arriving, first = prepared(Case("gru", steps=2, batch=2, width=300, hidden=300))
+    kept, expected = first.params["weight_hh_l0"][::2], first.params["weight_hh_l0"][::2].copy()
+    del first
+    for _ in range(3):
+        for array in arrays_of(layer.backward(tape, *arriving)):
+            array[...] = 7
+    assert_same_bits(kept, expected)

@@ -10,6 +10,7 @@ from fusedrnn.backends.protocol import Array, Destination, Requests
 from fusedrnn.layers import checks
 from fusedrnn.layers.checks import Named
 from fusedrnn.layers.shapes import Shapes
+from fusedrnn.runtime.memory import empty_like_each
 
 GradReq: TypeAlias = str | Mapping[str, str | Sequence[str] | Mapping[str, str]]
 
@@ -43,18 +44,25 @@ class Delivery:
                 [None] * count if self._into.state is None else checks.several("into.state", self._into.state, count)
             )
         self._states = list(map(self._destination, labels, state_words, buffers, shapes.states))
+        given = self._into.params
+        new = [name for name, word in parameter_words.items() if word == "write" and given.get(name) is None]
+        arrays = empty_like_each([parameters[name] for name in new])
+        made = {name: Destination(array, False) for name, array in zip(new, arrays, strict=True)}
         self._parameters = {
             name: destination
             for name, word in parameter_words.items()
             if (
-                destination := self._destination(
-                    f"params[{name!r}]", word, self._into.params.get(name), parameters[name].shape
-                )
+                destination := made.get(name)
+                or self._destination(f"params[{name!r}]", word, given.get(name), parameters[name].shape)
             )
         }
 
         # Where a back end cannot write to the caller's buffer, it writes to a stand-in.
-        self._state_stand_ins = [np.empty(shape, self._dtype) for shape in shapes.states] if any(self._states) else []
+        self._state_stand_ins = [
+            wanted.array if wanted and buffer is None else np.empty(shape, self._dtype)
+            for wanted, buffer, shape in zip(self._states, buffers, shapes.states, strict=True)
+            if any(self._states)
+        ]
         self.requests = Requests(
             self._x and Destination(shapes.time_major(self._x.array), self._x.add),
             shapes.batched(self._state_stand_ins),
@@ -75,7 +83,7 @@ class Delivery:
     def finish(self) -> Gradients:
         into = self._into
         for wanted, stand_in in zip(self._states, self._state_stand_ins, strict=False):
-            if wanted:
+            if wanted and wanted.array is not stand_in:
                 wanted.receive(stand_in)
         for name, wanted in self._parameters.items():
             if (written := self.requests.parameters[name]) is not wanted:
@@ -115,8 +123,10 @@ def _parse(
 ) -> tuple[str, list[str], dict[str, str]]:
     """The words for x, each state and each parameter. Those outside `parts` are null, and the rest write by default."""
     if isinstance(grad_req, str):
-        grad_req = dict.fromkeys(parts, checks.choice("grad_req", grad_req, checks.REQUESTS))
-    elif not isinstance(grad_req, Mapping):
+        words = dict.fromkeys(parts, checks.choice("grad_req", grad_req, checks.REQUESTS))
+        x, state, params = words.get("x", "null"), words.get("state", "null"), words.get("params")
+        return x, [state] * states, dict.fromkeys(names, params) if params else {}
+    if not isinstance(grad_req, Mapping):
         raise TypeError(f"grad_req must be 'write', 'add', 'null' or a dict of them, got {type(grad_req).__name__}")
     names = list(names) if "params" in parts else []
     for key in grad_req:

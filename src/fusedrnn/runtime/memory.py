@@ -1,7 +1,9 @@
 """Aligned memory, and scratch space that outlives a call so that the next one pays no page faults."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from operator import mul
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,9 @@ Bytes: TypeAlias = NDArray[np.uint8]
 ALIGNMENT = 128  # two cache lines, which some CPUs fetch as a pair
 # On small pages a buffer falls unevenly on the L2 cache's sets, and starts to miss at about half its size.
 _HUGE_FROM = 512 << 10
-_MOST_KEPT = 256 << 20  # of one scratch buffer, and of all returned leases together
+_MOST_KEPT, _MOST_KEPT_IN_ALL = 256 << 20, 384 << 20  # of one scratch buffer or lease; of all returned leases
 _MOST_SPARES = 8
+_LEASED_FROM = 512 << 10
 
 # A list's pop and append are atomic, so there is no lock for a fork or a signal to strand.
 _spare_scratch: list[Bytes] = []
@@ -63,6 +66,11 @@ class Lease:
             del spare
         self.memory = allocate(rounded if rounded in _spare_leases else size)
 
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """An array made of a lease keeps it alive."""
+        return self.memory.__array_interface__
+
     def __del__(self) -> None:
         if not hasattr(self, "memory") or _spare_leases is None:  # never allocated, or the interpreter is ending
             return
@@ -73,10 +81,21 @@ class Lease:
             ):
                 _huge_lease[:] = [self.memory]
         elif len(spares) < _MOST_SPARES:
-            if len(self.memory) + sum(size * len(kept) for size, kept in _spare_leases.items()) > _MOST_KEPT:
+            if len(self.memory) + sum(map(mul, _spare_leases, map(len, _spare_leases.values()))) > _MOST_KEPT_IN_ALL:
                 for kept in _spare_leases.values():
                     kept.clear()
             spares.append(self.memory)
+
+
+def empty_like_each(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    """The large ones share a lease. From malloc they would often be fresh pages, whose faults cost more than a copy."""
+    arena = Arena()
+    offsets = [arena.reserve(array.nbytes) if array.nbytes >= _LEASED_FROM else None for array in arrays]
+    block = np.asarray(Lease(arena.size)) if arena.size else None
+    return [
+        np.empty(array.shape, array.dtype) if offset is None else np.ndarray(array.shape, array.dtype, block, offset)
+        for array, offset in zip(arrays, offsets, strict=True)
+    ]
 
 
 class Arena:
