@@ -188,6 +188,17 @@ def test_the_race_follows_the_faster_way_and_spends_little_on_trials():
         assert np.mean(spent[1000:]) < 1.015 * min(seconds.values())
 
 
+def test_the_race_waits_for_helpers_to_warm_up():
+    race, spent, together = Race(), [], 0
+    race.alone = True
+    for _ in range(4000):
+        together = 0 if race.alone else together + 1
+        spent.append(1e-4 if race.alone else 2e-4 if together < 10 else 0.6e-4)
+        if race.wants_sample():
+            race.record(spent[-1])
+    assert np.mean(spent[1000:]) < 0.65e-4
+
+
 def _run_slow_items(phases, helper_seconds):
     """Runs two items in each phase, and returns how many of them a helper did."""
     caller, log = threading.get_ident(), []

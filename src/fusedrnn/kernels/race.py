@@ -6,7 +6,9 @@ hypervisor changes it from one second to the next. The result has the same bits 
 
 import math
 
-_SAMPLES = 3  # the first calls after a switch meet cold caches and sleeping helpers
+_SAMPLES = 3
+# After a switch, helpers have to wake, and caches take several calls to settle. So a trial goes on to either limit.
+_TRIAL_CALLS, _TRIAL_SECONDS = 24, 0.005
 _LEAST_PATIENCE = 32
 _TIME_FOR_TRIALS = 0.01
 
@@ -14,12 +16,12 @@ _TIME_FOR_TRIALS = 0.01
 class Race:
     """Calls from several threads may spoil a sample, and nothing else."""
 
-    __slots__ = ("_best", "_calls_left", "_on_trial", "alone")
+    __slots__ = ("_best", "_calls_left", "_on_trial", "_tried", "_tried_seconds", "alone")
 
     def __init__(self) -> None:
         self.alone = self._on_trial = False  # how the next call should run
         self._best = {False: math.inf, True: math.inf}
-        self._calls_left = _LEAST_PATIENCE
+        self._calls_left, self._tried, self._tried_seconds = _LEAST_PATIENCE, 0, 0.0
 
     def wants_sample(self) -> bool:
         """Counts a call. Most need not be timed."""
@@ -35,13 +37,17 @@ class Race:
     def record(self, seconds: float) -> None:
         """The time of a call that ran as `alone` said, if it was wanted."""
         self._best[self.alone] = min(self._best[self.alone], seconds)
+        if self._on_trial:
+            self._tried, self._tried_seconds = self._tried + 1, self._tried_seconds + seconds
+            if self._tried < _TRIAL_CALLS and self._tried_seconds < _TRIAL_SECONDS:
+                self._calls_left = max(self._calls_left, 1)
         if self._calls_left > 0:
             return
         if self._on_trial:
             faster, slower = sorted(self._best.values())
-            patience = _SAMPLES * (min(slower / max(faster, 1e-9), 4) - 1) / _TIME_FOR_TRIALS
+            patience = self._tried * (min(slower / max(faster, 1e-9), 4) - 1) / _TIME_FOR_TRIALS
             self.alone, self._calls_left = self._best[True] == faster, max(_LEAST_PATIENCE, int(patience))
             self._best = {False: math.inf, True: math.inf}
         else:
-            self.alone, self._calls_left = not self.alone, _SAMPLES
+            self.alone, self._calls_left, self._tried, self._tried_seconds = not self.alone, _SAMPLES, 0, 0.0
         self._on_trial = not self._on_trial
