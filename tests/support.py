@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fusedrnn
-from fusedrnn.kernels import backward_pass, forward_pass, job, planner
+from fusedrnn.kernels import backward_pass, forward_pass, job, layout, planner
 
 ROOT = Path(__file__).parent.parent
 CELLS = ["gru", "gru_reset_before", "lstm", "lstm_projected", "rnn_tanh", "rnn_relu"]
@@ -253,6 +253,7 @@ def forced_plan(together, slices, shares, items_per_share=1, leg_cycles=job.LEG_
     with (
         mock.patch.multiple(planner, _refine=refine, _best_plans=uncached),
         mock.patch.object(backward_pass, "backward_plan", plan_backward),
+        mock.patch.object(layout, "plan_pipeline", return_value=None),
         mock.patch.object(job, "LEG_CYCLES", leg_cycles),
     ):
         yield

@@ -1,11 +1,13 @@
 """The cost model makes the choices that its reasons predict."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fusedrnn.jit.targets import TARGETS
-from fusedrnn.kernels.planner import Machine, Split, Work, plan_layers
+from fusedrnn.kernels.planner import Machine, Split, Work, plan_layers, plan_pipeline
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.weights import WeightShape
 
@@ -24,9 +26,41 @@ def test_splits_follow_the_shape(target):
     assert plan(500, 1, 32, directions=2, target=target).split == Split(True, 1, 1)
 
 
-@pytest.mark.parametrize("threads", [4, 16, 64])
-def test_large_problems_use_every_core(threads):
-    assert plan(300, 64, 2048, threads=threads).threads == threads
+@pytest.mark.parametrize("target", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize("threads", [4, 6, 8, 12, 16, 24, 32, 48, 64])
+def test_many_cores_are_used_as_far_as_the_work_allows(threads, target):
+    assert plan(300, 64, 2048, threads=threads, target=target).threads == threads
+    assert plan(300, 64, 2048, directions=2, threads=threads, target=target).threads == threads
+    assert plan(100, 512, 64, threads=threads, target=target).split == Split(False, threads, 1)
+    assert plan(10, 1, 32, threads=threads, target=target).threads == 1
+    single = plan(100, 1, 1024, threads=threads, target=target)
+    assert single.split.slices == 1
+    assert single.split.shares >= min(threads, 16)  # enough for the weights to fit their L2 caches
+
+
+def pipeline(steps, batch, hidden, layers, threads, directions=1):
+    format, machine = Format(TARGETS["avx2"], "float32"), Machine(threads, 1 << 20)
+    works = [Work(steps, batch, directions, (WeightShape(4, hidden, hidden),) * 2)] * layers
+    return plan_pipeline(format, machine, works, plan_layers(format, machine, works))
+
+
+def test_pipelines_are_for_long_narrow_stacks():
+    assert pipeline(1000, 1, 32, layers=4, threads=2).items == (0, 0, 0, 0, 1, 1, 1, 1)
+    assert pipeline(1000, 1, 32, layers=4, threads=4).items == (0, 0, 1, 1, 2, 2, 3, 3)
+    assert pipeline(1000, 1, 32, layers=4, threads=1) is None
+    assert pipeline(1000, 1, 32, layers=4, threads=4, directions=2) is None
+    assert pipeline(3, 1, 32, layers=4, threads=4) is None
+    assert pipeline(1000, 64, 32, layers=4, threads=4) is None
+    assert pipeline(1000, 1, 1024, layers=4, threads=4) is None
+
+
+@given(st.integers(1, 3000), st.integers(1, 8), st.integers(1, 200), st.integers(1, 8), st.integers(1, 64))
+def test_every_pipeline_is_valid(steps, batch, hidden, layers, threads):
+    if chosen := pipeline(steps, batch, hidden, layers, threads):
+        assert len(chosen.items) == 2 * layers
+        assert chosen.items[0] == 0 < chosen.items[-1] < threads
+        assert {after - before for before, after in itertools.pairwise(chosen.items)} <= {0, 1}
+        assert 1 <= chosen.chunk_steps <= steps
 
 
 sizes = st.integers(1, 3000)

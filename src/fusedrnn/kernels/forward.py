@@ -58,6 +58,7 @@ class Forward(Record):
     dropout = Nested(Dropout)
     packed_x = Nested(TokenBuffer)
     input_gates = Nested(TokenBuffer)
+    odd_gates_offset = Int()  # in a pipeline, odd chunks have theirs apart
     skipped = Nested(SkippedProduct)  # if it is present, it replaces the first operation
     bands = Nested(Bands)
     operand_offset = Int()  # in the workspace, of the room for a quantised operand
@@ -135,7 +136,8 @@ class _ForwardLoop(TimeLoop):
 
     def _multiply_input(self, chunk: Chunk, phase: Value) -> None:
         operation, skipped = self.args.operations[0], self.args.skipped
-        x, gates = (self.at_token(b, chunk.tokens.begin, chunk) for b in (self.args.packed_x, self.args.input_gates))
+        x = self.at_token(self.args.packed_x, chunk.tokens.begin, chunk)
+        gates = self._input_gates(chunk.tokens.begin, chunk)
         with self.code.when(skipped.present):
             skipped.apply(self.format, gates, x, chunk.tokens.length, self.own_input)
         with self.code.when(~skipped.present):
@@ -143,6 +145,10 @@ class _ForwardLoop(TimeLoop):
             sweep, rows = self.sweep(phase, operation.prefetch), chunk.tokens.length
             operand = self._prepared(operation, x, rows)
             operation.apply(self.format, gates.from_strip(strips.begin), operand, rows, strips, sweep)
+
+    def _input_gates(self, token: Value, chunk: Chunk) -> Strips:
+        base, stride = self.at_token(self.args.input_gates, token, chunk)
+        return Strips(base + (chunk.number & 1) * self.args.odd_gates_offset, stride)
 
     def _prepared(self, operation: Operation, operand: Strips, rows: Value) -> Strips:
         """Each thread quantises a phase's operand for itself, which is quicker than a further barrier."""
@@ -156,7 +162,7 @@ class _ForwardLoop(TimeLoop):
         carried = {node: args.carried[index].strips for index, node in enumerate(cell.carried)}
         values: dict[Expr, Strips] = {node: args.states[i].before_step(step) for i, node in enumerate(cell.states)}
         values |= {node: matrix for node, matrix in carried.items() if node not in stage.carried}
-        input_gates = self.at_token(args.input_gates, tokens.begin, chunk)
+        input_gates = self._input_gates(tokens.begin, chunk)
         results = [(node, args.states[index].before_step(step + 1)) for index, node in stage.new_states.items()]
         results += [(node, carried[node]) for node in stage.carried]
         tape = {node: self.at_token(args.tape[index], tokens.begin, chunk) for index, node in enumerate(self.saved)}

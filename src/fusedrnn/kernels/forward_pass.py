@@ -10,8 +10,10 @@ from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Matrix, Slots
 from fusedrnn.kernels.operation import in_place_operation, operand_bytes, packed_operation
+from fusedrnn.kernels.pipeline import pipelined
 from fusedrnn.kernels.planner import packing_pays, threads_worth_waking
 from fusedrnn.kernels.snapshot import Snapshot
+from fusedrnn.kernels.timeloop import TokenBuffer
 from fusedrnn.kernels.transfer import ADD, WRITE, View
 from fusedrnn.runtime import debug
 
@@ -32,7 +34,7 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
     not used."""
     network, scratch = layout.network, Scratch()
     packs = [not snapshot and packing_pays(layout.format, work) for work in layout.works]
-    threads = max(plan.threads for plan in layout.plans)
+    threads = layout.pipeline.items[-1] + 1 if layout.pipeline else max(plan.threads for plan in layout.plans)
     if any(packs):
         threads = max(threads, threads_worth_waking(network.packing_cycles(0), layout.machine.threads))
     x = layout.callers_sequence(X_SLOT, call.x_strides, network.input_size)
@@ -42,9 +44,10 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
 
     block_bytes = layout.workspace_bytes(layout.plans)
     waves: list[list[Chain]] = []
+    in_pipeline: list[Chain] = []
     for layer, plan in enumerate(layout.plans):
         debug.log(f"{network.cell.name} layer {layer}, T={layout.steps} N={layout.batch}, forward: {plan}")
-        scratch.rewind(layer_floor)
+        scratch.rewind(scratch.top if layout.pipeline else layer_floor)
         placed = snapshot.layers[layer] if snapshot else None
         if packs[layer]:
             placed = network.place_weights(layer, scratch, SCRATCH_SLOT)
@@ -64,6 +67,13 @@ def forward_job(layout: Layout, snapshot: Snapshot | None, call: ForwardCall) ->
                 _chain(layout, call, scratch, lane, operations, sequences, parameters, bands, block_bytes)
                 for lane in layout.lanes(layer, direction)
             )
+        if layout.pipeline:
+            in_pipeline += waves.pop()
+    if layout.pipeline:
+        debug.log(str(layout.pipeline))
+        (items, steps), opening = layout.pipeline, FORWARD_PHASES.opening
+        chunks, chunk_phases = -(-layout.steps // steps), opening + steps * len(network.cell.stages)
+        waves.append([pipelined(in_pipeline, items, chunks, chunk_phases, opening)])
     return Job(waves, threads, scratch, block_bytes + _operand_room(layout))
 
 
@@ -107,6 +117,8 @@ def _chain(
             odd_offset=rows * format.vector.size if stacked and not index else strips * format.stride(rows),
         )
 
+    gate_strips, doubled = layout.works[lane.layer].weights[0].strips(format), layout.pipeline is not None
+    input_gates = layout.chunk_buffer(scratch, lane, plan, gate_strips * (1 + doubled))
     arguments = Forward.pack(
         schedule=layout.schedule(lane, plan, network.runs_backwards(lane.direction), step_phases, bands),
         x=sequences[lane.layer].words(),
@@ -115,7 +127,8 @@ def _chain(
         clear_padding=on_top and layout.form == "padded" and not call.add,
         dropout=layout.dropout(lane.layer),
         packed_x=layout.packed_x(scratch, lane, plan),
-        input_gates=layout.chunk_buffer(scratch, lane, plan, layout.works[lane.layer].weights[0].strips(format)),
+        input_gates=input_gates,
+        odd_gates_offset=gate_strips * input_gates[TokenBuffer.word_of("stride")] * doubled,
         skipped=network.skipped_product(lane.layer, lane.direction, parameters),
         bands=banding,
         operand_offset=block_bytes,

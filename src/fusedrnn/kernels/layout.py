@@ -16,7 +16,7 @@ from fusedrnn.kernels.batch import Slicing, first_rows
 from fusedrnn.kernels.dropout import RECURRENT_MASK, ZONEOUT_MASK, dropout_words, mask_number
 from fusedrnn.kernels.job import Chain, Scratch
 from fusedrnn.kernels.network import Network
-from fusedrnn.kernels.planner import Machine, Plan, Work, plan_layers
+from fusedrnn.kernels.planner import Machine, Plan, Work, pipelined_plans, plan_layers, plan_pipeline
 from fusedrnn.kernels.resets import Resets
 from fusedrnn.kernels.row_passes import spare_bytes
 from fusedrnn.kernels.snapshot import SNAPSHOT_SLOT
@@ -67,6 +67,9 @@ class Layout:
             for layer in range(network.layers)
         ]
         self.plans = plan_layers(self.format, machine, self.works)
+        self.pipeline = plan_pipeline(self.format, machine, self.works, self.plans)
+        if self.pipeline:
+            self.plans = pipelined_plans(self.format, machine, self.works, self.pipeline)
         self._slicings = {
             count: Slicing(batch, count, Address(TABLE_SLOT, index * 2 * batch * WORD) if ragged else None)
             for index, count in enumerate({plan.split.slices for plan in self.plans})

@@ -4,6 +4,7 @@ The constants describe a typical server core, and need only be right to within a
 choices made here only bands change an output's rounding. Chunks and slices change that of parameters' gradients.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -24,6 +25,7 @@ _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
 _EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
 _WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
 _HAND_OVER_CYCLES = 3000  # to a helper that is awake
+_CHUNK_MEETING_CYCLES = 1000  # in a pipeline
 _ITEM_CYCLES = 15_000  # a smaller item is not worth a claim
 _STEP_ITEM_CYCLES = 60_000  # these also cut tiles short
 _MOST_ITEMS_PER_SHARE = 32
@@ -31,6 +33,7 @@ _SMALL_CHUNK, _LARGE_CHUNKS = 48, (192, 384)  # in tokens
 _BANDS, _BLOCKS_IN_A_BAND_ITEM = 8, 2
 _MOST_BANDED_ROWS, _FEWEST_BANDED_STEPS = 4, 4
 _BANDED_FROM_L2S, _L3_BYTES = 2.5, 24 << 20
+_ROWS_OF_A_GOOD_SLICE = 4  # slices that fill their tiles never meet, and are perfectly balanced
 _LARGEST_BLOCK = 8
 _WORKSPACE_BYTES = 12 << 10  # a block's products should stay in the L1 cache
 
@@ -71,6 +74,13 @@ class Plan(NamedTuple):
     band_items: int
 
 
+class Pipeline(NamedTuple):
+    """See pipeline.py."""
+
+    items: tuple[int, ...]  # for each station
+    chunk_steps: int
+
+
 def plan_layers(format: Format, machine: Machine, layers: Sequence[Work]) -> list[Plan]:
     """Planning costs as much as a small call, so sequences of about the same length share a plan."""
     steps = layers[0].steps
@@ -92,11 +102,62 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
     choices = []
     for threads in _thread_counts(machine.threads):
         best = [min(_estimates(format, machine._replace(threads=threads), work)) for work in layers]
-        waking = _WAKE_CYCLES + _WAKE_CYCLES_PER_THREAD * threads if threads > 1 else 0
-        choices.append((sum(cycles for cycles, _ in best) + waking, [split for _, split in best]))
+        choices.append((sum(cycles for cycles, _ in best) + _waking_cycles(threads), [split for _, split in best]))
         if choices[0][0] < 2 * _WAKE_CYCLES:
             break
     return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
+
+
+def plan_pipeline(format: Format, machine: Machine, layers: Sequence[Work], plans: Sequence[Plan]) -> Pipeline | None:
+    """If one should beat these plans. Training's backward pass follows their split, so there they must have none."""
+    first, threads = layers[0], max(plan.threads for plan in plans)
+    to_beat = sum(plan.chain_cycles / plan.split.shares for plan in plans) + _waking_cycles(threads)
+    if first.directions > 1 or (first.training and threads > 1) or to_beat < 2 * _WAKE_CYCLES:
+        return None
+    if first.batch >= _ROWS_OF_A_GOOD_SLICE * machine.threads:
+        return None
+    stations = [station for work in layers for station in _stations(format, machine, work)]
+    choices = []
+    for count in _thread_counts(min(machine.threads, len(stations)))[1:]:
+        items = _balanced([cycles for cycles, _ in stations], count)
+        loads = [[station for station, own in zip(stations, items, strict=True) if own == item] for item in set(items)]
+        if any(sum(size for _, size in load) > _L2_USABLE * machine.l2_bytes for load in loads):
+            continue
+        paces = [sum(cycles for cycles, _ in load) for load in loads]
+        meeting, filling = _CHUNK_MEETING_CYCLES, max(1, sum(paces) - max(paces))
+        steps = min(math.sqrt(first.steps * meeting / filling), _LARGE_CHUNKS[0] / first.batch)
+        steps = _even(first.steps, math.ceil(steps / 4) * 4)  # whole tiles
+        cycles = first.steps * (max(paces) + meeting / steps) + steps * filling + _waking_cycles(len(loads))
+        choices.append((cycles, Pipeline(items, steps)))
+    return min(choices)[1] if choices and min(choices)[0] < to_beat else None
+
+
+def pipelined_plans(format: Format, machine: Machine, layers: Sequence[Work], pipeline: Pipeline) -> list[Plan]:
+    plans = plan_layers(format, machine._replace(threads=1), layers)
+    return [
+        plan._replace(chunk_steps=pipeline.chunk_steps, prefetch=(False,) * len(plan.prefetch), bands=1)
+        for plan in plans
+    ]
+
+
+def _stations(format: Format, machine: Machine, work: Work) -> list[tuple[float, int]]:
+    """The cycles for a step, and the bytes of weights: of the input product, and of the rest."""
+    whole = Split(False, 1, 1)
+    product = _product_cycles(format, 4 * work.batch, work.weights[0], whole, cached=1) / 4
+    sizes = (_own_bytes(format, shapes, whole) for shapes in (work.weights[:1], work.weights[1:]))
+    return list(zip((product, _step_cycles(format, machine, work, whole)), sizes, strict=True))
+
+
+def _balanced(costs: Sequence[float], count: int) -> tuple[int, ...]:
+    """Numbers at most `count` runs of near-equal cost: each goes where its middle falls."""
+    middles = (end - cost / 2 for cost, end in zip(costs, itertools.accumulate(costs), strict=True))
+    places = [int(middle * count / sum(costs)) for middle in middles]
+    places[0], places[-1] = 0, count - 1
+    return tuple(map(sorted(set(places)).index, places))
+
+
+def _waking_cycles(threads: int) -> int:
+    return _WAKE_CYCLES + _WAKE_CYCLES_PER_THREAD * threads if threads > 1 else 0
 
 
 def plan_steps(format: Format, machine: Machine, layers: Sequence[Work]) -> list[Plan]:

@@ -1,0 +1,75 @@
+"""A pipeline over chunks of time gives the bits of layers that run one after another."""
+
+import itertools
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Case, assert_gradients_match_reference, assert_matches_reference, assert_same_bits, cases, two_cpus
+
+import fusedrnn
+from fusedrnn.kernels import forward_pass, job, layout
+from fusedrnn.kernels.planner import Pipeline
+
+
+@contextmanager
+def forced_pipeline(cuts, chunk_steps, leg_cycles=job.LEG_CYCLES):
+    """`cuts` says of each station after the first whether it begins a new item."""
+
+    def plan(format, machine, works, plans):
+        items = tuple(itertools.accumulate(cuts[: 2 * len(works) - 1], initial=0))
+        return Pipeline(items, min(chunk_steps, works[0].steps))
+
+    with mock.patch.object(layout, "plan_pipeline", plan), mock.patch.object(job, "LEG_CYCLES", leg_cycles):
+        yield
+
+
+pipelines = st.fixed_dictionaries(
+    {
+        "cuts": st.lists(st.booleans(), min_size=7, max_size=7),
+        "chunk_steps": st.integers(1, 5),
+        "leg_cycles": st.sampled_from([300, 5000, 1e9]),
+    }
+)
+one_way_cases = cases(directions=st.just(1), batch=st.integers(1, 5))
+
+
+@given(one_way_cases, pipelines)
+@settings(max_examples=40)
+def test_inference(case, pipeline):
+    expected = case.layer().freeze()(*case.inputs())
+    with forced_pipeline(**pipeline):
+        assert_matches_reference(case)
+        assert_same_bits(case.layer().freeze()(*case.inputs()), expected)
+
+
+@given(one_way_cases, pipelines, st.booleans(), st.sampled_from([0, 0.3]))
+@settings(max_examples=25)
+def test_training(case, pipeline, recompute, dropout):
+    with forced_pipeline(**pipeline):
+        assert_gradients_match_reference(case, recompute, dropout)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+def test_long_sequences_whose_stations_really_overlap(precision):
+    case = Case("lstm", steps=2000, batch=2, width=40, hidden=40, layers=4, ragged=True)
+    resets = np.random.default_rng(0).random((case.steps, case.batch)) < 0.01
+    fusedrnn.set_num_threads(1)
+    expected = case.layer().freeze(precision)(*case.inputs(), resets=resets)
+    fusedrnn.set_num_threads(2)
+    for cuts in ([True] * 7, [False] * 4 + [True] + [False] * 2):
+        with forced_pipeline(cuts, chunk_steps=4):
+            frozen = case.layer().freeze(precision)
+            for _ in range(5):
+                assert_same_bits(frozen(*case.inputs(), resets=resets), expected)
+
+
+@two_cpus
+def test_a_narrow_stack_gets_one_unasked():
+    case = Case(steps=500, batch=1, width=16, hidden=16, layers=4)
+    with mock.patch.object(forward_pass, "pipelined", wraps=forward_pass.pipelined) as pipelined:
+        assert_matches_reference(case)
+    assert pipelined.called
