@@ -91,14 +91,33 @@ def test_any_thin_gemm(sizes, tall, rest):
     check_gemm((columns, rows, depth) if tall else sizes, *rest)
 
 
-@pytest.mark.parametrize("sizes", [(1, 64, 20000), (3, 700, 500), (16, 300, 5000), (300, 300, 3000)])
+@pytest.mark.parametrize("sizes", [(1, 64, 20000), (3, 700, 500), (8, 1024, 8192), (16, 300, 5000), (300, 300, 3000)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_gemms_error_is_within_three_times_pytorchs(sizes, transposed):
     (rows, columns, depth), rng = sizes, np.random.default_rng(0)
     a, b = rng.standard_normal((rows, depth), "float32"), rng.standard_normal((depth, columns), "float32")
     b = np.asfortranarray(b) if transposed else b
+    fusedrnn.set_num_threads(1)  # several would each sum a part, which rounds less
     exact, peer = a.astype(float) @ b.astype(float), (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
     assert abs(fusedrnn.gemm(a, b) - exact).max() <= max(3 * abs(peer - exact).max(), 1e-6 * abs(exact).max())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_deep_thin_gemm_has_every_term(threads):
+    rng = np.random.default_rng(0)
+    a, b = (laid_out(rng.integers(-3, 4, shape).astype("f"), "plain") for shape in [(5, 3301), (3301, 1029)])
+    with mock.patch.object(dense, "get_num_threads", return_value=threads):
+        assert (fusedrnn.gemm(a, b) == a @ b).all()
+
+
+@pytest.mark.parametrize("sizes", [(1, 37, 21), (4, 9, 70), (30, 37, 21), (200, 201, 13)])
+@pytest.mark.parametrize("layout", ["plain", "reversed axes", "negative"])
+def test_nan_and_infinity_reach_only_their_row_and_column(sizes, layout):
+    rows, columns, depth = sizes
+    a, b, expected = np.ones((rows, depth), "f"), np.ones((depth, columns), "f"), np.full((rows, columns), depth, "f")
+    a[-1, -1] = expected[-1] = np.inf
+    b[-1, -1] = expected[:, -1] = np.nan
+    np.testing.assert_array_equal(fusedrnn.gemm(laid_out(a, layout), laid_out(b, layout)), expected)
 
 
 def test_a_repeated_gemm_is_still_checked():

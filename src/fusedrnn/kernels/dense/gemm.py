@@ -7,7 +7,8 @@
                     multiply
         store the block                                                 or later, the sum of its parts
 
-With very few rows, thin.py takes a whole chunk, and B is not packed. gemm_job.py chooses the sizes.
+With very few rows, thin.py takes a whole chunk, and B is not packed. Its chunks may be only a few rows deep, so they
+are summed in groups, which keeps a long sum accurate. gemm_job.py chooses the sizes.
 """
 
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from fusedrnn.kernels.dense.thin import add_product
 from fusedrnn.kernels.gradients import clear_depth_padding
 from fusedrnn.kernels.product import Size, Sweep, multiply
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
+
+CHUNKS_IN_A_GROUP = 64
 
 
 class Matrix(Record):
@@ -61,6 +64,7 @@ class Gemm(Record):
     packed_b = Nested(Local)
     sums = Nested(Local)
     part_sums = Nested(Buffer)  # side by side, in place of those
+    group_sums = Nested(Local)  # of each group of thin chunks but the first
 
 
 def emit_product(code: Code, format: Format) -> None:
@@ -111,6 +115,18 @@ class _Block(NamedTuple):
 
     def multiply_in_place(self, depth: Span) -> None:
         code, format, args, rows, strips, sums = self
+        for group in pieces(code, depth, args.chunk * CHUNKS_IN_A_GROUP):
+            later = group.begin > depth.begin
+            own = Strips(*(later.select(*pair) for pair in zip(args.group_sums.strips, sums, strict=True)))
+            self._sum_in_place(group, own)
+            with code.when(later):
+                for strip in code.walk(0, strips.length, 1):
+                    for offset in code.walk(0, rows.length * format.vector.size, format.vector.size):
+                        total, part = (matrix.from_strip(strip).base + offset for matrix in (sums, own))
+                        code.store(code.load(format.vector, total) + code.load(format.vector, part), total)
+
+    def _sum_in_place(self, depth: Span, sums: Strips) -> None:
+        code, format, args, rows, strips, _ = self
         columns, packed = self.columns_of(strips), args.packed_a.strips
         clear(code, format, sums, strips.length, rows.length * format.vector.size)
         for chunk in pieces(code, depth, args.chunk):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from fusedrnn.jit.records import Address, Words
-from fusedrnn.kernels.dense.gemm import Gemm, Matrix, emit_product, emit_sum_of_parts
+from fusedrnn.kernels.dense.gemm import CHUNKS_IN_A_GROUP, Gemm, Matrix, emit_product, emit_sum_of_parts
 from fusedrnn.kernels.dense.tasks import Task, local, multiply_add_cycles, threads_for
 from fusedrnn.kernels.dense.thin import TALLEST, thin_address
 from fusedrnn.kernels.job import FIRST_SLOT, LEG_CYCLES, Job, Scratch
@@ -105,6 +105,7 @@ def _job(format: Format, call: GemmCall, machine: Machine) -> Job:
         packed_b=place(plan.chunk, plan.piece_strips),
         sums=place(rows, strips * (parts == 1)),
         part_sums=Buffer.pack(base=scratch.address(parts * strips * part_stride * (parts > 1)), stride=part_stride),
+        group_sums=place(rows, strips * (is_thin and call.depth > CHUNKS_IN_A_GROUP * plan.chunk)),
     )
     units = plan.row_blocks * plan.column_blocks * parts
     waves = [[Task("gemm", emit_product, format).chain(pack, units, cycles, threads)]]
