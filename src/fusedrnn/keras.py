@@ -47,10 +47,10 @@ def from_weights(
         cell = "gru_reset_before"
     elif reset_after is not None and cell != "gru":
         raise ValueError("reset_after is only for a GRU, and these weights are not a GRU's")
-    if cell == "rnn_tanh" and recurrent_activation != "sigmoid":
+    gate, candidate = (_activation(name, keras_version) for name in (recurrent_activation, activation))
+    if cell == "rnn_tanh" and gate != "sigmoid":
         raise ValueError("recurrent_activation is not for a SimpleRNN, which these weights are of")
 
-    gate, candidate = (_activation(name, keras_version) for name in (recurrent_activation, activation))
     activations = {"rnn_tanh": [candidate], "lstm": [gate, candidate, candidate]}.get(cell, [gate, candidate])
     dtype = "float64" if kernel.dtype == np.float64 else "float32"
     sizes = (len(kernel), hidden, hidden, 1, len(halves))
@@ -73,9 +73,12 @@ def _directions(weights: Any) -> list[list[Array]]:
     if not isinstance(weights, list | tuple) or len(weights) not in (2, 3, 4, 6):
         got = f"{len(weights)} arrays" if isinstance(weights, list | tuple) else type(weights).__name__
         raise ValueError(f"weights must be a list of 2 or 3 arrays, or 4 or 6 for a Bidirectional, got {got}")
-    arrays = [np.asarray(array) for array in weights]
+    try:
+        arrays = [np.asarray(array) for array in weights]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"each of weights must be an array: {error}") from None
     halves = [arrays] if len(arrays) < 4 else [arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]]
-    if any(a.dtype.kind not in "fV" for a in arrays) or any(a.ndim != 2 for half in halves for a in half[:2]):
+    if any("float" not in a.dtype.name for a in arrays) or any(a.ndim != 2 for half in halves for a in half[:2]):
         got = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
         raise ValueError(f"weights must be a kernel, a recurrent kernel and perhaps a bias, of floats, got {got}")
     return halves
@@ -92,8 +95,8 @@ def _resets_after(bias: Sequence[Array], stated: bool | None) -> bool:
 
 
 def _activation(name: str | None, version: int | None) -> Any:
-    if checks.choice("an activation", name or "linear", _ACTIVATIONS) != "hard_sigmoid":
-        return _ACTIVATIONS[name or "linear"]
+    if (name := checks.choice("an activation", "linear" if name is None else name, _ACTIVATIONS)) != "hard_sigmoid":
+        return _ACTIVATIONS[name]
     if version not in _HARD_SIGMOID_SLOPES:
         raise ValueError(f"keras_version must be 2 or 3, since each has its own hard_sigmoid, got {version!r}")
     return "hard_sigmoid", _HARD_SIGMOID_SLOPES[version], 0.5

@@ -130,17 +130,18 @@ def to_layer(
             raise ValueError(f"projection_size is only for mode 'lstm', got mode {mode!r}")
         cell, output = "lstm_projected", checks.integer("projection_size", projection_size, 1, hidden)
     bounds = (lstm_state_clip_min, lstm_state_clip_max)
-    if bounds.count(None) == 1:
+    clips = lstm_state_clip_min is not None
+    if clips != (lstm_state_clip_max is not None):
         raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max must be given together, got {bounds}")
-    if cell[:4] != "lstm" and None not in bounds:
+    if cell[:4] != "lstm" and clips:
         raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max are only for mode 'lstm', got mode {mode!r}")
-    if checks.flag("lstm_state_clip_nan", lstm_state_clip_nan) and None in bounds:
+    if checks.flag("lstm_state_clip_nan", lstm_state_clip_nan) and not clips:
         raise ValueError("lstm_state_clip_nan needs lstm_state_clip_min and lstm_state_clip_max")
     if not isinstance(parameters, np.ndarray):
         raise TypeError(f"parameters must be a NumPy array, got {type(parameters).__name__}")
 
     sizes = (input_size, hidden, output, num_layers, 1 + checks.flag("bidirectional", bidirectional))
-    clipping = {"state_clip": None if None in bounds else bounds, "state_clip_nan": lstm_state_clip_nan}
+    clipping = {"state_clip": bounds if clips else None, "state_clip_nan": lstm_state_clip_nan}
     stack = checked_stack(cell, *sizes, True, parameters.dtype, **clipping)
     flat = checks.array("parameters", parameters, np.dtype(stack.dtype), (_length(stack),))
     dropout = checks.probability("p", p) * (stack.layers > 1)
@@ -174,12 +175,14 @@ def from_layer(layer: Layer[Any]) -> tuple[Array, dict[str, Any]]:
 def _prepare(
     data: Any, parameters: Any, state: Any, cell: Any, lengths: Any, use_lengths: Any, attributes: dict[str, Any]
 ) -> tuple[Layer[Any], tuple[Any, ...]]:
-    if np.ndim(data) != 3:
-        raise ValueError(f"data must have shape (T, N, input_size), got {np.shape(data)}")
+    if not isinstance(data, np.ndarray):
+        raise TypeError(f"data must be a NumPy array, got {type(data).__name__}")
+    if data.ndim != 3:
+        raise ValueError(f"data must have shape (T, N, input_size), got {data.shape}")
     if checks.flag("use_sequence_length", use_lengths) != (lengths is not None):
         raise ValueError("sequence_length must be given with use_sequence_length=True, and only then")
     try:
-        layer = to_layer(parameters, np.shape(data)[2], **attributes, _borrow=True)
+        layer = to_layer(parameters, data.shape[2], **attributes, _borrow=True)
     except TypeError as error:
         raise TypeError(str(error).replace("to_layer()", "the RNN operator")) from None
     if (layer._stack.kind == "lstm") != (cell is not None):

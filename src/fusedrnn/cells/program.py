@@ -132,6 +132,8 @@ class Program(NamedTuple):
         return type(operand) is int and 0 <= operand < before and self.nodes[operand][0] != "linear"
 
     def _is_well_formed(self, number: int, node: Node) -> bool:
+        if bool in map(type, node[:4]):  # it would pass for an int
+            return False
         match node:
             case ("x",):
                 return True
@@ -199,6 +201,8 @@ def parsed(text: str) -> Program:
             raise ValueError(f"they have version {fields['version']!r:.20}, and need a newer fusedrnn")
         program = Program(fields["name"], tuple(map(tuple, fields["nodes"])), tuple(fields["results"]))
         program.check()
+    except KeyError as error:
+        raise ValueError(f"the cell's equations lack their {error}") from None
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise ValueError(f"the cell's equations cannot be read: {error}") from None
     return program

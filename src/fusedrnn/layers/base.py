@@ -13,6 +13,7 @@ from fusedrnn.layers.shapes import Shapes, shapes_for
 from fusedrnn.runtime.threads import get_num_threads
 
 State = TypeVar("State")  # an array, or a tuple of them if the cell has several states
+_WRITE = "write"  # a literal is this very object, which spares the usual call a check
 
 
 class Recurrent(Generic[State]):
@@ -124,7 +125,7 @@ class Recurrent(Generic[State]):
         history: also return the states after every step, shaped like `state` with T in front.
         """
         x, shapes, initial, checked_lengths = self._inputs(x, state, lengths)
-        add = out_req != "write" and checks.choice("out_req", out_req, ("write", "add")) == "add"
+        add = out_req is not _WRITE and checks.choice("out_req", out_req, ("write", "add")) == "add"
         if out is not None:
             y = checks.destination("out", out, self._dtype, shapes.y)
             checks.apart([("out", y)], [("x", x), *self._named_states("state", state), *self._live_arrays().items()])

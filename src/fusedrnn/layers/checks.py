@@ -2,8 +2,11 @@
 
 import math
 import operator
+import os
+import stat
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +18,7 @@ Named: TypeAlias = tuple[str, Array]
 
 REQUESTS = ("write", "add", "null")
 _OVERLAP_EFFORT = 100_000
+_NOT_AN_ARRAY = (TypeError, ValueError, RuntimeError, MemoryError)
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -45,6 +49,23 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
+
+
+def path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, got {type(value).__name__}")
+    if "\0" in str(result := Path(value)):
+        raise ValueError(f"path must not have a null character, got {value!r:.200}")
+    return result
+
+
+def file_size(source: Path) -> int:
+    """Of a file that can be read. A pipe or a device may never end."""
+    status = source.stat()
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise ValueError(f"path must name a regular file, got {source}")
+    source.open("rb").close()  # for the usual errors
+    return status.st_size
 
 
 def float_type(value: Any) -> str:
@@ -131,7 +152,7 @@ def lengths(value: Any, steps: int, batch: int) -> Lengths:
     unmasked("lengths", value)
     try:
         given = np.array(np.asarray(value), ndmin=1)
-    except (TypeError, ValueError, RuntimeError):
+    except _NOT_AN_ARRAY:
         raise TypeError(f"lengths must be a sequence of {batch} integers, got {value!r}") from None
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"lengths must be integers from 0 to {steps}, got {given.dtype}")
@@ -149,7 +170,7 @@ def rows(value: Any, batch: int) -> Lengths:
     unmasked("rows", value)
     try:
         given = np.array(np.asarray(value), ndmin=1)
-    except (TypeError, ValueError, RuntimeError):
+    except _NOT_AN_ARRAY:
         given = np.array([None])
     if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
         raise TypeError(f"rows must be a sequence of indices or of {batch} booleans, got {value!r:.80}")
@@ -167,7 +188,7 @@ def resets(value: Any, shape: tuple[int, ...]) -> Array:
     unmasked("resets", value)
     try:
         given = np.array(np.asarray(value))
-    except (TypeError, ValueError, RuntimeError):
+    except _NOT_AN_ARRAY:
         given = np.array(None)
     if given.dtype.kind not in "biuf":
         raise TypeError(f"resets must be an array of booleans, got {value!r:.80}")

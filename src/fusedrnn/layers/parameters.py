@@ -1,11 +1,13 @@
 """A layer's weights and biases."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.cells.program import MOST_NODES
 from fusedrnn.layers import checks
 
 
@@ -35,8 +37,10 @@ def checked_arrays(stack: Stack, arrays: Mapping[str, Array]) -> dict[str, Array
 
 
 def check_shapes(stack: Stack, arrays: Mapping[str, Array]) -> None:
-    if (names := {parameter.name for parameter in stack.parameters()}) != arrays.keys():
-        raise ValueError(f"a parameter is missing or unexpected: {min(names ^ arrays.keys())!r}")
+    # A short description can declare millions, so only about a layer more than are there is listed.
+    names = {parameter.name for parameter in islice(stack.parameters(), len(arrays) + MOST_NODES)}
+    if odd := names - arrays.keys() or arrays.keys() - names:
+        raise ValueError(f"a parameter is missing or unexpected: {min(odd)!r:.200}")
     for parameter in stack.parameters():
         if (shape := arrays[parameter.name].shape) != parameter.shape:
             raise ValueError(f"{parameter.name} must have shape {parameter.shape}, got {shape}")

@@ -6,7 +6,6 @@ A frozen layer's file also names its precision. An int8 matrix has a second tens
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +22,8 @@ _LIVE, _FROZEN = "fusedrnn layer", "fusedrnn frozen layer"
 _VERSIONS = {_LIVE: 1, _FROZEN: 1}
 _DTYPES = {"F32": "float32", "F64": "float64", "F16": "float16", "I8": "int8"}
 _SCALES = ".scales"
+_LONGEST_OPTIONS = 1 << 20
+_OPTIONS = {*Stack._fields, "batch_first", "dropout"}
 
 
 class Saved(NamedTuple):
@@ -36,14 +37,14 @@ class Saved(NamedTuple):
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     from safetensors.numpy import save
 
-    write_atomically(Path(path), save(*flattened(saved)))
+    write_atomically(checks.path(path), save(*flattened(saved)))
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
     """Everything is checked here, so that a fault is reported as the file's."""
     from safetensors import SafetensorError, safe_open
 
-    Path(path).open("rb").close()  # for the usual errors
+    checks.file_size(checks.path(path))
     try:
         with safe_open(path, "np") as file:
             metadata, names = file.metadata() or {}, file.keys()
@@ -97,9 +98,27 @@ def _description(metadata: Mapping[str, str]) -> Saved:
         raise ValueError(f"it has format version {metadata['version']}, which never existed")
     if int(metadata["version"]) > _VERSIONS[format]:
         raise ValueError(f"it has format version {metadata['version']}, and needs a newer fusedrnn")
-    options = dict(json.loads(metadata["options"]))
+    options = _options(metadata["options"])
     batch_first = checks.flag("batch_first", options.pop("batch_first"))
     dropout = checks.probability("dropout", options.pop("dropout"))
     stack = checked_stack(**options)
     precision = checked_precision(stack, metadata["precision"]) if format == _FROZEN else None
     return Saved(stack, batch_first, dropout, {}, precision)
+
+
+def _options(text: str) -> dict[str, Any]:
+    if len(text) > _LONGEST_OPTIONS:
+        raise ValueError(f"its options are longer than {_LONGEST_OPTIONS:,} characters")
+    try:
+        options = json.loads(text)
+    except RecursionError:
+        raise ValueError("its options are nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"its options are not JSON: {error}") from None
+    if not isinstance(options, dict):
+        raise ValueError(f"its options must be a JSON object, got {options!r:.80}")
+    if missing := _OPTIONS - Stack._field_defaults.keys() - options.keys():
+        raise ValueError(f"its options lack {min(missing)!r}")
+    if unknown := options.keys() - _OPTIONS:
+        raise ValueError(f"it has the unknown option {min(unknown)!r:.80}, which may need a newer fusedrnn")
+    return options

@@ -1,6 +1,7 @@
 """ONNX's interface for running models. Recurrent nodes run on our layers, and what joins them on its own operators."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,13 @@ import onnx
 from onnx.backend import base
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op
 
 from fusedrnn.backends import backend_name
 from fusedrnn.backends.protocol import Array
 from fusedrnn.layers.base import Recurrent
 from fusedrnn.onnx import loading, nodes, running
-from fusedrnn.onnx.constants import SIMPLE_OPERATORS, as_graph, every_node
+from fusedrnn.onnx.constants import FIRST_QUANTISING_OPSET, SIMPLE_OPERATORS, as_graph, every_node
 
 _KNOWN = {*nodes.OPERATORS, *SIMPLE_OPERATORS, "If"}
 _RUNNERS_OPTIONS = {"rtol", "atol", "opset_version"}  # which ONNX's test runner passes on
@@ -48,8 +50,26 @@ def _immutable(memory: Any) -> bool:
 
 
 def _unknown_operators(model: onnx.ModelProto) -> str:
-    found = {n.op_type for n in every_node(model.graph.node) if n.op_type not in _KNOWN or n.domain}
+    found = {str(n.op_type) for n in every_node(model.graph.node) if n.op_type not in _KNOWN or n.domain}
     return ", ".join(sorted(found))
+
+
+def _older_quantisers(model: onnx.ModelProto) -> list[type]:
+    """The newest stand in for those that onnx cannot evaluate."""
+    if any(not entry.domain and entry.version >= FIRST_QUANTISING_OPSET for entry in model.opset_import):
+        return []
+    return [type(name, (load_op("", name),), {"op_domain": ""}) for name in ("QuantizeLinear", "DequantizeLinear")]
+
+
+@contextmanager
+def _as_the_models_fault(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # the evaluator raises whatever Python and NumPy do
+        cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ValueError(f"the model cannot be {verb}: {cause}") from error
 
 
 class _Prepared(base.BackendRep):  # type: ignore[misc]
@@ -57,24 +77,28 @@ class _Prepared(base.BackendRep):  # type: ignore[misc]
         if unknown := _unknown_operators(model):
             raise ValueError(f"this back end is for recurrent nodes and what joins them, and cannot run {unknown}")
         operators = [type(name, (_Recurrent,), {"backend": backend}) for name in nodes.OPERATORS]
-        self._evaluator = ReferenceEvaluator(model, new_ops=operators)
+        with _as_the_models_fault("prepared"):
+            self._evaluator = ReferenceEvaluator(model, new_ops=operators + _older_quantisers(model))
+            self._outputs = base.namedtupledict("Outputs", [value.name for value in model.graph.output])
         defaults = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [value.name for value in model.graph.input if value.name not in defaults]
         self._accepted = {value.name for value in model.graph.input}
-        self._outputs = base.namedtupledict("Outputs", [value.name for value in model.graph.output])
 
     def run(self, inputs: Array | Sequence[Array] | Mapping[str, Array]) -> Any:
         """The inputs in order, or by name. The outputs can be taken either way."""
         if not isinstance(inputs, Mapping):
             arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
+            if not isinstance(arrays, Sequence):
+                raise TypeError(f"inputs must be a list or a dict of arrays, got {type(inputs).__name__}")
             if len(arrays) != len(self._inputs):
                 raise ValueError(f"inputs must be the {len(self._inputs)} arrays {self._inputs}, got {len(arrays)}")
             inputs = dict(zip(self._inputs, arrays, strict=True))
         for name in self._inputs - inputs.keys():
             raise ValueError(f"inputs must have {name!r}, got {list(inputs)}")
         for name in inputs.keys() - self._accepted:
-            raise ValueError(f"inputs must be among {sorted(self._accepted)}, got {name!r}")
-        return self._outputs(*self._evaluator.run(None, dict(inputs)))
+            raise ValueError(f"inputs must be among {sorted(self._accepted, key=str)}, got {name!r}")
+        with _as_the_models_fault("run"):
+            return self._outputs(*self._evaluator.run(None, dict(inputs)))
 
 
 class Backend(base.Backend):  # type: ignore[misc]
@@ -82,7 +106,7 @@ class Backend(base.Backend):  # type: ignore[misc]
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device == "CPU"
+        return isinstance(device, str) and device == "CPU"
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **_: Any) -> bool:

@@ -7,8 +7,9 @@ import onnx
 from onnx import numpy_helper
 
 from fusedrnn.backends.protocol import Array
+from fusedrnn.onnx.budget import Budget, cost
 
-MOST_ELEMENTS = 1 << 28  # of a value that is made from a shape
+LONGEST_CHAIN = 128  # of the operators that compute one value
 
 # What onnx's reference operators are trusted with. Some others, such as BatchNormalization and Softmax, are
 # silently wrong at older opsets.
@@ -17,7 +18,7 @@ SIMPLE_OPERATORS = frozenset(
     Gemm Greater Identity Less MatMul Mul Neg Not Or Pow QuantizeLinear Range ReduceL2 ReduceSum Relu Reshape Shape
     Sigmoid Size Slice Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
-_FIRST_QUANTISING_OPSET = 19  # that onnx can evaluate; it only adds to the earlier ones
+FIRST_QUANTISING_OPSET = 19  # that onnx can evaluate; it only adds to the earlier ones
 
 
 class Scope:
@@ -29,6 +30,7 @@ class Scope:
         self._producers = {name: node for node in graph.node for name in node.output}
         self._inputs = {value.name for value in graph.input}
         self._known: dict[str, Array] = {}
+        self.budget: Budget = outer.budget if outer else Budget()
 
     def walk(self) -> Iterator[tuple[onnx.NodeProto, "Scope"]]:
         """Every node, in subgraphs too."""
@@ -37,35 +39,48 @@ class Scope:
             for graph in subgraphs(node):
                 yield from Scope(graph, self._opsets, self).walk()
 
-    def value(self, name: str) -> Array:
+    def value(self, name: str, depth: int = 0) -> Array:
         """Raises ValueError if it is not a constant. An input with an initializer counts as one."""
         if name not in self._known:
             if name in self._initializers:
-                self._known[name] = numpy_helper.to_array(self._initializers[name])
+                self._known[name] = self._stored(self._initializers[name])
             elif name in self._producers:
-                self._evaluate(self._producers[name])
+                self._evaluate(self._producers[name], depth + 1)
             elif self._outer and name not in self._inputs:
-                return self._outer.value(name)
+                return self._outer.value(name, depth)
             else:
                 raise ValueError(f"it depends on {name!r}, which is not a constant")
         return self._known[name]
 
-    def _evaluate(self, node: onnx.NodeProto) -> None:
+    def _stored(self, tensor: onnx.TensorProto) -> Array:
+        try:
+            array: Array = numpy_helper.to_array(tensor)
+        except Exception as error:  # of many kinds, from onnx's tables and from NumPy
+            raise ValueError(f"the initializer {tensor.name!r} is damaged: {error!r:.200}") from None
+        self.budget.earn(array)
+        return array
+
+    def _evaluate(self, node: onnx.NodeProto, depth: int) -> None:
         from onnx.reference import ReferenceEvaluator
 
         if node.op_type not in SIMPLE_OPERATORS:
             raise ValueError(f"it comes from a {node.op_type} node, which is not evaluated")
-        inputs = {name: self.value(name) for name in node.input if name}
+        if depth > LONGEST_CHAIN:
+            raise ValueError(f"its graph has a cycle, or a chain of more than {LONGEST_CHAIN} operators")
+        inputs = {name: self.value(name, depth) for name in node.input if name}
         try:
-            if _elements_made(node, [inputs[name] for name in node.input if name]) > MOST_ELEMENTS:
-                raise ValueError(f"its result would have more than {MOST_ELEMENTS:,} elements")
+            self.budget.spend(cost(node, [inputs[name] for name in node.input if name]))
             opsets = dict(self._opsets)
             if node.op_type.endswith("uantizeLinear"):
-                opsets[""] = max(opsets[""], _FIRST_QUANTISING_OPSET)
-            results = ReferenceEvaluator(as_graph(node), opsets=opsets).run(None, inputs)
+                opsets[""] = max(opsets[""], FIRST_QUANTISING_OPSET)
+            with np.errstate(all="ignore"):
+                results = ReferenceEvaluator(as_graph(node), opsets=opsets).run(None, inputs)
+            found = {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
         except Exception as error:  # the evaluator's operators raise whatever NumPy does
             raise ValueError(f"it comes from a {node.op_type} node that cannot be evaluated: {error}") from None
-        self._known |= {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
+        for array in found.values() if node.op_type == "Constant" else ():
+            self.budget.earn(array)
+        self._known |= found
 
 
 def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -78,12 +93,6 @@ def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for a in node.attribute for graph in [*a.graphs, *[a.g] * a.HasField("g")]]
-
-
-def _elements_made(node: onnx.NodeProto, inputs: list[Array]) -> float:
-    if node.op_type in ("ConstantOfShape", "Expand", "Tile"):
-        return float(np.prod(inputs[-1], dtype=np.float64)) * (inputs[0].size if node.op_type == "Tile" else 1)
-    return abs((float(inputs[1]) - float(inputs[0])) / float(inputs[2])) if node.op_type == "Range" else 0
 
 
 def as_graph(node: onnx.NodeProto) -> onnx.GraphProto:

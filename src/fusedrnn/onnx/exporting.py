@@ -1,7 +1,6 @@
 """A layer as an ONNX model, with one standard node for each layer of the stack."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,5 +67,5 @@ def export(
         producer_name="fusedrnn",
     )
     if path is not None:
-        write_atomically(Path(path), model.SerializeToString())
+        write_atomically(checks.path(path), model.SerializeToString())
     return model

@@ -1,22 +1,21 @@
 """A layer for every recurrent node of a model."""
 
-import copy
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import inliner
 
 from fusedrnn.backends import backend_name
 from fusedrnn.backends.protocol import Array
 from fusedrnn.layers import checks
 from fusedrnn.layers.live import Layer
 from fusedrnn.onnx import nodes
-from fusedrnn.onnx.constants import Scope, every_node
+from fusedrnn.onnx.constants import Scope
+from fusedrnn.onnx.functions import inlined
 
 _LARGEST_FILE = 2 << 30  # protobuf's own limit
 _FOREIGN = ("DynamicQuantizeLSTM", "AttnLSTM")
@@ -48,51 +47,37 @@ def load(
 
 def read(path: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
     """With its functions inlined."""
+    source = "the model" if isinstance(path, bytes | onnx.ModelProto) else checks.path(path)
+    if not isinstance(source, str) and checks.file_size(source) > _LARGEST_FILE:
+        raise ValueError(f"{source} is larger than 2 GiB, which no ONNX model is")
     try:
         if isinstance(path, onnx.ModelProto):
             model = path
         elif isinstance(path, bytes):
             model = onnx.load_from_string(path)
-        elif Path(path).stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is larger than 2 GiB")
         else:
-            model = onnx.load(Path(path), format="protobuf")
+            model = onnx.load(source, format="protobuf")
         if not (model.HasField("graph") and model.opset_import):
             raise ValueError("it has no graph or no operator set")
-        return _inlined(model) if model.functions else model
     except onnx.checker.ValidationError as error:
-        raise ValueError(f"{path!s} keeps its weights in another file, which cannot be read: {error}") from None
-    except (DecodeError, ValueError, RuntimeError) as error:
-        source = "the model" if isinstance(path, bytes | onnx.ModelProto) else str(path)
+        raise ValueError(f"{source} keeps its weights in another file, which cannot be read: {error}") from None
+    except (DecodeError, ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{source} is cut off, damaged, or not a whole ONNX model: {error}") from None
-
-
-def _inlined(original: onnx.ModelProto) -> onnx.ModelProto:
-    """onnx's inliner drops attributes' defaults, and passes over a function of another opset."""
-    model = copy.deepcopy(original)
-    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    for node in every_node([*model.graph.node, *(node for function in model.functions for node in function.node)]):
-        if function := functions.get((node.domain, node.op_type, node.overload)):
-            given = {attribute.name for attribute in node.attribute}
-            node.attribute.extend(default for default in function.attribute_proto if default.name not in given)
-    # A valid model's functions use only operators that mean the same in its own opsets.
-    versions = {entry.domain: entry.version for entry in model.opset_import}
-    for entry in (entry for function in model.functions for entry in function.opset_import):
-        if entry.domain not in versions:
-            versions[entry.domain] = entry.version
-            model.opset_import.append(entry)
-        entry.version = versions[entry.domain]
-    return inliner.inline_local_functions(model)
+    try:
+        return inlined(model) if model.functions else model
+    except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise ValueError(f"{source} has functions that cannot be used: {error}") from None
 
 
 def find(model: onnx.ModelProto, backend: str) -> Iterator[Found]:
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
-    taken: set[str] = set()
+    taken, repeats = set[str](), Counter[str]()
     for node, scope in Scope(model.graph, opsets).walk():
         if nodes.is_recurrent(node) or node.op_type in _FOREIGN:
-            name, repeat = nodes.name_of(node), 1
+            name = plain = nodes.name_of(node)
             while name in taken:
-                name = f"{nodes.name_of(node)}#{(repeat := repeat + 1)}"
+                repeats[plain] += 1
+                name = f"{plain}#{repeats[plain] + 1}"
             taken.add(name)
             try:
                 if node.op_type in _FOREIGN:
@@ -109,6 +94,6 @@ def _weights(node: onnx.NodeProto, scope: Scope) -> dict[str, Array]:
         try:
             weights[role] = scope.value(name)
         except (ValueError, RecursionError) as error:
-            reason = "its graph has a cycle, or is too deep" if isinstance(error, RecursionError) else error
-            raise ValueError(f"{role} is not known, for {reason}") from None
+            raise ValueError(f"{role} is not known, for {error}") from None
+    scope.budget.spend(sum(array.size for array in weights.values()))  # a layer has copies, though nodes may share them
     return weights

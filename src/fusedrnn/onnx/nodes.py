@@ -19,8 +19,15 @@ OPERANDS = tuple(role for role in INPUTS if role not in WEIGHTS)
 _OUR_GATES = {"rnn": "h", "gru": "rzn", "lstm": "ifgo"}
 _THEIR_GATES = {"rnn": "h", "gru": "zrn", "lstm": "iofg"}
 _THEIR_NAMES = {name: name.title().replace("_", "") for name in ACTIVATIONS}
-_ATTRIBUTES = {"activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout"}
-_OWN_ATTRIBUTES = {"RNN": [], "GRU": ["linear_before_reset"], "LSTM": ["input_forget"]}
+_ATTRIBUTES = {
+    **dict.fromkeys(["activation_alpha", "activation_beta"], ("FLOATS", "INTS")),
+    # Versions before 7 say with `output_sequence` whether Y is wanted.
+    **dict.fromkeys(["hidden_size", "layout", "output_sequence"], ("INT",)),
+    "activations": ("STRINGS",),
+    "clip": ("FLOAT", "INT"),
+    "direction": ("STRING",),
+}
+_OWN_ATTRIBUTES = {"RNN": {}, "GRU": {"linear_before_reset": ("INT",)}, "LSTM": {"input_forget": ("INT",)}}
 
 
 def is_recurrent(node: onnx.NodeProto) -> bool:
@@ -40,10 +47,11 @@ def to_layer(
     node: onnx.NodeProto, weights: Mapping[str, Array], backend: str | None, share_plans: bool = False
 ) -> Layer[Any]:
     """`weights` has W and R, and perhaps B and P. The layer has copies."""
-    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
-    # Versions before 7 say with `output_sequence` whether Y is wanted.
-    for unknown in attributes.keys() - {*_ATTRIBUTES, *_OWN_ATTRIBUTES[node.op_type], "output_sequence"}:
-        raise ValueError(f"it has the unknown attribute {unknown!r}")
+    attributes = _attributes(node)
+    if any(node.input[(most := len(INPUTS) if node.op_type == "LSTM" else INPUTS.index("initial_c")) :]):
+        raise ValueError(f"it may have at most {most} inputs, got {len(node.input)}")
+    if not any(node.input[:1]):
+        raise ValueError("it has no input X")
     for name in ("W", "R"):
         if name not in weights or weights[name].ndim != 3:
             raise ValueError(f"{name} must have 3 dimensions, got {weights[name].shape if name in weights else None}")
@@ -56,6 +64,8 @@ def to_layer(
             raise ValueError(f"{name} must have shape {(stack.directions, *shapes[name])}, got {array.shape}")
         if "float" not in array.dtype.name:
             raise ValueError(f"{name} must be of floats, got {array.dtype}")
+        if array.dtype == np.float64 and stack.dtype != "float64":
+            raise ValueError(f"{name} must have W's type, {weights['W'].dtype}, got float64")
 
     parts = {"weight_ih": weights["W"], "weight_hh": weights["R"]}
     if stack.bias:
@@ -107,7 +117,7 @@ def _activations(attributes: Mapping[str, Any]) -> list[tuple[Any, ...]]:
 
 def has_disputed_default(node: onnx.NodeProto) -> bool:
     """For these activations ONNX Runtime takes a missing alpha or beta as 0, and a layer as their operators do."""
-    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
+    attributes = _attributes(node)
     given = [len(attributes.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
     for name, *parameters in _activations(attributes):
         given = [count - (place < len(parameters)) for place, count in enumerate(given)]
@@ -118,6 +128,20 @@ def has_disputed_default(node: onnx.NodeProto) -> bool:
 
 def _switch(attributes: Mapping[str, Any], name: str) -> bool:
     return bool(checks.integer(name, attributes.get(name, 0), 0, 1))
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    known, values = _ATTRIBUTES | _OWN_ATTRIBUTES[node.op_type], {}
+    for attribute in node.attribute:
+        name, kind = attribute.name, onnx.AttributeProto.AttributeType.Name(attribute.type)
+        if name not in known:
+            raise ValueError(f"it has the unknown attribute {name!r}")
+        if name in values:
+            raise ValueError(f"it has the attribute {name} twice")
+        if kind not in known[name]:
+            raise ValueError(f"{name} must be of type {known[name][0]}, got {kind}")
+        values[name] = _value(attribute)
+    return values
 
 
 def _value(attribute: onnx.AttributeProto) -> Any:

@@ -11,6 +11,8 @@ from fusedrnn.layers.base import Recurrent
 
 def call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> list[Array]:
     """`inputs` are by role. Returns Y, Y_h and, if the state is `paired`, Y_c, which may not be contiguous."""
+    if "X" not in inputs:
+        raise ValueError("X must be an array, got None")
     x, lengths, dtype, by_row = np.asarray(inputs["X"]), inputs.get("sequence_lens"), layer.dtype, layer.batch_first
     if x.dtype != dtype and ("float" not in x.dtype.name or np.float64 in (x.dtype, dtype)):
         raise ValueError(f"X must have W's type, got {x.dtype}")
