@@ -1,8 +1,6 @@
 """`fusedrnn compare`."""
 
-import io
 import math
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -41,8 +39,6 @@ def compare(
         typer.echo(printable(f"fusedrnn: {error}"), err=True)
         raise typer.Exit(2) from None
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the log's encoding lacks must not look like a failure
-        sys.stdout.reconfigure(errors="replace")
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:  # a log is searched by line
         console.width = 1000

@@ -1,9 +1,17 @@
 """A user's mistake gets a line, and no traceback."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import typer
+
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """For text from a file: without what a terminal would obey, or what cannot be encoded."""
+    return _UNSAFE.sub("?", text)
 
 
 @contextmanager
@@ -25,5 +33,5 @@ def plain_errors(extra: str, mistake: type[Exception], to_save_memory: str = "")
         message = f"there is not enough memory{to_save_memory and f': lower {to_save_memory}'}"
     else:
         return
-    typer.echo(f"fusedrnn: {message}", err=True)
+    typer.echo(f"fusedrnn: {harmless(message)}", err=True)
     raise typer.Exit(1)

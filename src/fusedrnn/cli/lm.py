@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from fusedrnn.cli.errors import plain_errors
+from fusedrnn.cli.errors import harmless, plain_errors
 from fusedrnn.lm.settings import Impl, Mode, Optimiser, Sentences, Settings, UserError
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def sample(
         from fusedrnn.lm import sampling
 
         for sentence in sampling.sample(run, prompt, count, temperature, seed):
-            typer.echo(sentence)
+            typer.echo(harmless(sentence))
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The `fusedrnn` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -34,6 +35,8 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     """Fused GRU, LSTM and RNN layers for the CPU."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's text may have letters that the output's encoding lacks
+        sys.stdout.reconfigure(errors="replace")
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-import math
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -20,6 +20,7 @@ from fusedrnn.runtime.files import write_atomically
 
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.csv"
 _FORMAT, _VERSION = "fusedrnn language model", 1
+_LARGEST_FIGURE = 1e30
 
 
 class Epoch(NamedTuple):
@@ -73,16 +74,44 @@ def locate(path: Path) -> Path:
 def read_run(path: Path) -> Run:
     """`path` is a checkpoint, or its folder."""
     with _opened(path) as file:
-        stored = json.loads(file.metadata()["run"])
-        settings = Settings(**stored["settings"] | {"buckets": tuple(stored["settings"]["buckets"])})
-        history = [Epoch(int(epoch), *map(float, figures)) for epoch, *figures in stored["history"]]
-        batches, loss, seconds = (float(stored["position"][key]) for key in ("batches", "loss", "seconds"))
-        vocabulary = stored["vocabulary"]
-        if len(vocabulary) < 3 or not all(isinstance(word, str) for word in vocabulary):
-            raise ValueError("its vocabulary is not a list of words")
-        if not 0 <= batches < math.inf:
-            raise ValueError(f"it has done {batches} batches")
-        return Run(settings, vocabulary, stored["text_digest"], history, Position(int(batches), loss, seconds))
+        stored = _typed("its run", json.loads(file.metadata()["run"]), dict)
+        named = _typed("its settings", stored["settings"], dict)
+        settings = Settings(**named | {"buckets": tuple(_typed("its buckets", named["buckets"], list))})
+        history = [_epoch(number, row) for number, row in enumerate(_typed("its history", stored["history"], list), 1)]
+        words = [_typed("each word", word, str) for word in _typed("its vocabulary", stored["vocabulary"], list)]
+        if not 3 <= len(words) <= settings.vocabulary:
+            raise ValueError(f"its vocabulary must have from 3 to {settings.vocabulary} words, got {len(words)}")
+        position = _position(_typed("its position", stored["position"], dict))
+        return Run(settings, words, _typed("its text_digest", stored["text_digest"], str), history, position)
+
+
+def _typed(name: str, value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"{name} must be of type {kind.__name__}, got {value!r:.80}")
+    return value
+
+
+def _figure(name: str, value: Any, most: float = _LARGEST_FIGURE) -> float:
+    if type(value) not in (int, float) or not 0 <= value <= most:
+        raise ValueError(f"{name} must be from 0 to {most:g}, got {value!r:.80}")
+    return float(value)
+
+
+def _epoch(number: int, row: Any) -> Epoch:
+    """A run that diverges has perplexities that are infinite or NaN."""
+    if len(_typed("each epoch", row, list)) != len(Epoch._fields) or row[0] != number:
+        raise ValueError(f"its history must have epoch {number}'s {', '.join(Epoch._fields)}, got {row!r:.80}")
+    train, valid = (_typed("a perplexity", value, float) for value in row[1:3])
+    if train < 1 or valid < 1:
+        raise ValueError(f"a perplexity must be at least 1, got {train} and {valid}")
+    return Epoch(number, train, valid, _figure("tokens_per_second", row[3]), _figure("an epoch's seconds", row[4]))
+
+
+def _position(stored: Mapping[str, Any]) -> Position:
+    batches, seconds = _typed("its batches", stored["batches"], int), _figure("its seconds", stored["seconds"])
+    if batches < 0 or (batches and seconds < 1e-9):
+        raise ValueError(f"it cannot have done {batches} batches in {seconds} seconds")
+    return Position(batches, _figure("its loss", stored["loss"], sys.float_info.max), seconds)
 
 
 def read_model(path: Path, run: Run) -> LanguageModel:
@@ -123,6 +152,9 @@ def _opened(path: Path) -> Iterator[Any]:
                 raise ValueError("something else wrote it")
             if int(metadata["version"]) > _VERSION:
                 raise ValueError(f"it has format version {metadata['version']}, and needs a newer fusedrnn")
+            if int(metadata["version"]) < 1:
+                raise ValueError(f"it has format version {metadata['version']}, which never existed")
             yield file
     except (safetensors.SafetensorError, UserError, ValueError, TypeError, LookupError, RecursionError) as error:
-        raise UserError(f"{path} cannot be read as a language model's checkpoint: {error}") from None
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{path} cannot be read as a language model's checkpoint: {cause}") from None

@@ -31,7 +31,7 @@ class Corpus(NamedTuple):
     test: list[Sentence]  # may be empty
 
     def digest(self) -> str:
-        digest = hashlib.sha256("\n".join(self.vocabulary).encode())
+        digest = hashlib.sha256("\n".join(self.vocabulary).encode(errors="surrogatepass"))
         for part in (self.train, self.valid):
             digest.update(b"".join(sentence.astype("<i4").tobytes() for sentence in part) + b"|")
         return digest.hexdigest()

@@ -13,6 +13,7 @@ from fusedrnn.lm.settings import UserError
 from fusedrnn.runtime.files import write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
+_HIGHEST = 1e30  # perplexity that is drawn. The axis cannot reach all that a diverging run does.
 
 
 def plot(paths: Sequence[Path], output: Path) -> None:
@@ -25,7 +26,8 @@ def plot(paths: Sequence[Path], output: Path) -> None:
         run = checkpoint.read_run(path)
         if not run.history:
             raise UserError(f"the run in {path} has not finished an epoch")
-        epochs, train, valid, _, seconds = zip(*run.history, strict=True)
+        epochs, *perplexities, _, seconds = zip(*run.history, strict=True)
+        train, valid = ([min(value, _HIGHEST) if value > 0 else _HIGHEST for value in curve] for curve in perplexities)
         minutes = [sum(seconds[: index + 1]) / 60 for index in range(len(seconds))]
         for axes, x in [(by_epoch, epochs), (by_time, minutes)]:
             (line,) = axes.plot(x, valid, marker="o", markersize=3)

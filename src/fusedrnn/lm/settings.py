@@ -1,6 +1,7 @@
 """Everything that decides what a run computes. Each field is a flag of `fusedrnn lm train`."""
 
 import math
+import os
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -21,7 +22,7 @@ _RANGES = {
     "clip": (0, math.inf),
     "seed": (0, 2**63 - 1),
     "vocabulary": (3, 1_000_000),
-    "min_count": (1, math.inf),
+    "min_count": (1, 2**63 - 1),
 }
 
 
@@ -76,8 +77,17 @@ def _fault(name: str, kind: Any, value: Any) -> str | None:
     if value is None and type(None) in get_args(kind):
         return None
     if name not in _RANGES:
-        return None if isinstance(value, str) else "text"
+        return None if _is_name(value) else "a name"
     least, most = _RANGES[name]
-    if isinstance(value, int if kind is int else int | float) and least <= value <= most:
+    is_number = (type(value) is int and value < 2**63) or (isinstance(value, float) and kind is not int)
+    if is_number and least <= value <= most:
         return None
     return f"at least {least}" if most == math.inf else f"from {least} to {most}"
+
+
+def _is_name(value: Any) -> bool:
+    """One that the operating system can be given."""
+    try:
+        return isinstance(value, str) and b"\0" not in os.fsencode(value)
+    except UnicodeError:
+        return False

@@ -39,6 +39,8 @@ class Trainer:
         while (epoch := len(run.history) + 1) <= settings.epochs:
             shuffler, position = np.random.default_rng([settings.seed, epoch]), run.position
             order = batches(self.corpus.train, settings.buckets, settings.batch_size, shuffler)
+            if position.batches > len(order):
+                raise UserError(f"the checkpoint is damaged: it has done {position.batches} batches of {len(order)}")
             self.model.train()
             for index in range(position.batches, len(order)):
                 progress(epoch, index, len(order))
