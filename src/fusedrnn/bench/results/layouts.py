@@ -11,6 +11,7 @@ from fusedrnn.bench.results.fields import FOR_PEOPLE, RECORDS, Fields, annotatio
 from fusedrnn.bench.results.records import Row, Run
 
 LONGEST_LINE = 2**20  # characters
+MOST_COLUMNS = 256
 _FIRST = ["record", "benchmark", "label", "problem", "mode", "precision", "part", "backend", "status", *FOR_PEOPLE]
 # The version comes last, so that a line which has it is whole.
 COLUMNS = list(dict.fromkeys([*_FIRST, *annotations(Row), *annotations(Run), "format", "version"]))
@@ -90,6 +91,8 @@ class Table:
                     if twice := [name for name in COLUMNS if names.count(name) > 1]:
                         raise ValueError(f"there are two columns named {twice[0]}")
                     columns = names + [name for name in COLUMNS if name not in names]
+                    if len(columns) > MOST_COLUMNS:  # each row that is kept is as wide as the heading
+                        raise ValueError(f"it is over the limit of {MOST_COLUMNS} columns")
                     self.separator, self.columns = separator, sorted(columns, key=lambda name: name == "version")
                     return names
         self.line = 1

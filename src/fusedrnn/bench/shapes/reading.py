@@ -1,5 +1,6 @@
 """The user's own shapes, from a flag or from a file."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,11 +8,12 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from fusedrnn.bench.shapes.columns import ALWAYS_ZERO, LABEL, fields_by_plain_name, find_columns, required_fields
-from fusedrnn.bench.shapes.kinds import ConvShape, ShapeError
+from fusedrnn.bench.shapes.kinds import ConvShape, RnnShape, ShapeError
 from fusedrnn.bench.shapes.table import Line, plain_name, read_table
 from fusedrnn.bench.shapes.values import quoted, value_of
 
 LONGEST_LABEL = 200
+LARGEST_PROBLEM = 1e28  # so that a result file can hold its counts of operations and bytes
 
 _SUMS = ("total", "totals", "grandtotal", "sum")
 _S = TypeVar("_S", bound=NamedTuple)
@@ -136,7 +138,30 @@ def _build(kind: type[_S], values: dict[str, Any]) -> _S:
     if isinstance(shape, ConvShape):
         _check_filter("w", shape.filter_w, shape.w + 2 * shape.pad_w)
         _check_filter("h", shape.filter_h, shape.h + 2 * shape.pad_h)
+    if (volume := _volume(shape)) > LARGEST_PROBLEM:
+        raise ShapeError(f"its sizes multiply to {volume:.1e}, and the limit is {LARGEST_PROBLEM:.0e}")
     return shape
+
+
+def _volume(shape: Any) -> float:
+    """Of the other kinds, no three sizes can reach the limit."""
+    if isinstance(shape, ConvShape):
+        return math.prod(
+            [
+                shape.w + 2 * shape.pad_w,
+                shape.h + 2 * shape.pad_h,
+                shape.c,
+                shape.n,
+                shape.k,
+                shape.filter_w,
+                shape.filter_h,
+            ]
+        )
+    if isinstance(shape, RnnShape):
+        return math.prod(
+            [shape.hidden, max(shape.hidden, shape.input), shape.batch, shape.timesteps, shape.layers, shape.directions]
+        )
+    return 0
 
 
 def _check_filter(side: str, size: int, padded: int) -> None:
