@@ -33,7 +33,8 @@ class Budget:
 
 def cost(node: onnx.NodeProto, inputs: Sequence[Array]) -> float:
     """At least the elements of its results."""
-    options, shapes = {attribute.name: attribute.i for attribute in node.attribute}, [array.shape for array in inputs]
+    options: dict[str, int] = {attribute.name: attribute.i for attribute in node.attribute}
+    shapes = [array.shape for array in inputs]
     if options.get("to") == onnx.TensorProto.STRING or any(array.dtype.kind in "OSU" for array in inputs):
         raise ValueError("it works on text")  # whose elements may have any size
     match node.op_type:
@@ -49,7 +50,7 @@ def cost(node: onnx.NodeProto, inputs: Sequence[Array]) -> float:
         case "Gemm" | "MatMul":
             a, b = (s[::-1] if options.get(f"trans{name}") else s for name, s in zip("AB", shapes, strict=False))
             result = _spanned((*a[:-1], 1), (*b[:-2], 1, b[-1] if b[1:] else 1), *shapes[2:])
-            return result * max(1, _spanned(a[-1:]) / _MULTIPLY_ADDS_PER_ELEMENT)
+            return result * max(1, int(a[-1]) / _MULTIPLY_ADDS_PER_ELEMENT)
         case "QuantizeLinear" | "DequantizeLinear":
             stretched = (_along(shapes[0], s, options.get("axis", 1), options.get("block_size", 0)) for s in shapes[1:])
             return _spanned(shapes[0], *stretched)
