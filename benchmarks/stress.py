@@ -4,6 +4,7 @@ python benchmarks/stress.py NAME...
 """
 
 import argparse
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -195,7 +196,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("figures", nargs="+", choices=[*beside_neighbours, *others])
     parser.add_argument("--seconds", type=float, default=4, help=f"for each shape of {', '.join(beside_neighbours)}")
+    parser.add_argument("--torch", action="store_true", help="import PyTorch, so that calls run on its threads")
     arguments = parser.parse_args()
+    if arguments.torch:
+        importlib.import_module("torch")
     others |= {name: partial(figure, arguments.seconds) for name, figure in beside_neighbours.items()}
     for name in arguments.figures:
         print(name)

@@ -6,6 +6,9 @@ caller starts work at once, and in the end takes back the offers that nobody acc
 Where other programs hold the cores, a helper is often stopped in the middle of an item, and waiting for it costs
 more than it saves. So the caller keeps an account: half the time spent with helpers is credit, and long waits
 are debit. When it is overdrawn the helpers are dismissed, and calls run alone for a while.
+
+When no core is idle, Linux often wakes a helper on the caller's, where the two would only take turns. A helper that
+finds itself there steps aside to another core, whose thread may well be another library's, spinning with no work.
 """
 
 import ctypes
@@ -37,6 +40,7 @@ _SOLITUDE_PER_STALL, _LONGEST_SOLITUDE_NS = 16, 200_000_000
 
 _WORKING, _OFFERED, _IDLE, _ASLEEP = range(-2, 2)  # in this order, so that the caller can wait for IDLE or more
 _CLOCK_MONOTONIC = _OMP_PAUSE_SOFT = 1
+_CPU_SET_WORDS = 16
 
 _LIBC = [
     Signature("clock_gettime", (INT32, PTR), INT32),
@@ -44,15 +48,22 @@ _LIBC = [
     Signature("sem_init", (PTR, INT32, INT32), INT32),
     Signature("sem_post", (PTR,), INT32),
     Signature("sem_wait", (PTR,), INT32),
+    Signature("sched_getcpu", (), INT32),
+    Signature("sched_getaffinity", (INT32, INT, PTR), INT32),
+    Signature("sched_setaffinity", (INT32, INT, PTR), INT32),
 ]
 _OPENMP = [Signature("GOMP_parallel", (PTR, PTR, INT32, INT32)), Signature("omp_get_thread_num", (), INT32)]
 _IMPORTS = {signature.name: signature for signature in _LIBC + _OPENMP + python.IMPORTS}
 
 # The team's memory, in words. What helpers read is kept apart from what only the caller writes.
 _LINE = memory.ALIGNMENT // WORD
-_WORDS = {name: index for index, name in enumerate([*_IMPORTS, "workers", "leg", "arrays", "dismissed"])}
-_WORDS |= {name: _LINE + index for index, name in enumerate(["taken", "credit", "settled_at", "alone_until"])}
-_MAILBOXES = 1  # a line for each thread from 1 on: its state, the team, its number, then a semaphore
+_LINES = [
+    [*_IMPORTS, "workers"],
+    ["leg", "arrays", "dismissed", "callers_cpu"],
+    ["taken", "credit", "settled_at", "alone_until"],
+]
+_WORDS = {name: line * _LINE + index for line, names in enumerate(_LINES) for index, name in enumerate(names)}
+_MAILBOXES = len(_LINES) - 1  # a line for each thread from 1 on: its state, the team, its number, then a semaphore
 _STATE, _TEAM, _NUMBER, _SEMAPHORE = range(4)
 
 LAUNCH = python.BUILTIN._replace(name="launch")
@@ -61,6 +72,7 @@ _SERVE = Signature("serve", (PTR,))
 _JOIN = Signature("join_from_openmp", (PTR,))
 _SETTLE = Signature("settle", (PTR, INT))
 _NOW = Signature("now", (PTR,), INT)
+_STEP_ASIDE = Signature("step_aside", (PTR,))
 
 
 class _TeamCode:
@@ -83,6 +95,9 @@ class _TeamCode:
 
     def now(self) -> Value:
         return self.code.call(_NOW, self.address)
+
+    def cpu(self) -> Value:
+        return self.call("sched_getcpu").resize(INT)
 
     def mailbox(self, thread: Value) -> Value:
         return self.address + (thread + _MAILBOXES) * memory.ALIGNMENT
@@ -109,7 +124,7 @@ def _define_launch(module: Module) -> None:
             with code.when(now >= team["alone_until"]), code.when(code.replace(team.word("taken"), 0, 1)):
                 code.store(address, team.word("leg"))
                 code.store(arrays, team.word("arrays"))
-                team["dismissed"], team["settled_at"] = 0, now
+                team["dismissed"], team["callers_cpu"], team["settled_at"] = 0, team.cpu(), now
                 borrowed = team["GOMP_parallel"].differs(0)
                 with code.when(borrowed):
                     # The whole team, since libgomp ends the threads that a smaller one leaves out.
@@ -153,6 +168,8 @@ def _define_worker(module: Module) -> None:
         with code.loop():
             pause(code)
             state = code.acquire(mailbox)
+            with code.when(state.equals(_OFFERED)):
+                code.call(_STEP_ASIDE, team.address)  # before accepting, so that nobody waits for the move
             with code.when(state.equals(_OFFERED)), code.when(code.replace(mailbox, _OFFERED, _WORKING)):
                 team.work(thread)
                 idle_since.value = team["dismissed"].equals(0).select(team.now(), 0)
@@ -162,6 +179,21 @@ def _define_worker(module: Module) -> None:
             with code.when(state.equals(_ASLEEP)):
                 team.call("sem_wait", semaphore)
                 idle_since.value = team.now()
+
+
+def _define_stepping_aside(module: Module) -> None:
+    with module.function(_STEP_ASIDE) as code:
+        team = _TeamCode(code, code.arguments[0])
+        cpu, allowed, size = team.cpu(), code.stack(INT, _CPU_SET_WORDS), _CPU_SET_WORDS * WORD
+        with (
+            code.when(cpu.equals(team["callers_cpu"]) & (cpu >= 0) & (cpu < 8 * size)),
+            code.when(team.call("sched_getaffinity", 0, size, allowed).equals(0)),
+        ):
+            address = allowed + (cpu >> 6) * WORD
+            word = code.load(INT, address)
+            for bits in (word - (word & (code.constant(1) << (cpu & 63))), word):  # the first moves the thread
+                code.store(bits, address)
+                team.call("sched_setaffinity", 0, size, allowed)
 
 
 def _define_waiting(module: Module) -> None:
@@ -203,7 +235,7 @@ def _define_waiting(module: Module) -> None:
 
 
 def _define(module: Module) -> None:
-    for define in (define_scheduler, _define_launch, _define_worker, _define_waiting):
+    for define in (define_scheduler, _define_launch, _define_worker, _define_stepping_aside, _define_waiting):
         define(module)
 
 
