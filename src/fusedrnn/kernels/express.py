@@ -81,7 +81,8 @@ class Express:
         )
         self._job, self._ticket = job, np.array(words, np.int64)
         self._ways = [(first, self._ticket, *rest) for first, *rest in ways]
-        small = len(job.legs) == 1 and job.scratch_bytes <= _MOST_SCRATCH and (job.threads == 1 or job.race)
+        one_call = len(job.legs) == 1 and not job.may_break_off
+        small = one_call and job.scratch_bytes <= _MOST_SCRATCH and (job.threads == 1 or job.race)
         self._scratch = memory.allocate(job.scratch_bytes) if small else None
         self._team: Team | None = None
         self.refuses: list[Callable[[Any, Any], object]] = [lambda x, y: True] * len(ways)

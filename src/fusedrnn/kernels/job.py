@@ -12,12 +12,15 @@ from fusedrnn.jit.records import Address, Words
 from fusedrnn.kernels import scheduler
 from fusedrnn.kernels.race import Race
 from fusedrnn.kernels.team import TEAM_SLOT, Team, launcher, no_helpers, team_for
+from fusedrnn.runtime import system
 from fusedrnn.runtime.memory import ALIGNMENT, Arena, return_scratch, take_scratch
 
 SCRATCH_SLOT = TEAM_SLOT + 1
 FIRST_SLOT = SCRATCH_SLOT + 1  # of the arrays given to `Job.run`
 
 LEG_CYCLES = 4e8  # about 0.2 s
+_UNEVENNESS = 32  # a phase that multiplies a whole chunk can be about this much longer than the average one
+_BREAK_AFTER_NS = 300_000_000
 _DOUBTFUL_CYCLES = 30_000  # if each thread has less to do between meetings, the helpers have to prove their worth
 
 
@@ -47,6 +50,19 @@ class _Piece(NamedTuple):
     end: int
 
 
+def _may_break_off(leg: list[list[_Piece]]) -> bool:
+    """Only if a phase may outlast a leg, since a lone thread must then take items one by one. The clock is Linux's."""
+    chains = (piece.chain for wave in leg for piece in wave)
+    return system.LINUX and any(c.items > 1 and c.cycles * _UNEVENNESS > c.phases * LEG_CYCLES for c in chains)
+
+
+def _resumed(leg: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The same leg, which leaves its chains' counters as they are."""
+    resumed = leg.copy()
+    resumed[scheduler.Leg.word_of("counter_count")] = 1
+    return resumed
+
+
 class Job:
     def __init__(
         self,
@@ -63,9 +79,10 @@ class Job:
         scratch.rewind(scratch.size)
         workspace_bytes = -(-workspace_bytes // ALIGNMENT) * ALIGNMENT
         workspaces = scratch.address(threads * workspace_bytes)
-        counter_count = max(sum(piece.chain.shares + 1 for wave in leg for piece in wave) for leg in legs)
+        counter_count = 1 + max(sum(piece.chain.shares + 1 for wave in leg for piece in wave) for leg in legs)
         counters = scratch.address(counter_count * ALIGNMENT)
         self.legs = [self._lay_out(leg, counters, workspaces, workspace_bytes) for leg in legs]
+        self.may_break_off, self._broke_off_at = any(map(_may_break_off, legs)), counters.offset
         self.scratch_bytes = scratch.size
         self._launch, self._alone = launcher(), no_helpers()
 
@@ -78,6 +95,8 @@ class Job:
         start = race and race.wants_sample() and time.perf_counter()
         for leg in self.legs:
             self._launch(leg, team, scratch, *arrays)
+            while self.may_break_off and scratch[self._broke_off_at]:
+                self._launch(_resumed(leg), team, scratch, *arrays)
         if race and start:
             race.record(time.perf_counter() - start)
         return_scratch(scratch)
@@ -115,7 +134,7 @@ class Job:
     ) -> NDArray[np.int64]:
         waves: list[Words] = []
         chains: list[Words] = []
-        counter_count = 0
+        counter_count = 1
         for wave in leg:
             waves.append(scheduler.Wave.pack(first_chain=len(chains), chains=len(wave)))
             for chain, arguments, begin, end in wave:
@@ -136,6 +155,7 @@ class Job:
             scheduler.Leg.pack(
                 threads=self.threads,
                 wave_count=len(waves),
+                break_after=_BREAK_AFTER_NS * _may_break_off(leg),
                 counters=counters,
                 counter_count=counter_count,
                 workspaces=workspaces,

@@ -8,6 +8,9 @@ A thread claims the items of its own share, whose weights are in its cache, and 
 it only ever waits for work that a running thread has begun, and one thread alone finishes everything. An item's
 result does not depend on who computes it, nor on how many items there are: a thread that knows that it is alone
 runs each chain as one.
+
+All progress is in the counters. So where even one phase would keep Python from seeing Ctrl-C, threads can *break
+off* between items, and a later native call resumes from there.
 """
 
 from fusedrnn.jit.builder import Code, Module, Signature
@@ -21,11 +24,13 @@ from fusedrnn.runtime.memory import ALIGNMENT
 TASK = Signature("task", (PTR, PTR, INT, INT, INT, INT, PTR, BOOL))
 # The leg, the call's arrays, the thread's number, its team, whether no other thread can come
 WORK = Signature("work", (PTR, PTR, INT, PTR, BOOL))
-# A counter, the value to wait for, the thread's number, its team. Defined with the team, as is the next.
+# A counter, the value to wait for, the thread's number, its team. Defined with the team, as are the next two.
 WAIT = Signature("wait", (PTR, INT, INT, PTR))
 DISMISSED = Signature("dismissed", (INT, PTR), INT)
+NOW = Signature("now", (PTR,), INT)  # in nanoseconds
 
-_TAKE_PART = Signature("take_part", (PTR, PTR, INT, PTR, PTR, BOOL))
+# Returns whether it broke off, which it does after the time in its last argument, unless that is 0
+_TAKE_PART = Signature("take_part", (PTR, PTR, INT, PTR, PTR, BOOL, INT), BOOL)
 _LINGERING_SPINS = 24
 
 
@@ -54,8 +59,9 @@ class Leg(Record):
 
     threads = Int()
     wave_count = Int()
-    counters = Pointer()
-    counter_count = Int()
+    break_after = Int()  # nanoseconds, or 0 for never
+    counters = Pointer()  # the first is set if a thread broke off; the chains' follow
+    counter_count = Int()  # to be reset
     workspaces = Pointer()
     workspace_bytes = Int()
     waves = Many(Wave)
@@ -87,33 +93,41 @@ def define_scheduler(module: Module) -> None:
         address, arrays, thread, team, solo = code.arguments
         leg = Leg(code, address, arrays)
         workspace = leg.workspaces + thread * leg.workspace_bytes
+        deadline = code.variable(0)
+        with code.when(leg.break_after > 0):
+            deadline.value = code.call(NOW, team) + leg.break_after
+        whole = solo & deadline.value.equals(0)
         for number in code.walk(0, leg.wave_count, 1):
             wave = leg.waves[number]
             home = thread * wave.chains // leg.threads
             for turn in code.walk(0, wave.chains, 1):
                 chain = leg.chains[wave.first_chain + (home + turn) % wave.chains]
-                code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace, solo)
+                with code.when(
+                    code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace, whole, deadline.value)
+                ):
+                    code.release(1, leg.counters)
+                    code.leave()
             with code.when(number + 1 < leg.wave_count):
                 for index in code.walk(wave.first_chain, wave.first_chain + wave.chains, 1):
                     chain = leg.chains[index]
                     code.call(WAIT, chain.counters, chain.total, thread, team)
 
     with module.function(_TAKE_PART) as code:
-        address, arrays, thread, team, workspace, solo = code.arguments
+        address, arrays, thread, team, workspace, whole, deadline = code.arguments
         chain = Chain(code, address, arrays)
         done, items, shares = chain.counters, chain.items, chain.shares
 
         def run(begin: Value, end: Value, item: Value | int, items: Value | int, again: Operand) -> None:
             code.call(TASK, chain.arguments, arrays, begin, end, item, items, workspace, again, at=chain.task)
 
-        with code.when(solo | items.equals(1)):  # nothing to share: the first to come runs it all
+        with code.when(whole | items.equals(1)):  # nothing to share: the first to come runs it all
             with (
                 code.when(code.call(DISMISSED, thread, team).equals(0)),
                 code.when(code.replace(done + ALIGNMENT, 0, 1)),
             ):
                 run(chain.begin, chain.end, 0, 1, False)
                 code.release(chain.total, done)
-            code.leave()
+            code.leave(False)
 
         taken = code.variable(0)  # of the last phase's items, by this thread
         with code.loop() as leave_if:
@@ -137,6 +151,9 @@ def define_scheduler(module: Module) -> None:
                         item = backwards.select(last - 1 - index, first + index)
                         run(phase, phase + 1, item, items, taken.value + finished.value > 0)
                         finished.value += 1
+                        with code.when(deadline > 0), code.when(code.call(NOW, team) > deadline):
+                            code.fetch_add(done, finished.value)
+                            code.leave(True)
                 with code.when(finished.value > 0):
                     code.fetch_add(done, finished.value)
                 taken.value += finished.value
@@ -145,3 +162,4 @@ def define_scheduler(module: Module) -> None:
                     _linger(code, done, goal)
                 stop_looking_if((visited.value >= shares) | (code.acquire(done) >= goal))
             code.call(WAIT, done, goal, thread, team)
+        code.leave(False)

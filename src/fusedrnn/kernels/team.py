@@ -27,7 +27,7 @@ from fusedrnn.jit.processor import pause
 from fusedrnn.jit.records import WORD, array_data
 from fusedrnn.jit.targets import Target, host_target
 from fusedrnn.jit.values import INT, INT32, PTR, Operand, Value
-from fusedrnn.kernels.scheduler import DISMISSED, WAIT, WORK, Leg, define_scheduler, reset_counters
+from fusedrnn.kernels.scheduler import DISMISSED, NOW, WAIT, WORK, Leg, define_scheduler, reset_counters
 from fusedrnn.runtime import memory, system
 from fusedrnn.runtime.threads import MOST_THREADS, may_borrow
 
@@ -71,7 +71,6 @@ _RUN_LEG = Signature("run_leg", (PTR,))  # the call's arrays
 _SERVE = Signature("serve", (PTR,))
 _JOIN = Signature("join_from_openmp", (PTR,))
 _SETTLE = Signature("settle", (PTR, INT))
-_NOW = Signature("now", (PTR,), INT)
 _STEP_ASIDE = Signature("step_aside", (PTR,))
 
 
@@ -94,7 +93,7 @@ class _TeamCode:
         return self.code.call(_IMPORTS[name], *arguments, at=self.code.load(PTR, self.word(name)))
 
     def now(self) -> Value:
-        return self.code.call(_NOW, self.address)
+        return self.code.call(NOW, self.address)
 
     def cpu(self) -> Value:
         return self.call("sched_getcpu").resize(INT)
@@ -139,6 +138,8 @@ def _define_launch(module: Module) -> None:
     with module.function(_JOIN) as code:
         team = _TeamCode(code, code.arguments[0])
         thread = team.call("omp_get_thread_num").resize(INT)
+        with code.when(thread > 0):
+            code.call(_STEP_ASIDE, team.address)
         with code.when(thread < Leg(code, code.load(PTR, team.word("leg")), team.address).threads):
             team.work(thread)
         with code.when(thread.equals(0)):
@@ -197,7 +198,7 @@ def _define_stepping_aside(module: Module) -> None:
 
 
 def _define_waiting(module: Module) -> None:
-    with module.function(_NOW) as code:
+    with module.function(NOW) as code:
         time = code.stack(INT, 2)
         _TeamCode(code, code.arguments[0]).call("clock_gettime", _CLOCK_MONOTONIC, time)
         code.leave(code.load(INT, time) * 1_000_000_000 + code.load(INT, time + WORD))
