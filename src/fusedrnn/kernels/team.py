@@ -14,6 +14,7 @@ finds itself there steps aside to another core, whose thread may well be another
 import ctypes
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 
@@ -37,6 +38,7 @@ _SPIN_NS = 200_000  # then a waiting thread naps, and an idle one sleeps
 _NAP_US = 50
 _MOST_CREDIT_NS = 10_000_000
 _SOLITUDE_PER_STALL, _LONGEST_SOLITUDE_NS = 16, 200_000_000
+_LONGEST_AVOIDANCE_NS = 2_000_000_000
 
 _WORKING, _OFFERED, _IDLE, _ASLEEP = range(-2, 2)  # in this order, so that the caller can wait for IDLE or more
 _CLOCK_MONOTONIC = _OMP_PAUSE_SOFT = 1
@@ -294,6 +296,7 @@ class _Borrowed:
     def __init__(self) -> None:
         self._team: Team | None = None
         self._looked, self._cpus = False, 0
+        self._alone_until = self._avoid_until = self._avoid_for = 0
 
     def team(self, threads: int) -> Team | None:
         # Any other Python thread would get a whole new OpenMP team of its own.
@@ -303,7 +306,17 @@ class _Borrowed:
             openmp = system.pytorch_openmp()
             self._team, self._looked, self._cpus = Team(openmp) if openmp else None, True, system.usable_cpus()
         team = self._team
-        return team if team and team.openmp and threads <= team.openmp.omp_get_max_threads() <= self._cpus else None
+        if not (team and team.openmp and threads <= team.openmp.omp_get_max_threads() <= self._cpus):
+            return None
+        return None if self._keeps_stalling(team) else team
+
+    def _keeps_stalling(self, team: Team) -> bool:
+        """OpenMP waits for every thread, even one that never gets a core. Then our own workers do better."""
+        if (alone_until := team.words.item(_WORDS["alone_until"])) != self._alone_until:
+            again = alone_until < max(self._alone_until, self._avoid_until) + 2 * _LONGEST_SOLITUDE_NS
+            self._avoid_for = min(2 * self._avoid_for + _LONGEST_SOLITUDE_NS, _LONGEST_AVOIDANCE_NS) if again else 0
+            self._alone_until, self._avoid_until = alone_until, time.monotonic_ns() + self._avoid_for
+        return time.monotonic_ns() < self._avoid_until
 
     def disband(self) -> None:
         """A team that exists at a fork hangs the child's next use of OpenMP, and it may exist only because of us."""
