@@ -1,9 +1,14 @@
 """The CPUs that code is generated for."""
 
+import ctypes
 from functools import cache
 from typing import NamedTuple
 
 from llvmlite import binding as llvm
+
+from fusedrnn.runtime import system
+
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 class Target(NamedTuple):
@@ -51,6 +56,8 @@ def host_target() -> Target:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot ask on every system; the CPU's name then stands for its features
         features = llvm.FeatureMap()
+    if triple.startswith("aarch64") and _has_arm_dot_product():
+        features["dotprod"] = True
     if features.get("avx512f") and features.get("avx512vl"):
         name = "avx512"
     elif features.get("avx2") and features.get("fma"):
@@ -58,3 +65,8 @@ def host_target() -> Target:
     else:
         name = "neon" if triple.startswith(("aarch64", "arm64")) else "plain"
     return TARGETS[name]._replace(triple=triple, cpu=llvm.get_host_cpu_name(), features=features.flatten())
+
+
+def _has_arm_dot_product() -> bool:
+    """LLVM leaves it out of the host's features, so Linux is asked."""
+    return system.LINUX and bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
