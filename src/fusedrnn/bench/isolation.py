@@ -25,7 +25,8 @@ class ProcessEndedError(Exception):
 
 def spawn(threads: int, function: Callable[..., object], *arguments: Any) -> SpawnProcess:
     """A fresh process whose libraries use `threads`. From its first moment it leaves Ctrl-C to this one."""
-    process, environment = SpawnProcess(None, _begin, None, (function, *arguments), daemon=True), os.environ.copy()
+    process = SpawnProcess(target=_begin, args=(function, *arguments), daemon=True)
+    environment = os.environ.copy()
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
@@ -84,10 +85,10 @@ def _serve(pipe: Connection, factory: Callable[..., Any], arguments: tuple[Any, 
     served = factory(*arguments)
     while True:
         try:
-            method, arguments = pipe.recv()
+            method, given = pipe.recv()
         except EOFError:
             return
-        answer = getattr(served, method)(*arguments)
+        answer = getattr(served, method)(*given)
         if not system.LINUX:  # only there is a stopped process sure to end with its parent
             wait_until_quiet()
         pipe.send(answer)

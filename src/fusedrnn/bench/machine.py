@@ -32,9 +32,8 @@ def describe(command: str, threads: int, libraries: dict[str, str], devices: dic
     }
     ours = {"fusedrnn": fusedrnn.__version__, "LLVM": str(LLVM_VERSION), "Python": platform.python_version()}
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    return Run(
-        started, command, threads, machine, ours | {"NumPy": np.__version__} | libraries, devices, sensors.read()
-    )
+    versions = ours | {"NumPy": np.__version__} | libraries
+    return Run(started, command, threads, machine, versions, devices, sensors.read())
 
 
 def measure_cpu(threads: int, precision: str) -> Device:

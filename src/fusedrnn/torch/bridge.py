@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -127,18 +127,23 @@ class Bridge:
             if self._has_history:
                 dhistory = _with_zeros(x, arriving[self._first_history :], call.results[self._first_history :])
                 context = context._replace(history=[self._array(g.shape, g.data_ptr()) for g in dhistory])
-            requests = Requests(
-                Destination(self.sequence(gradients[0], lengths), False) if wanted[0] else None,
-                self._states(call, [gradients[index] for index in range(1, first) if wants_state]),
-                {
-                    name: Destination(self._array(call.inputs[index], gradients[index].data_ptr()), False)
-                    for index, name in enumerate(self._names, first)
-                    if wanted[index]
-                },
-            )
+            requests = self._requests(call, gradients, lengths)
             dy_array = None if dy is None else self.sequence(dy, lengths)
             self.engine.backward(context, found.tape, dy_array, self._states(call, given), requests)
         return [gradient for index, gradient in gradients.items() if wanted[index]]
+
+    def _requests(self, call: _Call, gradients: Mapping[int, Tensor], lengths: Tensor | None) -> Requests:
+        """`gradients` are the tensors to fill, by their inputs' places."""
+        first = call.first_parameter
+        return Requests(
+            Destination(self.sequence(gradients[0], lengths), False) if 0 in gradients else None,
+            self._states(call, [gradients[index] for index in range(1, first) if index in gradients]),
+            {
+                name: Destination(self._array(call.inputs[index], gradients[index].data_ptr()), False)
+                for index, name in enumerate(self._names, first)
+                if index in gradients
+            },
+        )
 
     def _run(
         self, call: _Call, inputs: Sequence[Tensor], lengths: Tensor | None, how: Recording | None
@@ -157,8 +162,9 @@ class Bridge:
         if self.has_extras:
             final, history = final[: self._first_history - 1], final[self._first_history - 1 :]
             context = context._replace(resets=resets, history=history)
-            for tensor in results[self._first_history :] if lengths is not None else ():
-                tensor.zero_()  # a back end does not write the padding
+            if lengths is not None:  # a back end does not write the padding
+                for tensor in results[self._first_history :]:
+                    tensor.zero_()
         arguments = (context, self.sequence(x, lengths), initial, checked_lengths, y, final)
         if how:
             return results, self.engine.forward(*arguments, how)

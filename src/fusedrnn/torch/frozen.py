@@ -87,11 +87,12 @@ class FrozenModule(Fused):
         names = weight_names(self, self._snapshot.options)
         with torch.inference_mode():  # so that an edit in place, which could not reach the snapshot, raises
             for name, value in self._snapshot.parameters().items():
-                parts = (
-                    {f".{k}": v for k, v in value._asdict().items()} if isinstance(value, Quantised) else {"": value}
-                )
-                for suffix, array in parts.items():
-                    destination[prefix + names[name] + suffix] = torch.from_numpy(array.copy())
+                key = prefix + names[name]
+                if isinstance(value, Quantised):
+                    for field, array in value._asdict().items():
+                        destination[f"{key}.{field}"] = torch.from_numpy(array.copy())
+                else:
+                    destination[key] = torch.from_numpy(value.copy())
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(

@@ -44,12 +44,9 @@ class Interpreter:
         like, gates_used = next(iter(parameters.values())), dict[str, int]()
 
         def rows(kind: str, first: int, count: int) -> Tensor:
-            units = parameters[kind].shape[0] // declared[kind]
-            return (
-                parameters[kind]
-                if count == declared[kind]
-                else parameters[kind].narrow(0, first * units, count * units)
-            )
+            whole = parameters[kind]
+            units = whole.shape[0] // declared[kind]
+            return whole if count == declared[kind] else whole.narrow(0, first * units, count * units)
 
         for number, node in enumerate(program.nodes):
             match node:

@@ -121,7 +121,7 @@ class Layer(Fused):
             options = options.adding(RESETS)
         if history:
             options = options.adding(HISTORY)
-        route = self._choose(options, inputs, lengths is None and not dropout)
+        route = self._choose(options, inputs, simple=lengths is None and not dropout)
         if route is not None:
             y, *states = route(options, inputs, lengths, dropout)
         elif lengths is not None:
@@ -223,7 +223,7 @@ class _Cell(Fused, nn.RNNCellBase):
             inputs[: 1 + len(state)] = [tensor.unsqueeze(0) for tensor in (input, *state)]
         elif dimensions != 2:
             raise InputError(f"input must have 1 or 2 dimensions, got shape {tuple(input.shape)}")
-        route = self._choose(options, inputs, True)
+        route = self._choose(options, inputs, simple=True)
         if route is None:
             return super().forward(input, hx)
         _, *final = route(options, inputs, None, 0.0)
@@ -236,13 +236,10 @@ class _Cell(Fused, nn.RNNCellBase):
 
 
 def cell_options(cell: nn.RNNCellBase, biased: bool, backend: str) -> Options:
-    name = (
-        f"rnn_{cell.nonlinearity}"
-        if isinstance(cell, nn.RNNCell)
-        else "gru"
-        if isinstance(cell, nn.GRUCell)
-        else "lstm"
-    )
+    if isinstance(cell, nn.RNNCell):
+        name = f"rnn_{cell.nonlinearity}"
+    else:
+        name = "gru" if isinstance(cell, nn.GRUCell) else "lstm"
     return Options(name, (cell.input_size, cell.hidden_size, cell.hidden_size, 1, 1), biased, backend)
 
 

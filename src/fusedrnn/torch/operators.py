@@ -16,6 +16,7 @@ from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.options import RANDOM, Options
 
 _OPTIONS = "str cell, int[] sizes, bool bias, str backend"
+_FIRST_OPTION = -len(Options._fields)  # they end every operator's arguments
 _CALL = "Tensor[] inputs, Tensor? lengths, Tensor? seed, float dropout"
 
 _library = torch.library.Library("fusedrnn", "DEF")
@@ -43,7 +44,7 @@ def _rnn(inputs: list[Tensor], lengths: Tensor | None, seed: Tensor | None, drop
 
 
 def _options(arguments: Sequence[Any]) -> Options:
-    cell, sizes, bias, backend = arguments[-4:]
+    cell, sizes, bias, backend = arguments[_FIRST_OPTION:]
     return Options(cell, tuple(sizes), bias, backend)
 
 
@@ -54,19 +55,19 @@ def _bridge(arguments: Sequence[Any]) -> Bridge:
 @torch.library.impl("fusedrnn::_infer", "cpu", lib=_library)
 @never_traced
 def _infer(*arguments: Any) -> list[Tensor]:
-    return _bridge(arguments).infer(*arguments[:-4])
+    return _bridge(arguments).infer(*arguments[:_FIRST_OPTION])
 
 
 @torch.library.impl("fusedrnn::_forward", "cpu", lib=_library)
 @never_traced
 def _forward(*arguments: Any) -> list[Tensor]:
-    return _bridge(arguments).forward(*arguments[:-4])
+    return _bridge(arguments).forward(*arguments[:_FIRST_OPTION])
 
 
 @torch.library.impl("fusedrnn::_backward", "cpu", lib=_library)
 @never_traced
 def _backward(*arguments: Any) -> list[Tensor]:
-    return _bridge(arguments).backward(*arguments[:-4])
+    return _bridge(arguments).backward(*arguments[:_FIRST_OPTION])
 
 
 def _fake_results(inputs: list[Tensor], lengths: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -78,7 +79,8 @@ def _fake_results_and_ticket(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
 
 
 def _fake_gradients(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor, wanted in zip(inputs, rest[-5], strict=True) if wanted]
+    *_, wanted = rest[:_FIRST_OPTION]
+    return [tensor.new_empty(tensor.shape) for tensor, needed in zip(inputs, wanted, strict=True) if needed]
 
 
 def _save_without_a_tape(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

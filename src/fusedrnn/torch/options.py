@@ -25,9 +25,9 @@ class Options(NamedTuple):
     @classmethod
     def of(cls, stack: Stack, backend: str) -> "Options":
         """For inference."""
-        cell, *sizes, bias = stack[:7]
+        sizes = (stack.input_size, stack.hidden_size, stack.output_size, stack.layers, stack.directions)
         shares = {"zoneout": spelt(stack.zoneout)} if stack.zoneout else {}
-        return cls(cell, tuple(sizes), bias, backend).regularised(shares, training=False)
+        return cls(stack.cell, sizes, stack.bias, backend).regularised(shares, training=False)
 
     def regularised(self, shares: Mapping[str, str], training: bool) -> "Options":
         """`shares` are `spelt`, by the regularisers' names. Out of training only zoneout acts."""

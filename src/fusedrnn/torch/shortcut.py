@@ -36,7 +36,7 @@ class Shortcut:
     def __call__(self, options: Options, inputs: list[Tensor], *_: Any) -> list[Tensor]:
         x, *rest = inputs
         results = list(starmap(x.new_empty, self._shapes))
-        unread = results[1:] if self._stateless else ()
+        unread = results[1:] if self._stateless else ()  # they only hold the initial states' places
         addresses = list(map(Tensor.data_ptr, (x, *results, *unread, *rest)))
         if 0 in addresses:
             raise InputError("a tensor has no memory: its storage was freed")
@@ -56,9 +56,9 @@ def find(options: Options, inputs: Sequence[Tensor], kept: Shortcuts = _shortcut
 
 
 def remember(bridge: Bridge, inputs: Sequence[Tensor], y: Tensor, kept: Shortcuts = _shortcuts) -> None:
-    if bridge.has_extras:
+    if bridge.has_extras or not isinstance(bridge.engine, NativeEngine):
         return
-    if isinstance(bridge.engine, NativeEngine) and y.numel() and all(tensor.is_contiguous() for tensor in inputs[1:]):
+    if y.numel() and all(tensor.is_contiguous() for tensor in inputs[1:]):
         if len(kept) >= _MOST_KEPT:
             kept.clear()
         kept[bridge.options, inputs[0].shape, len(inputs), threads()] = Shortcut(bridge, bridge.engine, inputs, y)

@@ -31,16 +31,15 @@ def weight_names(module: nn.Module, options: Options) -> dict[str, str]:
 def snapshot(module: Any, precision: str, backend: str) -> Snapshot:
     """Of the weights that a call in `eval` would use. The module is not changed."""
     tensors, is_cell = _effective(module), isinstance(module, nn.RNNCellBase)
-    if not is_cell:
+    if is_cell:
+        biases = [bias for name in CELL_PARAMETERS[2:] if (bias := tensors[name]) is not None]
+        options = cell_options(module, bool(biases), backend)
+        if len(biases) == 1:  # the other was removed
+            tensors |= {name: torch.zeros_like(biases[0]) for name in CELL_PARAMETERS[2:] if tensors[name] is None}
+    else:
         options = layer_options(module, backend)
         if isinstance(module, Fused):
             options = options.regularised(module._fused_regularisers, training=False)
-    else:
-        biases = [bias for name in CELL_PARAMETERS[2:] if (bias := tensors[name]) is not None]
-        options = cell_options(module, bool(biases), backend)
-        tensors |= {
-            name: torch.zeros_like(biases[0]) for name in CELL_PARAMETERS[2:] if biases and tensors[name] is None
-        }
 
     names, arrays = weight_names(module, options), {}
     dtype = getattr(next(iter(tensors.values())), "dtype", None)
@@ -88,9 +87,8 @@ def put_back(module: nn.Module, snapshot: Snapshot) -> None:
     arrays = {names[name]: widened(value, snapshot.stack.dtype) for name, value in snapshot.parameters().items()}
     with torch.inference_mode(False):  # or they could never be trained
         for name in _attributes(module):
-            module.register_parameter(
-                name, nn.Parameter(torch.tensor(arrays[name], device="cpu")) if name in arrays else None
-            )
+            parameter = nn.Parameter(torch.tensor(arrays[name], device="cpu")) if name in arrays else None
+            module.register_parameter(name, parameter)
     if isinstance(module, nn.RNNBase):
         module._init_flat_weights()
 

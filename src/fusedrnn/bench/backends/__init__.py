@@ -5,7 +5,7 @@ import runpy
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusedrnn.bench.backends.base import Backend, Unsupported
 
@@ -40,21 +40,25 @@ class Entry(NamedTuple):
         return backend
 
 
-_HERE = f"{__name__}."
+def _own(name: str, location: str, **fields: Any) -> Entry:
+    return Entry(name, f"{__name__}.{location}", **fields)
+
+
 _DENSE = ("gemm", "conv", "rnn", "network")
-_ALL, _BOTH = (*_DENSE, "sparse"), ("unfused", "dense")
+_ALL, _TWINS = (*_DENSE, "sparse"), ("unfused", "dense")
+_GPU = {"usual_for": _ALL, "needs": ["torch"], "device": "gpu", "variants": (*_TWINS, "profiled")}
 _ENTRIES = [
-    Entry("native", _HERE + "native:Native", _DENSE, variants=["winograd"]),
-    Entry("native-torch", _HERE + "native_torch:NativeTorch", (), ["torch"], "torch", variants=["unfused"]),
-    Entry("reference", _HERE + "recurrent:Reference"),
-    Entry("numpy", _HERE + "numpy:NumPy", ["gemm"]),
-    Entry("scipy", _HERE + "scipy:SciPy", ["sparse"], ["scipy"], variants=["dense"]),
-    Entry("torch", _HERE + "torch:Torch", _ALL, ["torch"], "torch", variants=_BOTH),
-    Entry("onednn", _HERE + "onednn:OneDnn", ["gemm", "conv", "rnn"]),
-    Entry("onnxruntime", _HERE + "onnxruntime:OnnxRuntime", _DENSE, ["onnx", "onnxruntime"], "onnx"),
-    Entry("openvino", _HERE + "openvino:OpenVino", _DENSE, ["onnx", "openvino"]),
-    Entry("cuda", _HERE + "cuda:Cuda", _ALL, ["torch"], "nvidia", "gpu", (*_BOTH, "profiled")),
-    Entry("rocm", _HERE + "rocm:Rocm", _ALL, ["torch"], "torch", "gpu", (*_BOTH, "profiled")),
+    _own("native", "native:Native", usual_for=_DENSE, variants=["winograd"]),
+    _own("native-torch", "native_torch:NativeTorch", needs=["torch"], extra="torch", variants=["unfused"]),
+    _own("reference", "recurrent:Reference"),
+    _own("numpy", "numpy:NumPy", usual_for=["gemm"]),
+    _own("scipy", "scipy:SciPy", usual_for=["sparse"], needs=["scipy"], variants=["dense"]),
+    _own("torch", "torch:Torch", usual_for=_ALL, needs=["torch"], extra="torch", variants=_TWINS),
+    _own("onednn", "onednn:OneDnn", usual_for=["gemm", "conv", "rnn"]),
+    _own("onnxruntime", "onnxruntime:OnnxRuntime", usual_for=_DENSE, needs=["onnx", "onnxruntime"], extra="onnx"),
+    _own("openvino", "openvino:OpenVino", usual_for=_DENSE, needs=["onnx", "openvino"]),
+    _own("cuda", "cuda:Cuda", extra="nvidia", **_GPU),
+    _own("rocm", "rocm:Rocm", extra="torch", **_GPU),
 ]
 ENTRIES = {e.name: e for entry in _ENTRIES for e in (entry, *map(entry.with_variant, entry.variants))}
 

@@ -15,6 +15,7 @@ _TITLES = {
     "sparse": "sparse product",
     "network": "whole network, and of its layers at most convolutions,",
 }
+_ONLY_KIND = {"unfused": "rnn", "dense": "sparse"}  # that a variant has
 
 
 class Unsupported(Exception):
@@ -70,7 +71,7 @@ class Backend:
         method: Callable[[Problem], Prepared] | None = getattr(self, problem.kind, None)
         if method is None:
             raise Unsupported(f"the suite runs no {_TITLES.get(problem.kind, problem.kind)} on {self.library}")
-        if problem.kind != {"unfused": "rnn", "dense": "sparse"}.get(self.variant, problem.kind):
+        if problem.kind != _ONLY_KIND.get(self.variant, problem.kind):
             raise Unsupported(f"{problem.kind} has no {self.variant} form")
         if problem.precision not in self.precisions:
             raise Unsupported(f"{self.library} does not compute in {problem.precision} here")

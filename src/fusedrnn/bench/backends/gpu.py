@@ -98,6 +98,5 @@ class Gpu(Torch):
 
 def _short_name(kernel: str) -> str:
     """Without its namespaces, template arguments and tile sizes."""
-    return re.split(r"[<(]|_tilesize", kernel.replace("(anonymous namespace)", "").removeprefix("void "))[0].rpartition(
-        "::"
-    )[2]
+    plain = kernel.replace("(anonymous namespace)", "").removeprefix("void ")
+    return re.split(r"[<(]|_tilesize", plain)[0].rpartition("::")[2]

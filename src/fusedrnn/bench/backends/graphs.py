@@ -73,20 +73,19 @@ class Graph:
     def serialise(self) -> bytes:
         if sum(array.nbytes for array in self.constants.values()) > _MOST_CONSTANT_BYTES:
             raise Unsupported("its weights do not fit in an ONNX model of 2 GiB")
-        inputs, outputs = (
-            [
-                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-                for n, a in ends.items()
-            ]
-            for ends in self.turns()[0]
-        )
+        inputs, outputs = map(_declared, self.turns()[0])
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
         graph = helper.make_graph(self.nodes, "problem", inputs, outputs, constants)
         versions = {node.domain: 1 for node in self.nodes} | {"": 14}
-        model = helper.make_model(
-            graph, opset_imports=[helper.make_opsetid(*v) for v in versions.items()], ir_version=8
-        )
-        return bytes(model.SerializeToString())
+        opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
+        return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())
+
+
+def _declared(arrays: Mapping[str, Array]) -> list[Any]:
+    return [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
+    ]
 
 
 class GraphBackend(Backend, ABC):

@@ -72,7 +72,7 @@ class OneDnn(Recurrent):
             return super().rnn(problem)
         engine = problem.layer(self.engine).freeze()._engine
         layers = list(engine.inference_steps(problem.x(), self.threads))
-        self._held.callback(lambda kept: None, engine)  # its weights
+        self._held.callback(lambda kept: None, engine)  # keeps its weights alive until `release`
         ways = [layers, [(primitive, _swapped(arrays)) for primitive, arrays in layers]][: 1 + problem.stream]
         calls = [partial(_run, [self._bind(*layer) for layer in way], layers[-1][1][DST]) for way in ways]
         work = Work(in_turn(calls), algorithm=layers[0][0].implementation + ", on bound buffers" * problem.stream)

@@ -189,5 +189,8 @@ def _backward(forward: Callable[[], Tensor], leaves: list[Tensor], dy: Tensor, a
     """A backward pass uses up its graph, and keeping the graph would time a copy of cuDNN's workspace."""
     outputs: list[Tensor] = []
     return Work(
-        lambda: torch.autograd.grad(outputs.pop(), leaves, dy), arrays, lambda: outputs.append(forward()), algorithm
+        call=lambda: torch.autograd.grad(outputs.pop(), leaves, dy),
+        results=arrays,
+        before=lambda: outputs.append(forward()),
+        algorithm=algorithm,
     )

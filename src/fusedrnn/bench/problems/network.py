@@ -100,11 +100,9 @@ class Network(Problem):
     def layers(self) -> list[Problem]:
         """Each different one alone, with how often it comes."""
         counts = Counter(node.layer for node in self.nodes)
-        common = {"training": self.training, "precision": self.precision, "network": self.network}
+        common = {name: getattr(self, name) for name in ("training", "precision", "network", "channels_last")}
         return [
-            alone(
-                layer, label=f"{self.network} layer {number}", count=count, channels_last=self.channels_last, **common
-            )
+            alone(layer, label=f"{self.network} layer {number}", count=count, **common)
             for number, (layer, count) in enumerate(counts.items(), 1)
         ]
 
