@@ -40,7 +40,9 @@ def _checked_run(inputs: list[Tensor], lengths: Tensor | None, dropout: float, *
     if not torch.compiler.is_compiling():
         if lengths is not None:
             values = torch.func.debug_unwrap(lengths)  # under vmap, those of every sample
-            checks.lengths(values.flatten().tolist(), len(inputs[0]), values.numel())
+            with torch._C._DisableFuncTorch():  # or they are wrapped again, and PyTorch 2.8 cannot list them
+                numbers = values.flatten().tolist()
+            checks.lengths(numbers, len(inputs[0]), len(numbers))
         if (resets := shapes.split_resets(options, inputs)[1]) is not None:
             shapes.checked_resets(torch.func.debug_unwrap(resets))
     return run(options, inputs, lengths, Drawn(options.stack(), dropout))
