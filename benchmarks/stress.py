@@ -7,10 +7,8 @@ import argparse
 import importlib
 import itertools
 import multiprocessing
-import os
 import signal
 import statistics
-import threading
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -190,9 +188,30 @@ def scaling() -> None:
             )
 
 
+def huge_arrays() -> None:
+    """The input, output and their gradients have 2.2 GB each. Some rows are checked against a small call."""
+    shape, rng = Shape(4200, 2048, 64), np.random.default_rng(0)
+    layer, x = fusedrnn.RNN(shape.hidden, shape.hidden, seed=0), rng.random(shape, "float32")
+    rows = [0, shape.batch // 2, shape.batch - 1]
+    reference = fusedrnn.RNN(shape.hidden, shape.hidden, seed=0, backend="reference")
+    wanted_y, _, tape = reference.forward(x[:, rows])
+    wanted_dx = reference.backward(tape, x[:, rows]).x
+    matrix, weights = x.reshape(-1, shape.hidden), rng.random((shape.hidden, shape.hidden), "float32")
+    images, filters = x.reshape(-1, 8, 32, 32), rng.random((8, 8, 3, 3), "float32")
+    checks: dict[str, Callable[[], tuple[Any, Any]]] = {
+        "inference": lambda: (layer.freeze()(x)[0][:, rows], wanted_y),
+        "dx": lambda: (np.asarray(layer.backward(layer.forward(x)[2], x).x)[:, rows], wanted_dx),
+        "gemm": lambda: (fusedrnn.gemm(matrix, weights)[-9:], matrix[-9:] @ weights),
+        "conv2d": lambda: (fusedrnn.conv2d(images, filters, 1, 1)[-1:], fusedrnn.conv2d(images[-1:], filters, 1, 1)),
+    }
+    for name, check in checks.items():
+        got, wanted = check()
+        print(f"  {name:10}{x.nbytes:,} bytes: error {np.abs(got - wanted).max() / np.abs(wanted).max():.1e}")
+
+
 if __name__ == "__main__":
     beside_neighbours = {"quiet": quiet, "after-matmul": after_matmul, "crowded": crowded}
-    others = {"ctrl-c": ctrl_c, "changing-shapes": changing_shapes, "scaling": scaling}
+    others = {"ctrl-c": ctrl_c, "changing-shapes": changing_shapes, "scaling": scaling, "huge-arrays": huge_arrays}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("figures", nargs="+", choices=[*beside_neighbours, *others])
     parser.add_argument("--seconds", type=float, default=4, help=f"for each shape of {', '.join(beside_neighbours)}")

@@ -501,6 +501,17 @@ def test_bench_model_names_a_mistake(arguments, message, tmp_path):
     assert (result.exit_code, message in result.stderr, len(result.stderr.splitlines())) == (1, True, 1)
 
 
+@pytest.mark.parametrize(
+    "header",
+    [b"{'descr': '<i8', ", b"{[]: 1}", b"{'descr': '<i8', 'fortran_order': False, 'shape': (%d,)}" % 10**30, b"{}"],
+)
+def test_bench_model_refuses_a_damaged_array(header, tmp_path):
+    (tmp_path / "a.npy").write_bytes(b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header)
+    model, _ = around([gru("x", "y")], ["y"], (), {"count": np.array(1)})
+    result = bench(model, tmp_path, "--value", f"count={tmp_path / 'a.npy'}")
+    assert (result.exit_code, "is not a NumPy array" in result.stderr) == (1, True)
+
+
 def test_moved_nodes_keep_off_pytorchs_threads(tmp_path, monkeypatch):
     """They would spin against ONNX Runtime's."""
     export(layer := fusedrnn.GRU(128, 128, seed=0), tmp_path / "gru.onnx")

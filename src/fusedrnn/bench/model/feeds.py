@@ -2,6 +2,7 @@
 
 import math
 import re
+import tokenize
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,6 +102,6 @@ def _read(path: Path) -> Array:
     with path.open("rb") as file:
         try:
             array: Array = np.lib.format.read_array(file)
-        except ValueError as error:
+        except (ValueError, TypeError, OverflowError, tokenize.TokenError) as error:  # all come of bad headers
             raise ValueError(f"{path} is not a NumPy array of numbers: {error}") from None
     return array
