@@ -93,18 +93,17 @@ def define_scheduler(module: Module) -> None:
         address, arrays, thread, team, solo = code.arguments
         leg = Leg(code, address, arrays)
         workspace = leg.workspaces + thread * leg.workspace_bytes
-        deadline = code.variable(0)
+        limit = code.variable(0)
         with code.when(leg.break_after > 0):
-            deadline.value = code.call(NOW, team) + leg.break_after
-        whole = solo & deadline.value.equals(0)
+            limit.value = code.call(NOW, team) + leg.break_after
+        deadline = limit.value
+        whole = solo & deadline.equals(0)
         for number in code.walk(0, leg.wave_count, 1):
             wave = leg.waves[number]
             home = thread * wave.chains // leg.threads
             for turn in code.walk(0, wave.chains, 1):
                 chain = leg.chains[wave.first_chain + (home + turn) % wave.chains]
-                with code.when(
-                    code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace, whole, deadline.value)
-                ):
+                with code.when(code.call(_TAKE_PART, chain.address, arrays, thread, team, workspace, whole, deadline)):
                     code.release(1, leg.counters)
                     code.leave()
             with code.when(number + 1 < leg.wave_count):
