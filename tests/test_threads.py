@@ -199,6 +199,29 @@ def test_the_race_waits_for_helpers_to_warm_up():
     assert np.mean(spent[1000:]) < 0.65e-4
 
 
+def test_the_race_counts_the_backward_pass_which_follows_it():
+    race, spent = Race(), []
+    for _ in range(2000):
+        forward, backward = (1.2, 2) if race.alone else (1, 3)
+        spent.append(forward + backward)
+        if race.wants_sample():
+            race.record(forward)
+        race.followers_seconds = 2 if race.alone else 3
+    assert np.mean(spent[100:]) < 3.25
+
+
+@two_cpus
+def test_a_short_backward_pass_runs_as_its_forward_pass_did():
+    layer, x = fusedrnn.GRU(64, 64), np.ones((20, 8, 64), "f")
+    tape = layer.forward(x)[2]
+    for alone in (False, True):
+        tape._recorded.race.alone = alone
+        with mock.patch.object(job, "team_for", wraps=job.team_for) as team_for:
+            layer.backward(tape, x)
+        assert team_for.called != alone
+    assert tape._recorded.race.followers_seconds > 0
+
+
 def _run_slow_items(phases, helper_seconds):
     """Runs two items in each phase, and returns how many of them a helper did."""
     caller, log = threading.get_ident(), []

@@ -20,6 +20,7 @@ from fusedrnn.kernels.layout import Form, Layout, Training
 from fusedrnn.kernels.network import Network
 from fusedrnn.kernels.packing import ABSENT
 from fusedrnn.kernels.planner import Machine
+from fusedrnn.kernels.race import Race
 from fusedrnn.kernels.snapshot import Snapshot
 from fusedrnn.kernels.step_pass import StepCall, step_job
 from fusedrnn.kernels.strips import Format
@@ -35,6 +36,7 @@ _BACKWARDS = np.ones(1, np.int64)
 
 class _Tape(NamedTuple):
     layout: Layout
+    race: Race | None
     lease: Lease
     table: Array
     seed: Array
@@ -133,7 +135,7 @@ class NativeEngine:
         plan = self._random_forward if how.random else self._forward
         layout, job = plan(_extent(x, lengths, resets), threads, training, *call)
         table = _UNUSED if lengths is None and resets is None else layout.table(lengths, resets)
-        tape = _Tape(layout, Lease(layout.tape.size), table, np.array([how.seed], np.uint64), {})
+        tape = _Tape(layout, job.race, Lease(layout.tape.size), table, np.array([how.seed], np.uint64), {})
         if how.random and stack.weight_dropout:
             kind = f"weight_{RECURRENT}"
             tape.dropped.update({n: np.empty_like(parameters[n]) for n, p in enumerate(self._listed) if p.kind == kind})
@@ -187,7 +189,7 @@ class NativeEngine:
         dx = wanted.x.array if wanted.x else _UNUSED
         dy_strides, modes = None if dy is None else dy.strides, tuple(map(_mode, gradients))
         how = (dy_strides, bool(dfinal), dx.strides, _mode(wanted.x), bool(wanted.state), modes, context.threads)
-        backward = self._backward(tape.layout, BackwardCall(part, *how, bool(context.history)))
+        backward = self._backward(tape.layout, BackwardCall(part, *how, bool(context.history)), tape.race)
         cells, stack = tape.layout.network.cells, self._stack
         if deltas is None:
             shape = (len(cells[0].vectors), stack.layers, stack.directions, tape.layout.batch, stack.hidden_size)

@@ -20,6 +20,7 @@ from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Matrix
 from fusedrnn.kernels.packing import ABSENT, PACK_REVERSE, UNPACK
 from fusedrnn.kernels.planner import backward_plan, column_parts, even_items, threads_worth_waking
+from fusedrnn.kernels.race import Race
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer
 from fusedrnn.kernels.tiles import depth_block
@@ -54,7 +55,7 @@ class BackwardPass:
     the cell's vectors, for its gradients row by row, and perhaps the histories' gradients. Any array can stand in
     for one that is not used."""
 
-    def __init__(self, layout: Layout, call: BackwardCall) -> None:
+    def __init__(self, layout: Layout, call: BackwardCall, forward_race: Race | None) -> None:
         network = layout.network
         self._layout, self._call, self._network, self._format = layout, call, network, layout.format
         self._scratch, self.deltas = Scratch(), Arena()
@@ -80,7 +81,8 @@ class BackwardPass:
             debug.log(f"{network.cell.name} layer {layer}, backward: {self._plans[layer]}")
             self._scratch.rewind(floor)
             waves += self._layer_waves(layer, dy=sequences[layer + 1], dx=sequences[layer])
-        self.job = Job([wave for wave in waves if wave], self._threads, self._scratch, self._workspace_bytes())
+        waves = [wave for wave in waves if wave]
+        self.job = Job(waves, self._threads, self._scratch, self._workspace_bytes(), follows=forward_race)
 
     def _workspace_bytes(self) -> int:
         """Enough for a block of dy, for a row of dx, and for recomputed gates."""

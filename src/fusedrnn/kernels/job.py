@@ -22,6 +22,7 @@ LEG_CYCLES = 4e8  # about 0.2 s
 _UNEVENNESS = 32  # a phase that multiplies a whole chunk can be about this much longer than the average one
 _BREAK_AFTER_NS = 300_000_000
 _DOUBTFUL_CYCLES = 30_000  # if each thread has less to do between meetings, the helpers have to prove their worth
+_SHORT_CYCLES = 4e6  # and so they do in any job as short as this
 
 
 class Chain(NamedTuple):
@@ -71,7 +72,9 @@ class Job:
         scratch: Scratch,
         workspace_bytes: int = 0,
         doubtful_cycles: float = _DOUBTFUL_CYCLES,
+        follows: Race | None = None,
     ):
+        """`follows` is the race of the job whose results this one reads, from the caches of the cores that ran it."""
         self.threads = threads
         self._tables: list[NDArray[np.int64]] = []
         legs = self._cut_into_legs(waves)
@@ -88,17 +91,21 @@ class Job:
 
         cycles = sum(chain.cycles for wave in waves for chain in wave)
         meetings = sum(max(chain.phases if chain.shares > 1 else 1 for chain in wave) for wave in waves)
-        self.race = Race() if threads > 1 and 0 < cycles < doubtful_cycles * threads * meetings else None
+        doubtful = threads > 1 and 0 < cycles < max(_SHORT_CYCLES, doubtful_cycles * threads * meetings)
+        self.race, self._follows = follows or (Race() if doubtful else None), follows is not None
 
     def run(self, *arrays: NDArray[Any]) -> None:
         race, scratch, team = self.race, take_scratch(self.scratch_bytes), self.team().words
-        start = race and race.wants_sample() and time.perf_counter()
+        start = race and (self._follows or race.wants_sample()) and time.perf_counter()
         for leg in self.legs:
             self._launch(leg, team, scratch, *arrays)
             while self.may_break_off and scratch[self._broke_off_at]:
                 self._launch(_resumed(leg), team, scratch, *arrays)
         if race and start:
-            race.record(time.perf_counter() - start)
+            if self._follows:
+                race.followers_seconds = time.perf_counter() - start
+            else:
+                race.record(time.perf_counter() - start)
         return_scratch(scratch)
 
     def team(self) -> Team:

@@ -95,14 +95,33 @@ class _Row(NamedTuple):
     def contiguous(self) -> Value:
         return self.column_stride.equals(self.format.scalar.size)
 
+    @property
+    def _whole_strips(self) -> Value:
+        """The end of those that have no padding."""
+        return (self.width // self.format.lanes).at_most(self.strips.end).at_least(self.strips.begin)
+
+    def _addresses(self, strip: Value) -> tuple[Value, Value]:
+        return self.matrix.from_strip(strip).base, self.base + strip * self.format.vector.size
+
     def vectors(self) -> Iterator[tuple[Value, Value, Value | None]]:
         """Loops over a contiguous row: the address in strips, the one in the array, and a mask for the tail."""
-        code, lanes = self.code, self.format.lanes
-        whole = (self.width // lanes).at_most(self.strips.end).at_least(self.strips.begin)
+        code, lanes, whole = self.code, self.format.lanes, self._whole_strips
         for begin, end, masked in [(self.strips.begin, whole, False), (whole, self.strips.end, True)]:
             for strip in code.range(begin, end):
-                mask = code.first_lanes(self.width - strip * lanes, lanes) if masked else None
-                yield self.matrix.from_strip(strip).base, self.base + strip * self.format.vector.size, mask
+                yield *self._addresses(strip), code.first_lanes(self.width - strip * lanes, lanes) if masked else None
+
+    def pieces(self) -> Iterator[tuple[Type, Value, Value]]:
+        """Likewise, with a type, and with the tail in ever smaller halves: AMD's masked stores are very slow."""
+        code, vector, whole = self.code, self.format.vector, self._whole_strips
+        for strip in code.range(self.strips.begin, whole):
+            yield vector, *self._addresses(strip)
+        rest = self.width - whole * vector.lanes
+        with code.when((whole < self.strips.end) & (rest > 0)):
+            packed, theirs = self._addresses(whole)
+            for lanes in (vector.lanes >> power for power in range(1, vector.lanes.bit_length())):
+                with code.when((rest & lanes).differs(0)):
+                    offset = (rest & -2 * lanes) * self.format.scalar.size
+                    yield vector._replace(lanes=lanes), packed + offset, theirs + offset
 
     def elements(self) -> Iterator[tuple[Value, Value]]:
         """Loops over any row: the address in strips, and the one in the array."""
@@ -145,21 +164,21 @@ def define_transfers(module: Module, format: Format) -> None:
     with _for_each_row(module, format, "scatter") as row:
         code = row.code
 
-        def put(type_: Type, packed: Value, theirs: Value, mask: Value | None = None) -> None:
+        def put(type_: Type, packed: Value, theirs: Value) -> None:
             value = code.variable(0, type_)
             with code.when(row.mode.differs(ZERO)):
                 value.value = code.load(type_, packed)
             with code.when(row.mode.equals(ADD)):
-                value.value += code.load(type_, theirs, mask)
-            code.store(value.value, theirs, mask)
+                value.value += code.load(type_, theirs)
+            code.store(value.value, theirs)
 
         with code.when(row.contiguous):
             with code.when(row.mode.equals(WRITE)):  # the usual case, with no test for each vector
-                for packed, theirs, mask in row.vectors():
-                    code.store(code.load(format.vector, packed), theirs, mask)
+                for type_, packed, theirs in row.pieces():
+                    code.store(code.load(type_, packed), theirs)
             with code.when(row.mode.differs(WRITE)):
-                for packed, theirs, mask in row.vectors():
-                    put(format.vector, packed, theirs, mask)
+                for piece in row.pieces():
+                    put(*piece)
         with code.when(~row.contiguous):
             for packed, theirs in row.elements():
                 put(format.scalar, packed, theirs)

@@ -24,6 +24,24 @@ class Gradients:
     params: dict[str, Array] = field(default_factory=dict)
 
 
+class PlainDelivery:
+    """Every gradient, in a new array. That is the usual request, and has nothing to check."""
+
+    def __init__(self, shapes: Shapes, parameters: Mapping[str, Array]) -> None:
+        arrays = empty_like_each([*parameters.values()])
+        x, *states = (np.empty(shape, arrays[0].dtype) for shape in (shapes.x, *shapes.states))
+        made = dict(zip(parameters, arrays, strict=True))
+        self._made = Gradients(x, states[0] if len(states) == 1 else tuple(states), made)
+        self.requests = Requests(
+            Destination(shapes.time_major(x), False),
+            shapes.batched(states),
+            {name: Destination(array, False) for name, array in made.items()},
+        )
+
+    def finish(self) -> Gradients:
+        return self._made
+
+
 class Delivery:
     """Checks every request and buffer, so that nothing can be refused once writing has begun."""
 

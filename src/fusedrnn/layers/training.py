@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fusedrnn.backends.protocol import Array, Context, Engine, Recording, Requests
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State, copy_states
-from fusedrnn.layers.gradients import Delivery, Gradients, GradReq
+from fusedrnn.layers.gradients import Delivery, Gradients, GradReq, PlainDelivery
 from fusedrnn.layers.parameters import Parameters
 from fusedrnn.layers.shapes import Shapes
 
@@ -166,7 +166,7 @@ class Trainable(Recurrent[State]):
 
     def _prepare(
         self, tape: Any, dy: Any, dstate: Any, dhistory: Any, into: Any, grad_req: Any, parts: Sequence[str]
-    ) -> tuple[Context, Array | None, Sequence[Array], Delivery]:
+    ) -> tuple[Context, Array | None, Sequence[Array], Delivery | PlainDelivery]:
         shapes, context = self._own("tape", tape)._shapes, self._context()
         read = [*self._params._arrays.items()]
         if dy is not None:
@@ -177,8 +177,12 @@ class Trainable(Recurrent[State]):
             read += self._named_states("dhistory", dhistory)
         dstate = self._with_zeros("dstate", dstate, shapes.states)
         dfinal = self._states("dstate", dstate, shapes.states)
-        delivery = Delivery(shapes, self._params._arrays, into, grad_req, parts)
-        delivery.check_apart_from(read, self._named_states("dstate", dstate))
+        delivery: Delivery | PlainDelivery
+        if into is None and isinstance(grad_req, str) and grad_req == "write" and "params" in parts:
+            delivery = PlainDelivery(shapes, self._params._arrays)
+        else:
+            delivery = Delivery(shapes, self._params._arrays, into, grad_req, parts)
+            delivery.check_apart_from(read, self._named_states("dstate", dstate))
         if self._engine.fingerprint(context) != tape._fingerprint:
             raise ValueError("tape must be used before the parameters change, but they have: run forward again")
         return context, None if dy is None else shapes.time_major(dy), shapes.batched(dfinal), delivery
