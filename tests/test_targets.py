@@ -96,6 +96,32 @@ def test_no_tile_spills_a_vector(name, features, precision, instruction):
         assert not re.search(spill, body), symbol
 
 
+def inner_loops(assembly):
+    """Each as its function's name and its instructions. A loop that calls anything is not an inner one."""
+    for symbol, body in re.findall(r"^(\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL):
+        labels = {match[1]: match.start() for match in re.finditer(r"^(\.LBB\w+):", body, re.MULTILINE)}
+        jumps = [(labels[match[1]], match.end()) for match in re.finditer(r"\s(\.LBB\w+)$", body, re.MULTILINE)]
+        loops = [(begin, end) for begin, end in jumps if begin < end]
+        for begin, end in loops:
+            is_innermost = not any(begin <= first and last < end for first, last in loops)
+            if is_innermost and not re.search(r"\t(callq|blr?)\t", body[begin:end]):
+                yield symbol, body[begin:end]
+
+
+@pytest.mark.parametrize("name", ["avx512", "neon"])
+def test_no_inner_loop_spills_a_vector(name):
+    """The equations' loops may still read some of their many constants from memory."""
+    target = TARGETS[name]
+    format = Format(target, "float32")
+    units = [movement_unit(format), training_unit(format), *(thin_unit(format, dots) for dots in (False, True))]
+    for cell in (staged(trace(cell), Regularisers()) for cell in (cells.gru, cells.lstm, cells.rnn)):
+        units += [forward_unit(cell, format), forward_unit(cell, format, training=True), backward_unit(cell, format)]
+    loops = [loop for unit in units for loop in inner_loops(compiler.assembly(unit.ir(), target))]
+    assert sum("stage0" in symbol for symbol, _ in loops) == 3 * 3 * 2
+    spill = r"st[rp]\s+q.*\[sp" if name == "neon" else r"%[xyz]mm\d+, -?\d*\(%rsp\)"
+    assert [symbol for symbol, body in loops if re.search(spill, body)] == []
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_kernels_call_nothing_outside_themselves(name):
     """A call of fmaf or memcpy would be slow, or fail to link."""

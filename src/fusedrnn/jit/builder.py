@@ -113,7 +113,9 @@ class Code:
         return self.emit(value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)')
 
     def pinned(self, vector: Value) -> Value:
-        """The same register, computed by here: LLVM would regroup a chain of integer sums, and spill."""
+        """The same register, computed by here: LLVM may not regroup or interleave across it."""
+        if vector.type.size > self.target.register_bytes:  # naming a register that the CPU lacks aborts the process
+            return vector
         register = "w" if self.target.architecture == "aarch64" else "v"
         return self.emit(
             vector.type, f'call {vector.type} asm sideeffect "", "={register},0,~{{memory}}"({vector}) nounwind'

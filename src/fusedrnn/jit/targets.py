@@ -31,6 +31,13 @@ class Target(NamedTuple):
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def register_bytes(self) -> int:
+        """Of the instructions' own vectors, which may not be the tiling's; or 0 if that is not known."""
+        if self.architecture not in ("x86_64", "aarch64"):
+            return 0
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
     def on_host(self) -> "Target":
         """This tiling, in the instructions of the CPU that we are running on."""
         host = host_target()

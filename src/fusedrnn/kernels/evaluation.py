@@ -35,6 +35,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "copy": lambda x: x,
     "stationary": lambda x: x,
 }
+_CURVES = {"sigmoid", "tanh", "softplus", "exp", "log"}
 
 # What a matrix holds: an expression for each gate, interleaved as in weights.py. None leaves a gate alone.
 Gates: TypeAlias = Sequence[Expr | None]
@@ -107,6 +108,28 @@ class Loop:
             elif node not in values:
                 values[node] = self._computed(node, values)
 
+    def run(self, pair: Pair, stores_at_once: bool) -> None:
+        """Loads, computes and stores everything, one curve after another: LLVM would start them all, and spill.
+
+        Storing each result at once frees more registers, but is slower across the strips of a single row.
+        """
+        self.prefetch(pair)
+        values = self.loaded(pair, self.overwritten.intersection(self.order))
+        for node in self.order:
+            if node not in values:
+                values |= self.loaded(pair, {node})
+            self.evaluate([node], values)
+            if node.operation in _CURVES and node not in self.provided:
+                low, high = (self.code.pinned(self._half(values[node], half)) for half in range(2))
+                values[node] = low.shuffle(high, range(self.wide.lanes))
+            if stores_at_once:
+                self.store(pair, values, only=node)
+        if not stores_at_once:
+            self.store(pair, values)
+
+    def _half(self, wide: Value, half: int) -> Value:
+        return wide.shuffle(wide, range(half * self.format.lanes, (half + 1) * self.format.lanes))
+
     def _computed(self, node: Expr, values: Mapping[Expr, Value]) -> Value:
         """Multiply-adds are fused here and not by LLVM, whose choice would depend on what else the loop computes."""
         if node.operation in ("add", "subtract"):
@@ -124,16 +147,16 @@ class Loop:
         values: dict[Expr, Value],
         narrow: bool = False,
         evaluate: Callable[[Expr], None] | None = None,
+        only: Expr | None = None,
     ) -> None:
         """With `evaluate`, each result is computed just before it is stored, which holds fewer registers."""
-        lanes = self.format.lanes
         for matrix, access in enumerate(self._writes, len(self._reads)):
             for gate, node in enumerate(access.gates if access.narrow == narrow and not access.summed else ()):
-                if node:
+                if node and only in (None, node):
                     if evaluate:
                         evaluate(node)
                     for half, (place, offset) in enumerate(pair):
-                        result = values[node].shuffle(values[node], range(half * lanes, (half + 1) * lanes))
+                        result = self._half(values[node], half)
                         self.code.store(place.real_lanes.select(result, 0), place.addresses[matrix][gate] + offset)
 
     def sums(self, place: Place) -> list[tuple[Expr, Value]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fusedrnn.jit.builder import Code, Signature
 from fusedrnn.jit.expressions import Expr, in_order, leaf, uniform_among
 from fusedrnn.jit.values import INT, PTR, Operand, Value
-from fusedrnn.kernels.evaluation import Access, Gates, Loop, Pair
+from fusedrnn.kernels.evaluation import Access, Gates, Loop
 from fusedrnn.kernels.row_passes import RowPasses
 from fusedrnn.kernels.strips import Format, Span, Strips
 
@@ -82,19 +82,13 @@ class Pointwise:
 def _emit_by_strips(loop: Loop) -> None:
     code, row_bytes, (begin, end) = loop.code, loop.format.vector.size, loop.strips
 
-    def evaluate(pair: Pair) -> None:
-        loop.prefetch(pair)
-        values = loop.loaded(pair, set(loop.order))
-        loop.evaluate(loop.results, values)
-        loop.store(pair, values)
-
     paired_bytes = (loop.rows & -2) * row_bytes
     with code.when(loop.rows > 1):
         for strip in code.walk(begin, end, 1):
             place = loop.locate(strip)
             for offset in code.walk(0, paired_bytes, 2 * row_bytes):
-                evaluate([(place, offset), (place, offset + row_bytes)])
+                loop.run([(place, offset), (place, offset + row_bytes)], stores_at_once=True)
     with code.when((loop.rows & 1).differs(0)):
         for strip in code.walk(begin, end, 2):
             partner = (strip + 1).at_most(end - 1)  # an odd strip out is its own partner
-            evaluate([(loop.locate(strip), paired_bytes), (loop.locate(partner), paired_bytes)])
+            loop.run([(loop.locate(strip), paired_bytes), (loop.locate(partner), paired_bytes)], stores_at_once=False)
