@@ -53,6 +53,27 @@ def test_training(case, pipeline, recompute, dropout):
         assert_gradients_match_reference(case, recompute, dropout)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fusedrnn.CellLayer(fusedrnn.cells.layer_norm_lstm, 9, 9, num_layers=3, seed=0),
+        lambda: fusedrnn.GRU(9, 9, 3, skip_input=True, reverse=True, seed=0),
+        lambda: fusedrnn.LSTM(9, 9, 3, zoneout=0.2, seed=0),
+    ],
+)
+def test_options(make):
+    x, _, lengths = Case(steps=11, width=9, ragged=True).inputs()
+
+    def results():
+        layer, out = make().freeze(), np.ones_like(x)
+        return layer(x, None, lengths, history=True), layer(x, None, lengths, out=out, out_req="add")
+
+    expected = results()
+    with forced_pipeline([True] * 5, chunk_steps=2):
+        assert_same_bits(results(), expected)
+
+
+@two_cpus
 @pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
 def test_long_sequences_whose_stations_really_overlap(precision):
     case = Case("lstm", steps=2000, batch=2, width=40, hidden=40, layers=4, ragged=True)

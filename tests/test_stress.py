@@ -104,14 +104,29 @@ def test_ctrl_c_at_any_moment_leaves_the_layer_usable(tmp_path):
         interrupted = 0
         for seconds in [0.02, 0.05, 0.1, 0.15, 0.2, *np.geomspace(1e-5, 2e-3, 200)]:
             try:
-                signal.setitimer(signal.ITIMER_REAL, seconds)
+                signal.setitimer(signal.ITIMER_REAL, seconds, 5)  # again, if a finaliser swallows it
                 while True:
                     layer(x[: 1 + interrupted % 40])
             except KeyboardInterrupt:
                 interrupted += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
         assert right()
     """
     run_python(SET_UP + source, FUSEDRNN_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_only_a_huge_step_may_be_broken_off(threads):
+    engine = fusedrnn.GRU(256, 256).freeze()._engine
+
+    def may_break_off(steps, batch):
+        strides = (batch * 1024, 1024, 4)
+        return engine._forward((steps, batch, "full", False), threads, None, strides, strides, False, False)[
+            1
+        ].may_break_off
+
+    assert may_break_off(1, 100_000)
+    assert not may_break_off(100_000, 16)
 
 
 @given(cases(layers=st.just(2)), plans)

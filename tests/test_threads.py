@@ -211,7 +211,7 @@ def test_the_race_counts_the_backward_pass_which_follows_it():
 
 
 @two_cpus
-def test_a_short_backward_pass_runs_as_its_forward_pass_did():
+def test_a_short_backward_pass_runs_as_the_forward_passes_race_says():
     layer, x = fusedrnn.GRU(64, 64), np.ones((20, 8, 64), "f")
     tape = layer.forward(x)[2]
     for alone in (False, True):
@@ -246,6 +246,32 @@ def test_helpers_take_items_until_they_keep_stalling(monkeypatch, borrowed):
     crew.grow(0 if borrowed else 1)
     monkeypatch.setattr(job, "team_for", lambda _: crew)
     assert 1 <= _run_slow_items(phases=50, helper_seconds=0.1) <= 3
+
+
+@two_cpus
+@pytest.mark.parametrize("prelude", ["", "import torch"])
+def test_a_helper_that_steps_aside_keeps_its_affinity(prelude):
+    """The caller hops between two CPUs, and so often lands on its helper's."""
+    source = f"""
+        {prelude}
+        layer(x)
+        allowed = os.sched_getaffinity(0)
+        for cpu in sorted(allowed)[:2] * 50:
+            os.sched_setaffinity(0, [cpu]); layer(x)
+        os.sched_setaffinity(0, allowed); time.sleep(0.2)
+        assert all(os.sched_getaffinity(int(thread)) == allowed for thread in os.listdir("/proc/self/task"))
+    """
+    run_python(SET_UP + source)
+
+
+def test_pytorchs_team_is_avoided_only_while_it_keeps_stalling(monkeypatch):
+    borrowed, crew, answers = team._Borrowed(), team.Team(), []
+    for seconds, stalled in [(10, False), (11, True), (11.1, True), (11.2, False), (15, False), (20, True)]:
+        monkeypatch.setattr(team, "time", mock.Mock(monotonic_ns=lambda now=int(seconds * 1e9): now))
+        if stalled:
+            crew.words[team._WORDS["alone_until"]] = seconds * 1e9
+        answers.append(borrowed._keeps_stalling(crew))
+    assert answers == [False, False, True, True, False, False]
 
 
 def test_denormals_are_flushed_inside_and_only_inside():

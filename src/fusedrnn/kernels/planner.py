@@ -28,6 +28,7 @@ _HAND_OVER_CYCLES = 3000  # to a helper that is awake
 _CHUNK_MEETING_CYCLES = 1000  # in a pipeline
 _ITEM_CYCLES = 15_000  # a smaller item is not worth a claim
 _STEP_ITEM_CYCLES = 60_000  # these also cut tiles short
+_LONG_STEP_CYCLES = 1e7  # even one thread has items then, to see Ctrl-C between them
 _MOST_ITEMS_PER_SHARE = 32
 _SMALL_CHUNK, _LARGE_CHUNKS = 48, (192, 384)  # in tokens
 _BANDS, _BLOCKS_IN_A_BAND_ITEM = 8, 2
@@ -333,8 +334,9 @@ def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
 
     # With several items in a share, a thread that is ahead can relieve one that is behind.
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
-    worthwhile = int(_step_cycles(format, machine, work, split) / _STEP_ITEM_CYCLES)
-    items = split.shares * (max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE)) if threads > 1 else 1)
+    step_cycles = _step_cycles(format, machine, work, split)
+    worthwhile = int(step_cycles / _STEP_ITEM_CYCLES) if threads > 1 or step_cycles > _LONG_STEP_CYCLES else 1
+    items = split.shares * max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE))
 
     if work.whole_rows:
         items, block = 1, format.strips(work.weights[0].units)

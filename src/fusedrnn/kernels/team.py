@@ -130,7 +130,8 @@ def _define_launch(module: Module) -> None:
                 with code.when(borrowed):
                     # The whole team, since libgomp ends the threads that a smaller one leaves out.
                     team.call("GOMP_parallel", code.symbol(_JOIN.name), team.address, 0, 0)
-                    code.call(_SETTLE, team.address, (team.now() - team["settled_at"] - _SPIN_NS).at_least(0))
+                    with code.when(code.acquire(leg.counters).equals(0)):  # after breaking off, a wait is no stall
+                        code.call(_SETTLE, team.address, (team.now() - team["settled_at"] - _SPIN_NS).at_least(0))
                 with code.when(~borrowed):
                     _run_with_workers(code, team, threads)
                 team["taken"] = 0
@@ -194,9 +195,13 @@ def _define_stepping_aside(module: Module) -> None:
         ):
             address = allowed + (cpu >> 6) * WORD
             word = code.load(INT, address)
-            for bits in (word - (word & (code.constant(1) << (cpu & 63))), word):  # the first moves the thread
-                code.store(bits, address)
-                team.call("sched_setaffinity", 0, size, allowed)
+            narrowed = word - (word & (code.constant(1) << (cpu & 63)))
+            code.store(narrowed, address)
+            with code.when(team.call("sched_setaffinity", 0, size, allowed).equals(0)):  # which moves the thread
+                team.call("sched_getaffinity", 0, size, allowed)
+                with code.when(code.load(INT, address).equals(narrowed)):  # unless someone has set it meanwhile
+                    code.store(word, address)
+                    team.call("sched_setaffinity", 0, size, allowed)
 
 
 def _define_waiting(module: Module) -> None:
@@ -308,7 +313,8 @@ class _Borrowed:
         team = self._team
         if not (team and team.openmp and threads <= team.openmp.omp_get_max_threads() <= self._cpus):
             return None
-        return None if self._keeps_stalling(team) else team
+        # Where OpenMP has pinned this thread, our own workers would all inherit its one CPU.
+        return None if self._keeps_stalling(team) and not team.openmp.omp_get_proc_bind() else team
 
     def _keeps_stalling(self, team: Team) -> bool:
         """OpenMP waits for every thread, even one that never gets a core. Then our own workers do better."""
