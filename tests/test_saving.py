@@ -156,3 +156,12 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     assert (os.listdir(tmp_path), (tmp_path / "layer").read_bytes()) == (["layer"], b"old")
     with pytest.raises(FileNotFoundError):
         fusedrnn.load(tmp_path / "nothing")
+
+
+@pytest.mark.parametrize(
+    "make", [fusedrnn.GRU, fusedrnn.LSTM, fusedrnn.RNN, lambda *sizes: fusedrnn.CellLayer(fusedrnn.cells.rnn, *sizes)]
+)
+def test_a_live_layers_pickle_names_no_internal_module(make):
+    layer = make(2, 3)
+    assert b"fusedrnn.layers" not in pickle.dumps(layer)
+    assert type(pickle.loads(pickle.dumps(layer))) is type(layer)

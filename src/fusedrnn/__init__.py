@@ -32,7 +32,8 @@ __all__ = [
 __version__ = "0.1.0"
 
 # Pickles name these, and must not depend on how the package is laid out.
-Frozen.__module__ = Stream.__module__ = __name__
+for _pickled in (GRU, LSTM, RNN, CellLayer, Frozen, Stream):
+    _pickled.__module__ = __name__
 
 
 def __getattr__(name: str) -> ModuleType:
