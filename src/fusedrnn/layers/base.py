@@ -194,3 +194,23 @@ class Recurrent(Generic[State]):
 def copy_states(sources: Sequence[Array], destinations: Sequence[Array]) -> None:
     for index, array in enumerate(destinations):
         array[...] = sources[index] if sources else 0
+
+
+def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float, backend: str) -> str:
+    """With only the options that differ from their defaults."""
+    options: dict[str, object] = {
+        "num_layers": stack.layers if stack.layers > 1 else None,
+        "bias": None if stack.bias else False,
+        "batch_first": batch_first or None,
+        "dropout": dropout or None,
+        "bidirectional": stack.directions == 2 or None,
+        "proj_size": stack.output_size if stack.program().projects else None,
+        "reset_after": False if stack.cell == "gru_reset_before" else None,
+        "nonlinearity": "relu" if stack.cell == "rnn_relu" and not stack.activations else None,
+        "backend": None if backend == "native" else backend,
+    }
+    options |= {field: getattr(stack, field) or None for field in Stack._field_defaults}
+    options["dtype"] = "float64" if stack.dtype == "float64" else None
+    changed = "".join(f", {option}={value!r}" for option, value in options.items() if value is not None)
+    cell = f"{stack.program().name}, " if stack.kind == "custom" else ""
+    return f"{name}({cell}{stack.input_size}, {stack.hidden_size}{changed})"

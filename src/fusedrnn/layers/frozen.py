@@ -9,8 +9,7 @@ from fusedrnn.backends import BACKENDS, backend_name
 from fusedrnn.backends.protocol import Stack, Stored
 from fusedrnn.kernels.snapshot import precision_of
 from fusedrnn.layers import storage
-from fusedrnn.layers.base import Recurrent, State
-from fusedrnn.layers.options import constructor_call
+from fusedrnn.layers.base import Recurrent, State, constructor_call
 from fusedrnn.layers.stream import Stream
 
 _PICKLE_VERSION = 1

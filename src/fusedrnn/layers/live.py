@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from fusedrnn.backends import BACKENDS, backend_name, shared_engine
 from fusedrnn.backends.protocol import Array, Stack
 from fusedrnn.layers import checks, storage
-from fusedrnn.layers.base import Recurrent, State
+from fusedrnn.layers.base import Recurrent, State, constructor_call
 from fusedrnn.layers.frozen import Frozen
-from fusedrnn.layers.options import Activations, cell_stack, checked_stack, constructor_call
+from fusedrnn.layers.options import Activations, cell_stack, checked_stack
 from fusedrnn.layers.parameters import Parameters, checked_arrays, empty_arrays, initial_arrays
 from fusedrnn.layers.precisions import checked_precision, lowered
 from fusedrnn.layers.training import Trainable

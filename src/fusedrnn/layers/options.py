@@ -31,7 +31,6 @@ ACTIVATIONS: dict[str, tuple[float, ...]] = {
     "softsign": (),
     "softplus": (),
 }
-_REVERSE_AND_BIDIRECTIONAL = "reverse must be False for a bidirectional layer, which runs both ways"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -60,14 +59,14 @@ def checked_stack(*values: Any, **named: Any) -> Stack:
         checks.probability("weight_dropout", raw.weight_dropout),
     )
     stack = stack._replace(zoneout=_zoneout(raw.zoneout, len(stack.state_widths)))
+    if stack.reverse and stack.directions == 2:
+        raise ValueError("reverse must be False for a bidirectional layer, which runs both ways")
     if stack.kind == "custom":
         return _checked_custom(stack, raw)
     if stack.skip_input and stack.input_size != hidden:
         raise ValueError(
             f"skip_input adds x to every gate, so input_size must equal hidden_size ({hidden}), got {stack.input_size}"
         )
-    if stack.reverse and stack.directions == 2:
-        raise ValueError(_REVERSE_AND_BIDIRECTIONAL)
     if stack.state_clip_nan and not (stack.state_clip and math.isfinite(stack.state_clip[0])):
         raise ValueError(f"state_clip_nan needs a state_clip with a finite lower bound, got {stack.state_clip}")
     if stack.kind != "lstm" and (stack.peepholes or stack.coupled or stack.state_clip):
@@ -93,20 +92,11 @@ def cell_stack(
 
 
 def _checked_custom(stack: Stack, raw: Stack) -> Stack:
-    if (
-        raw.activations
-        or not stack.bias
-        or stack.clip
-        or stack.peepholes
-        or stack.coupled
-        or stack.state_clip
-        or stack.skip_input
-    ):
+    changes = (stack.clip, stack.peepholes, stack.coupled, stack.state_clip, stack.state_clip_nan, stack.skip_input)
+    if raw.activations or not stack.bias or any(changes):
         raise ValueError(
             "a cell of its own has its equations, and takes none of the options that change a built-in one"
         )
-    if stack.reverse and stack.directions == 2:
-        raise ValueError(_REVERSE_AND_BIDIRECTIONAL)
     depths = {parameter.kind: parameter.depth for parameter in stack.program().parameters()}
     for option in ("recurrent_dropout", "weight_dropout"):
         if getattr(stack, option) and depths.get(f"weight_{RECURRENT}") in (None, "input"):
@@ -120,26 +110,6 @@ def _zoneout(value: Any, states: int) -> tuple[float, ...]:
         raise ValueError(f"zoneout must be a number, or one for each of the {states} states, got {value!r:.80}")
     shares = tuple(checks.probability("zoneout", share) for share in given)
     return shares if any(shares) else ()
-
-
-def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float, backend: str) -> str:
-    """With only the options that differ from their defaults."""
-    options: dict[str, object] = {
-        "num_layers": stack.layers if stack.layers > 1 else None,
-        "bias": None if stack.bias else False,
-        "batch_first": batch_first or None,
-        "dropout": dropout or None,
-        "bidirectional": stack.directions == 2 or None,
-        "proj_size": stack.output_size if stack.program().projects else None,
-        "reset_after": False if stack.cell == "gru_reset_before" else None,
-        "nonlinearity": "relu" if stack.cell == "rnn_relu" and not stack.activations else None,
-        "backend": None if backend == "native" else backend,
-    }
-    options |= {field: getattr(stack, field) or None for field in Stack._field_defaults}
-    options["dtype"] = "float64" if stack.dtype == "float64" else None
-    changed = "".join(f", {option}={value!r}" for option, value in options.items() if value is not None)
-    cell = f"{stack.program().name}, " if stack.kind == "custom" else ""
-    return f"{name}({cell}{stack.input_size}, {stack.hidden_size}{changed})"
 
 
 def _with_activations(stack: Stack, given: Any) -> Stack:
