@@ -31,9 +31,9 @@ def layer_norm_gru(x: Symbol, h: Symbol, *, eps: float = 1e-5) -> Any:
     def normalised(value: Symbol, name: str) -> tuple[Symbol, Symbol]:
         product = linear(value, name, gates=3, bias=False)
         gain, shift = vector(f"gain_{name}", 3, initial=1), vector(f"shift_{name}", 3, initial=0)
-        return layer_norm(product[:2], eps=eps) * gain[:2] + shift[:2], layer_norm(product[2], eps=eps) * gain[
-            2
-        ] + shift[2]
+        gates = layer_norm(product[:2], eps=eps) * gain[:2] + shift[:2]
+        candidate = layer_norm(product[2], eps=eps) * gain[2] + shift[2]
+        return gates, candidate
 
     (x_gates, x_n), (h_gates, h_n) = normalised(x, "ih"), normalised(h, "hh")
     r, z = sigmoid(x_gates + h_gates)

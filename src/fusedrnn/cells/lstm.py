@@ -48,9 +48,8 @@ def slstm(
 ) -> tuple[Symbol, ...]:
     """From xLSTM (Beck and others, 2024), with one head. n normalises c, and both are kept divided by e^m."""
     i, f, z, o = linear(x, "ih", gates=4) + linear(h, "hh", gates=4)
-    kept = m + (
-        f if switch("exponential_forget", exponential_forget) else -softplus(-f)
-    )  # the logarithm of the old memory's weight
+    log_f = f if switch("exponential_forget", exponential_forget) else -softplus(-f)
+    kept = m + log_f  # the logarithm of the old memory's weight
     m = where(n > 0, maximum(kept, i), i)  # an empty memory has no say, or n could underflow to 0
     i, f = exp(i - m), exp(where(n > 0, kept - m, 0))
     c = f * c + i * tanh(z)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fusedrnn.cells.activations import ACTIVATIONS, Activation
 from fusedrnn.cells.gru import gru, gru_reset_before
 from fusedrnn.cells.lstm import lstm, lstm_projected
-from fusedrnn.cells.operations import clamp, relu, where_positive
+from fusedrnn.cells.operations import clamp, where_positive
 from fusedrnn.cells.program import Program
 from fusedrnn.cells.rnn import rnn
 from fusedrnn.cells.symbols import Symbol
@@ -19,7 +19,7 @@ EQUATIONS: dict[str, Callable[..., Any]] = {
     "lstm": lstm,
     "lstm_projected": lstm_projected,
     "rnn_tanh": rnn,
-    "rnn_relu": partial(rnn, candidate=relu),
+    "rnn_relu": rnn,  # the variant has its activation
 }
 _ROLES = {1: ["candidate"], 2: ["gate", "candidate"], 3: ["gate", "candidate", "squash"]}
 
