@@ -15,7 +15,8 @@ from fusedrnn.backends import backend_name
 from fusedrnn.backends.protocol import Array
 from fusedrnn.layers.base import Recurrent
 from fusedrnn.onnx import loading, nodes, running
-from fusedrnn.onnx.constants import FIRST_QUANTISING_OPSET, SIMPLE_OPERATORS, as_graph, every_node
+from fusedrnn.onnx.constants import FIRST_QUANTISING_OPSET, SIMPLE_OPERATORS
+from fusedrnn.onnx.graphs import as_graph, every_node
 
 _KNOWN = {*nodes.OPERATORS, *SIMPLE_OPERATORS, "If"}
 _RUNNERS_OPTIONS = {"rtol", "atol", "opset_version"}  # which ONNX's test runner passes on

@@ -1,6 +1,6 @@
-"""Walks a model's graphs, and works out the values that depend on none of its inputs."""
+"""Works out the values that depend on none of a model's inputs, in each of its graphs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.onnx.budget import Budget, cost
+from fusedrnn.onnx.graphs import as_graph, subgraphs
 
 LONGEST_CHAIN = 128  # of the operators that compute one value
 
@@ -81,23 +82,3 @@ class Scope:
         for array in found.values() if node.op_type == "Constant" else ():
             self.budget.earn(array)
         self._known |= found
-
-
-def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their subgraphs."""
-    for node in steps:
-        yield node
-        for graph in subgraphs(node):
-            yield from every_node(graph.node)
-
-
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [graph for a in node.attribute for graph in [*a.graphs, *[a.g] * a.HasField("g")]]
-
-
-def as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
-    inputs, outputs = (
-        [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
-        for names in (node.input, node.output)
-    )
-    return onnx.helper.make_graph([node], "node", inputs, outputs)

@@ -5,7 +5,8 @@ from graphlib import TopologicalSorter
 
 import onnx
 
-from fusedrnn.onnx.constants import SIMPLE_OPERATORS, subgraphs
+from fusedrnn.onnx.constants import SIMPLE_OPERATORS
+from fusedrnn.onnx.graphs import subgraphs
 
 
 class Dataflow:

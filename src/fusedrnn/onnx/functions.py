@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx
 from onnx import inliner
 
-from fusedrnn.onnx.constants import every_node
+from fusedrnn.onnx.graphs import every_node
 
 DEEPEST, MOST_GROWTH = 64, 256 << 20
 _NODE_BYTES = 1024  # so that small nodes, too, are bounded in number

@@ -20,7 +20,7 @@ def library() -> Any:
 
 
 def options_for_parts(copy: Any) -> Any:
-    """Changes and returns a copy of the user's options."""
+    """Changes and returns `copy`, which must not be the user's own options."""
     copy.optimized_model_filepath = ""  # the whole model is there
     try:
         copy.get_session_config_entry(_STOP_SPINNING)

@@ -100,7 +100,8 @@ class Relay:
             for index in turn.ours:
                 self._runners.append(layer := _Layer(flow, index, options, precision))
                 types |= layer.types
-                by_row.update(flow.nodes[index].output[: layer.by_row])
+                if layer.by_row:
+                    by_row.add(flow.nodes[index].output[0])
 
         last_use = {name: runner for runner in self._runners for name in (*runner.writes, *runner.reads)}
         spent = {name: runner for name, runner in last_use.items() if name not in flow.outputs}

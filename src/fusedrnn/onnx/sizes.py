@@ -43,8 +43,8 @@ class Sizes:
         return list(self._open)
 
     def of(self, shapes: Mapping[str, tuple[int, ...]]) -> Workload:
-        """Inference takes milliseconds, and every call may have a new length. So open dimensions are rounded down to
-        powers of two, unless the model refuses those.
+        """Inferring shapes takes milliseconds, and every call may have a new length. So open dimensions are rounded
+        down to powers of two, unless the model refuses those.
         """
         exact = tuple((name, shapes[name]) for name in self._open if name in shapes)
         found = self._infer(tuple((name, self._rounded(name, shape)) for name, shape in exact))

@@ -1,0 +1,25 @@
+"""Nodes and the graphs that hold them."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+
+def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their subgraphs."""
+    for node in steps:
+        yield node
+        for graph in subgraphs(node):
+            yield from every_node(graph.node)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for a in node.attribute for graph in [*a.graphs, *[a.g] * a.HasField("g")]]
+
+
+def as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
+    inputs, outputs = (
+        [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (node.input, node.output)
+    )
+    return onnx.helper.make_graph([node], "node", inputs, outputs)
