@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from fusedrnn.bench.results import comparison, intervals
@@ -14,6 +12,7 @@ from fusedrnn.bench.results.comparison import Comparison, Timed
 from fusedrnn.bench.results.files import read
 from fusedrnn.bench.results.records import Row
 from fusedrnn.bench.results.words import counted, duration, group_name, grouped, printable, problem_name
+from fusedrnn.cli.output import compact_table, plain_console
 
 _STYLES = {"slower": "bold red", "maybe slower": "yellow", "faster": "green"}
 _MOST_LISTED = 10
@@ -39,7 +38,7 @@ def compare(
         typer.echo(printable(f"fusedrnn: {error}"), err=True)
         raise typer.Exit(2) from None
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     if not console.is_terminal:  # a log is searched by line
         console.width = 1000
     console.print(printable(f"A: {a}"), printable(f"B: {b}"), sep="\n")
@@ -76,7 +75,7 @@ def _backends(pair: Timed) -> str:
 
 
 def _table(pairs: list[Timed]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False, collapse_padding=True, show_edge=False)
+    table = compact_table()
     table.add_column("problem", overflow="fold")
     for heading in ["A", "B", "B/A", "95% interval"]:
         table.add_column(heading, justify="right", no_wrap=True)

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
 import fusedrnn
@@ -12,6 +11,7 @@ from fusedrnn.backends.onednn.library import library
 from fusedrnn.bench.backends import ENTRIES
 from fusedrnn.bench.machine import cpu_name
 from fusedrnn.bench.tour import PEERS
+from fusedrnn.cli.output import plain_console
 from fusedrnn.jit import cache
 from fusedrnn.jit.compiler import LLVM_VERSION
 from fusedrnn.jit.targets import host_target
@@ -36,7 +36,7 @@ def info() -> None:
     table.add_column(overflow="fold")
     for row in rows.items():
         table.add_row(*row)
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    plain_console().print(table)
 
 
 def _describe_onednn() -> str:

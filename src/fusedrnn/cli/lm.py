@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from fusedrnn.cli.errors import harmless, plain_errors
+from fusedrnn.cli.output import plain_console
 from fusedrnn.lm.settings import Impl, Mode, Optimiser, Sentences, Settings, UserError
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def _was_given(context: typer.Context, name: str) -> bool:
 
 def _train(trainer: "Trainer", folder: Path, save_every: float, resume: bool) -> None:
     run, text, settings, silent = trainer.run, trainer.corpus, trainer.run.settings, trainer.workers.rank > 0
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=silent)
+    console = plain_console(soft_wrap=True, quiet=silent)
     console.print(
         f"{settings.mode}, {settings.impl}: {sum(p.numel() for p in trainer.model.parameters()):,} parameters, "
         f"{len(run.vocabulary):,} words, {sum(map(len, text.train)):,} training tokens"

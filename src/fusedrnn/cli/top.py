@@ -14,6 +14,7 @@ from rich.table import Table
 
 from fusedrnn.bench import sensors
 from fusedrnn.bench.results.records import Sensors
+from fusedrnn.cli.output import plain_console
 
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.01, 86_400
 
@@ -44,7 +45,7 @@ def top(
         if not sensors.read():
             typer.echo(f"fusedrnn: {_NO_SENSORS}", err=True)
             raise typer.Exit(1)
-        console = Console(markup=False, emoji=False, highlight=False)
+        console = plain_console()
         if sys.stdout.isatty() and not console.is_dumb_terminal:
             _show_live(console, _readings(interval, count))
         else:

@@ -20,6 +20,7 @@ from fusedrnn.bench.problems.products import Gemm, Sparse
 from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.shapes import deepbench, reading
 from fusedrnn.bench.shapes.kinds import CELLS, AllReduceShape, ConvShape, GemmShape, RnnShape, SparseShape
+from fusedrnn.bench.shapes.values import MOST_LAYERS
 from fusedrnn.cli.bench.options import Layout, Options, benchmark, listed
 from fusedrnn.cli.bench.running import run
 from fusedrnn.runtime.system import started_by_torchrun
@@ -97,7 +98,7 @@ def rnn(
         Literal["gru", "lstm", "rnn_relu", "rnn_tanh"] | None,
         typer.Option(help="For shapes that name none. Of a set, only this cell's shapes."),
     ] = None,
-    layers: Annotated[int, typer.Option(min=1, max=4096, help="For shapes that do not say.")] = 1,
+    layers: Annotated[int, typer.Option(min=1, max=MOST_LAYERS, help="For shapes that do not say.")] = 1,
     bidirectional: Annotated[bool, typer.Option("--bidirectional", help="For shapes that do not say.")] = False,
     skip_input: Annotated[bool, typer.Option("--skip-input", help="No input product, as in DeepBench.")] = False,
     unfused: Annotated[bool, typer.Option("--unfused", help="Add a loop of cells on each device.")] = False,

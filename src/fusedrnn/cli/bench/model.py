@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from rich import box
 from rich.progress import track
 from rich.table import Table
 
 import fusedrnn
 from fusedrnn.backends import backend_name
 from fusedrnn.bench.results.ratios import speed_up
-from fusedrnn.cli.bench.running import consoles
-from fusedrnn.cli.bench.table import printable
+from fusedrnn.bench.results.words import printable
 from fusedrnn.cli.errors import plain_errors
+from fusedrnn.cli.output import compact_table, consoles
 
 if TYPE_CHECKING:
     from fusedrnn.bench.model.comparison import Outcome
@@ -70,7 +69,7 @@ def model(
 
 
 def _table(outcomes: Sequence["Outcome"], backend: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False, collapse_padding=True, show_edge=False)
+    table = compact_table()
     table.add_column("node", overflow="fold")
     table.add_column("input>hidden", no_wrap=True)
     for heading in ["difference", f"{backend}\nµs", "ONNX Runtime\nµs", "gain"]:

@@ -16,8 +16,7 @@ from fusedrnn.bench.checking import LOOSEST
 from fusedrnn.bench.problems.base import ELEMENT_BYTES, PARTS
 from fusedrnn.bench.rows import LEAST_ROUNDS, MOST_ROUNDS, Settings
 from fusedrnn.cli.errors import plain_errors
-
-_MOST_THREADS = 1024
+from fusedrnn.runtime.threads import MOST_THREADS
 
 _method, _files = (partial(typer.Option, rich_help_panel=panel) for panel in ("Method", "Results"))
 Layout = Annotated[Literal["nchw", "nhwc"], typer.Option(help="How images lie in memory.")]
@@ -40,7 +39,7 @@ class Options:
         ),
     ] = None
     part: Annotated[list[str] | None, _method(help=f"Time only these, from {', '.join(PARTS)}.")] = None
-    threads: Annotated[int | None, _method(min=1, max=_MOST_THREADS, help="The most that any back end uses.")] = None
+    threads: Annotated[int | None, _method(min=1, max=MOST_THREADS, help="The most that any back end uses.")] = None
     repeats: Annotated[int | None, _method(min=1, max=MOST_ROUNDS, help="Samples in each row.")] = None
     seconds: Annotated[
         float | None, _method(min=0, help=f"Or the time for each row: 0.3, but at least {LEAST_ROUNDS} samples.")

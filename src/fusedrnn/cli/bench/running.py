@@ -21,6 +21,7 @@ from fusedrnn.bench.runner import Runner, Wanted
 from fusedrnn.bench.trial import Fault
 from fusedrnn.cli.bench.options import Options
 from fusedrnn.cli.bench.table import Table
+from fusedrnn.cli.output import consoles
 
 _FLOP_LIKE_THE_FIXED_COSTS = 1e10  # of one problem, for the estimate of the time left
 
@@ -34,12 +35,6 @@ class Measurer(Protocol):
     def measure_together(self, problems: Mapping[Problem, Wanted]) -> list[Row]: ...
 
     def close(self) -> None: ...
-
-
-def consoles() -> tuple[Console, Console]:
-    """For results, and for messages."""
-    results, messages = (Console(markup=False, emoji=False, highlight=False, stderr=flag) for flag in (False, True))
-    return results, messages
 
 
 def run(

@@ -8,8 +8,7 @@ from rich.console import Console
 from fusedrnn.bench.results.ratios import by_case, speed_up
 from fusedrnn.bench.results.records import Row, Run
 from fusedrnn.bench.results.summary import FASTEST_PEER, Gain, gains
-from fusedrnn.bench.results.words import grouped
-from fusedrnn.bench.results.words import printable as printable
+from fusedrnn.bench.results.words import grouped, printable
 
 _PART_WIDTH, _LEAST_WIDTH = 18, 9
 _CONVOLUTIONAL = ("conv", "layerwise", "winograd", "alexnet", "resnet")
@@ -84,10 +83,8 @@ def _ratio(row: Row, base: Row) -> str:
 
 
 def _speed_ups(found: Sequence[Gain]) -> rich.table.Table:
-    table, columns = (
-        rich.table.Table("", box=None, pad_edge=False),
-        sorted({(g.mode, g.part) for g in found}, key=_order),
-    )
+    table = rich.table.Table("", box=None, pad_edge=False)
+    columns = sorted({(gain.mode, gain.part) for gain in found}, key=_order)
     for mode, part in columns:
         heading = mode if mode == "inference" else part.replace("_", "\n").replace("+", " +\n")
         table.add_column(heading, justify="right", no_wrap=True)

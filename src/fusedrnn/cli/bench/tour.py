@@ -18,7 +18,7 @@ from fusedrnn.bench.results.summary import WHOLE_STEP, with_whole_steps
 from fusedrnn.bench.rows import Settings
 from fusedrnn.bench.runner import Runner
 from fusedrnn.bench.tour import OURS, PEERS, PROBLEMS, UNFUSED
-from fusedrnn.cli.bench.running import consoles
+from fusedrnn.cli.output import consoles
 
 _LEGEND = """Each x is that library's time over ours; every result was checked first.
 Inference uses a frozen layer. Training is forward and all gradients.
