@@ -122,7 +122,8 @@ def to_layer(
     _borrow: bool = False,
 ) -> Layer[Any]:
     """A layer with a copy of the flat vector's values. It always returns its states, and takes lengths."""
-    checks.flag("state_outputs", state_outputs), checks.flag("use_sequence_length", use_sequence_length)
+    checks.flag("state_outputs", state_outputs)
+    checks.flag("use_sequence_length", use_sequence_length)
     cell = checks.choice("mode", mode, ("rnn_relu", "rnn_tanh", "lstm", "gru"))
     hidden = output = checks.integer("state_size", state_size, 1)
     if projection_size is not None:
@@ -133,7 +134,7 @@ def to_layer(
     clips = lstm_state_clip_min is not None
     if clips != (lstm_state_clip_max is not None):
         raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max must be given together, got {bounds}")
-    if cell[:4] != "lstm" and clips:
+    if mode != "lstm" and clips:
         raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max are only for mode 'lstm', got mode {mode!r}")
     if checks.flag("lstm_state_clip_nan", lstm_state_clip_nan) and not clips:
         raise ValueError("lstm_state_clip_nan needs lstm_state_clip_min and lstm_state_clip_max")

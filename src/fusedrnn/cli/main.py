@@ -41,7 +41,9 @@ def _options(
 
 def main() -> None:
     try:  # a mistake in an environment variable
-        backend_name(None), fusedrnn.get_num_threads(), debug.level()
+        backend_name(None)
+        fusedrnn.get_num_threads()
+        debug.level()
     except ValueError as error:
         print(f"fusedrnn: {error}", file=sys.stderr)
         sys.exit(2)

@@ -151,11 +151,8 @@ def conv2d_algorithm(
     dtype: DTypeLike = "float32",
 ) -> str:
     """What that pass runs on this CPU: "direct", "winograd_2x2" or "winograd_4x4"."""
-    x, w, geometry = (
-        _shape("x_shape", x_shape),
-        _shape("w_shape", w_shape),
-        (_pair("stride", stride), _pair("padding", padding)),
-    )
+    x, w = _shape("x_shape", x_shape), _shape("w_shape", w_shape)
+    geometry = _pair("stride", stride), _pair("padding", padding)
     checks.choice("part", part, ("forward", "data", "weights"))
     x_tensor, w_tensor, y_tensor = (Tensor(0, shape, ()) for shape in (x, w, _output_shape(x, w, *geometry)))
     call = Convolution(x_tensor, w_tensor, y_tensor, *geometry, part, False)

@@ -1,1 +1,1 @@
-"""A word-level language model on sentences bucketed by length. Only `settings` can be imported without PyTorch."""
+"""A word-level language model on sentences bucketed by length. `settings` must import without PyTorch."""

@@ -76,9 +76,8 @@ class Lease:
             return
         spares = _spare_leases.get(len(self.memory))
         if spares is None:
-            if len(self.memory) > _MOST_KEPT and offer_back(
-                self.memory.__array_interface__["data"][0], len(self.memory)
-            ):
+            address = self.memory.__array_interface__["data"][0]
+            if len(self.memory) > _MOST_KEPT and offer_back(address, len(self.memory)):
                 _huge_lease[:] = [self.memory]
         elif len(spares) < _MOST_SPARES:
             if len(self.memory) + sum(map(mul, _spare_leases, map(len, _spare_leases.values()))) > _MOST_KEPT_IN_ALL:

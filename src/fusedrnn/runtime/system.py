@@ -124,10 +124,6 @@ def _c_library() -> ctypes.CDLL:
 # Threads
 
 
-def started_by_torchrun() -> bool:
-    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-
-
 def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
     """Of a function in `library`, or else in the C library."""
     return ctypes.cast(getattr(library or ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
@@ -156,6 +152,13 @@ def pytorch_openmp() -> ctypes.CDLL | None:
             library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
             return library if hasattr(library, "omp_pause_resource_all") else None
     return None
+
+
+# Processes
+
+
+def started_by_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
 def become_expendable() -> None:
