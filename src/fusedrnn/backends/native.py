@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -253,4 +253,13 @@ def _plan_forward(
     *call: Any,
 ) -> tuple[Layout, Job]:
     layout = Layout(network, *extent[:3], Machine(threads, system.l2_bytes()), training, extent[3])
-    return layout, forward_job(layout, snapshot, ForwardCall(*call))
+    job = forward_job(layout, snapshot, ForwardCall(*call))
+    if job.race and not training and extent[2:] == ("full", False):  # tapes and tables depend on the plan
+        job.for_one_thread = cache(partial(_unsplit, layout, snapshot, ForwardCall(*call)))
+    return layout, job
+
+
+def _unsplit(split: Layout, snapshot: Snapshot | None, call: ForwardCall) -> Job | None:
+    whole = Layout(split.network, split.steps, split.batch, "full", split.machine._replace(threads=1), None)
+    same_sums = [plan.bands for plan in whole.plans] == [plan.bands for plan in split.plans]
+    return forward_job(whole, snapshot, call) if same_sums else None

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,13 +93,16 @@ class Job:
         meetings = sum(max(chain.phases if chain.shares > 1 else 1 for chain in wave) for wave in waves)
         doubtful = threads > 1 and 0 < cycles < max(_SHORT_CYCLES, doubtful_cycles * threads * meetings)
         self.race, self._follows = follows or (Race() if doubtful else None), follows is not None
+        self.for_one_thread: Callable[[], Job | None] = lambda: None  # the same bits, with no work split up
 
     def run(self, *arrays: NDArray[Any]) -> None:
-        race, scratch, team = self.race, take_scratch(self.scratch_bytes), self.team().words
+        race = self.race
+        job = (race and race.alone and self.for_one_thread()) or self
+        scratch, team = take_scratch(job.scratch_bytes), self.team().words
         start = race and (self._follows or race.wants_sample()) and time.perf_counter()
-        for leg in self.legs:
+        for leg in job.legs:
             self._launch(leg, team, scratch, *arrays)
-            while self.may_break_off and scratch[self._broke_off_at]:
+            while job.may_break_off and scratch[job._broke_off_at]:
                 self._launch(_resumed(leg), team, scratch, *arrays)
         if race and start:
             if self._follows:

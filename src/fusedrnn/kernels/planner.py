@@ -1,7 +1,8 @@
 """Chooses how to split a layer's work, by estimating the cycles that each way would take.
 
 The constants describe a typical server core, and need only be right to within a factor of two or so. Of the
-choices made here only bands change an output's rounding. Chunks and slices change that of parameters' gradients.
+choices made here only bands and packing change an output's rounding. Chunks and slices change that of parameters'
+gradients.
 """
 
 import itertools
@@ -103,8 +104,10 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
     choices = []
     for threads in _thread_counts(machine.threads):
         best = [min(_estimates(format, machine._replace(threads=threads), work)) for work in layers]
-        choices.append((sum(cycles for cycles, _ in best) + _waking_cycles(threads), [split for _, split in best]))
-        if choices[0][0] < 2 * _WAKE_CYCLES:
+        choices.append(
+            (sum(cycles for cycles, _ in best) + _waking_cycles(threads, layers[0]), [split for _, split in best])
+        )
+        if choices[0][0] < _waking_cycles(2, layers[0]):
             break
     return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
 
@@ -112,7 +115,7 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
 def plan_pipeline(format: Format, machine: Machine, layers: Sequence[Work], plans: Sequence[Plan]) -> Pipeline | None:
     """If one should beat these plans. Training's backward pass follows their split, so there they must have none."""
     first, threads = layers[0], max(plan.threads for plan in plans)
-    to_beat = sum(plan.chain_cycles / plan.split.shares for plan in plans) + _waking_cycles(threads)
+    to_beat = sum(plan.chain_cycles / plan.split.shares for plan in plans) + _waking_cycles(threads, first)
     if first.directions > 1 or (first.training and threads > 1) or to_beat < 2 * _WAKE_CYCLES:
         return None
     if first.batch >= _ROWS_OF_A_GOOD_SLICE * machine.threads:
@@ -128,7 +131,7 @@ def plan_pipeline(format: Format, machine: Machine, layers: Sequence[Work], plan
         meeting, filling = _CHUNK_MEETING_CYCLES, max(1, sum(paces) - max(paces))
         steps = min(math.sqrt(first.steps * meeting / filling), _LARGE_CHUNKS[0] / first.batch)
         steps = _even(first.steps, math.ceil(steps / 4) * 4)  # whole tiles
-        cycles = first.steps * (max(paces) + meeting / steps) + steps * filling + _waking_cycles(len(loads))
+        cycles = first.steps * (max(paces) + meeting / steps) + steps * filling + _waking_cycles(len(loads), first)
         choices.append((cycles, Pipeline(items, steps)))
     return min(choices)[1] if choices and min(choices)[0] < to_beat else None
 
@@ -157,8 +160,13 @@ def _balanced(costs: Sequence[float], count: int) -> tuple[int, ...]:
     return tuple(map(sorted(set(places)).index, places))
 
 
-def _waking_cycles(threads: int) -> int:
-    return _WAKE_CYCLES + _WAKE_CYCLES_PER_THREAD * threads if threads > 1 else 0
+def _waking_cycles(threads: int, work: Work) -> int:
+    """Inference hopes that helpers are awake, since its race can go back to one thread's plan. Training's cannot."""
+    if threads == 1:
+        return 0
+    if work.training:
+        return _WAKE_CYCLES + _WAKE_CYCLES_PER_THREAD * threads
+    return 2 * _HAND_OVER_CYCLES + _WAKE_CYCLES_PER_THREAD * (threads - 1)
 
 
 def plan_steps(format: Format, machine: Machine, layers: Sequence[Work]) -> list[Plan]:
