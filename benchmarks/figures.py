@@ -181,13 +181,6 @@ def memory() -> None:
         print(f"  {cell:5}{how:10}{peak_in_new_process(cell, DEEPSPEECH, how):6.0f} MiB")
 
 
-def scaling() -> None:
-    layer, shapes = fusedrnn.GRU(800, 800), [(steps, *DEEPSPEECH[1:]) for steps in (300, 1000, 3000)]
-    race({f"T={shape[0]}": training_step(layer, sequence(shape), sequence(shape, 1)) for shape in shapes}, rounds=3)
-    for shape in shapes:
-        print(f"    T={shape[0]}: {peak_in_new_process('GRU', shape, 'fusedrnn'):.0f} MiB")
-
-
 def between() -> None:
     """Only the layer's own time is counted."""
     import torch
@@ -468,7 +461,6 @@ _ALL = (
     ragged,
     denormals,
     memory,
-    scaling,
     between,
     lm_step,
     agreement,

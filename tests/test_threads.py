@@ -226,11 +226,12 @@ def test_a_short_backward_pass_runs_as_the_forward_passes_race_says():
 @pytest.mark.parametrize("sizes", [(10, 16, 64, 64, 2, 2), (500, 1, 16, 16, 4), (50, 1, 128, 128), (4, 1, 8, 400)])
 def test_a_short_call_that_runs_alone_keeps_its_bits(sizes):
     """Split by slices, in a pipeline and by units; the last may have bands only on one thread."""
-    case, races = Case("lstm", *sizes), []
-    with mock.patch.object(job, "Race", lambda: races.append(Race()) or races[-1]):
-        layer = case.layer().freeze()
+    case, race = Case("lstm", *sizes), Race()
+    layer = case.layer().freeze()
+    with mock.patch.object(job, "Race", return_value=race) as made:
         expected = layer(*case.inputs())
-    races[-1].alone = True
+    assert made.call_count == 1
+    race.alone = True
     assert_same_bits(layer(*case.inputs()), expected)
 
 
