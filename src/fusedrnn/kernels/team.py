@@ -4,7 +4,7 @@ Each worker has a mailbox, which goes IDLE -> OFFERED -> WORKING -> IDLE, and to
 caller starts work at once, and in the end takes back the offers that nobody accepted.
 
 Where other programs hold the cores, a helper is often stopped in the middle of an item, and waiting for it costs
-more than it saves. So the caller keeps an account: half the time spent with helpers is credit, and long waits
+more than it saves. So the caller keeps an account: part of the time spent with helpers is credit, and long waits
 are debit. When it is overdrawn the helpers are dismissed, and calls run alone for a while.
 
 When no core is idle, Linux often wakes a helper on the caller's, where the two would only take turns. A helper that
@@ -235,7 +235,9 @@ def _define_waiting(module: Module) -> None:
         address, stall = code.arguments
         team = _TeamCode(code, address)
         now = team.now()
-        credit = team["credit"] + (now - team["settled_at"]) // 2 - stall
+        # OpenMP's threads never slept, so the system is slower to give them a core that another thread holds.
+        earned = (now - team["settled_at"]) // team["GOMP_parallel"].differs(0).select(6, 2)
+        credit = team["credit"] + earned - stall
         team["credit"], team["settled_at"] = credit.at_least(0).at_most(_MOST_CREDIT_NS), now
         with code.when(credit < 0):
             team["dismissed"] = 1
