@@ -1,6 +1,6 @@
 """Draws the README's chart. Needs matplotlib.
 
-fusedrnn bench rnn --set everyday --part forward,backward --repeats 7 \\
+fusedrnn bench rnn --set everyday --part forward,backward --repeats 13 \\
     --backend native,native-torch,torch,onednn,onnxruntime,openvino --output everyday.jsonl
 python benchmarks/chart.py everyday.jsonl docs/speed.svg
 """
