@@ -264,15 +264,16 @@ def test_helpers_take_items_until_they_keep_stalling(monkeypatch, borrowed):
 @two_cpus
 @pytest.mark.parametrize("prelude", ["", "import torch"])
 def test_a_helper_that_steps_aside_keeps_its_affinity(prelude):
-    """The caller hops between two CPUs, and so often lands on its helper's."""
+    """The caller hops between two CPUs, and so often lands on its helper's. A thread started meanwhile inherits one."""
     source = f"""
         {prelude}
         layer(x)
-        allowed = os.sched_getaffinity(0)
+        allowed, started = os.sched_getaffinity(0), os.listdir("/proc/self/task")
+        assert len(started) > 1
         for cpu in sorted(allowed)[:2] * 50:
             os.sched_setaffinity(0, [cpu]); layer(x)
         os.sched_setaffinity(0, allowed); time.sleep(0.2)
-        assert all(os.sched_getaffinity(int(thread)) == allowed for thread in os.listdir("/proc/self/task"))
+        assert all(os.sched_getaffinity(int(thread)) == allowed for thread in started)
     """
     run_python(SET_UP + source)
 
