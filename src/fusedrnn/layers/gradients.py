@@ -76,11 +76,7 @@ class Delivery:
         }
 
         # Where a back end cannot write to the caller's buffer, it writes to a stand-in.
-        self._state_stand_ins = [
-            wanted.array if wanted and buffer is None else np.empty(shape, self._dtype)
-            for wanted, buffer, shape in zip(self._states, buffers, shapes.states, strict=True)
-            if any(self._states)
-        ]
+        self._state_stand_ins = [np.empty(shape, self._dtype) for shape in shapes.states] if any(self._states) else []
         self.requests = Requests(
             self._x and Destination(shapes.time_major(self._x.array), self._x.add),
             shapes.batched(self._state_stand_ins),
@@ -101,7 +97,7 @@ class Delivery:
     def finish(self) -> Gradients:
         into = self._into
         for wanted, stand_in in zip(self._states, self._state_stand_ins, strict=False):
-            if wanted and wanted.array is not stand_in:
+            if wanted:
                 wanted.receive(stand_in)
         for name, wanted in self._parameters.items():
             if (written := self.requests.parameters[name]) is not wanted:
@@ -141,10 +137,8 @@ def _parse(
 ) -> tuple[str, list[str], dict[str, str]]:
     """The words for x, each state and each parameter. Those outside `parts` are null, and the rest write by default."""
     if isinstance(grad_req, str):
-        words = dict.fromkeys(parts, checks.choice("grad_req", grad_req, checks.REQUESTS))
-        x, state, params = words.get("x", "null"), words.get("state", "null"), words.get("params")
-        return x, [state] * states, dict.fromkeys(names, params) if params else {}
-    if not isinstance(grad_req, Mapping):
+        grad_req = dict.fromkeys(parts, checks.choice("grad_req", grad_req, checks.REQUESTS))
+    elif not isinstance(grad_req, Mapping):
         raise TypeError(f"grad_req must be 'write', 'add', 'null' or a dict of them, got {type(grad_req).__name__}")
     names = list(names) if "params" in parts else []
     for key in grad_req:
