@@ -1,5 +1,6 @@
 import pytest
 from bench_support import fusedrnn_command
+from support import run_python
 
 from fusedrnn.jit.targets import host_target
 
@@ -15,3 +16,22 @@ def test_a_bad_setting_is_named_without_a_traceback(name):
     result = fusedrnn_command("info", **{name: "many"})
     assert result.returncode == 2
     assert result.stderr.startswith(f"fusedrnn: {name} must be")
+
+
+@pytest.mark.parametrize(("command", "status"), [("info", 0), ("nonsense", 2)])
+def test_under_torchrun_a_thread_that_is_late_cannot_abort_the_exit(command, status):
+    source = f"""
+        import atexit, os, sys
+        from fusedrnn.cli.main import main
+
+        class LikeGloo:
+            def __del__(self, end=os._exit):
+                end(134)
+
+        sys.late, sys.argv[1:] = LikeGloo(), [{command!r}]
+        atexit.register(print, "cleaned up")
+        main()
+    """
+    result = run_python(source, check=False, RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", PYTHONUNBUFFERED="")
+    assert result.returncode == status
+    assert result.stdout.endswith("cleaned up\n")

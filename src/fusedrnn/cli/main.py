@@ -1,8 +1,11 @@
 """The `fusedrnn` command."""
 
+import atexit
 import io
+import os
 import sys
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -14,6 +17,7 @@ from fusedrnn.cli.info import info
 from fusedrnn.cli.report import report
 from fusedrnn.cli.top import top
 from fusedrnn.runtime import debug
+from fusedrnn.runtime.system import started_by_torchrun
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(info)
@@ -47,4 +51,20 @@ def main() -> None:
     except ValueError as error:
         print(f"fusedrnn: {error}", file=sys.stderr)
         sys.exit(2)
-    app(prog_name="fusedrnn")
+    try:
+        app(prog_name="fusedrnn")
+    except SystemExit as stop:
+        if started_by_torchrun() and isinstance(stop.code, int):
+            _exit_without_teardown(stop.code)
+        raise
+
+
+def _exit_without_teardown(status: int) -> NoReturn:
+    """Gloo's threads outlive `destroy_process_group`, since PyTorch keeps references to the group. One that frees
+    its last tensor while the interpreter is torn down aborts the process, and fails a run that had finished.
+    """
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
