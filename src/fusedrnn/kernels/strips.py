@@ -104,10 +104,25 @@ class Span(NamedTuple):
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors. Each round interleaves row i with row i + half; log2(lanes) rounds transpose it."""
-    lanes, half = len(rows), len(rows) // 2
-    zips = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
+    """A square of vectors. Shuffles are cheapest within 16 bytes, so those squares go first, and then move whole."""
+    lanes = len(rows)
+    side = min(lanes, 16 // rows[0].type.scalar.size)
+    rows = [row for first in range(0, lanes, side) for row in _zipped(rows[first : first + side], 1)]
+    for first in range(side):
+        rows[first::side] = _zipped(rows[first::side], side)
+    return rows
+
+
+def _zipped(rows: list[Value], unit: int) -> list[Value]:
+    """Transposes each square of pieces of `unit` lanes. A round interleaves row i with row i + half."""
+    lanes, count, half = rows[0].type.lanes, len(rows), len(rows) // 2
+
+    def source(lane: int, start: int) -> int:
+        square, piece = divmod(lane // unit, count)
+        return (square * count + start + piece // 2) * unit + lane % unit + piece % 2 * lanes
+
+    zips = [[source(lane, start) for lane in range(lanes)] for start in (0, half)]
+    for _ in range(count.bit_length() - 1):
         rows = [rows[row].shuffle(rows[row + half], picks) for row in range(half) for picks in zips]
     return rows
 
