@@ -31,13 +31,16 @@ def test_any_bands_of_any_split(case, split, bands, recompute):
 
 def test_every_tiling(target):
     with forced_plan(False, 1, 2, bands=4, band_items=2):
-        assert_matches_reference(Case("lstm", steps=7, batch=2, hidden=75, directions=2))
+        case = Case("lstm", steps=7, batch=2, hidden=75, directions=2)
+        assert_matches_reference(case)
+        assert_gradients_match_reference(case)
 
 
 @pytest.mark.parametrize("case", [Case("lstm_projected"), Case("gru_reset_before"), Case(ragged=True), Case()])
 def test_the_planner_bands_only_what_can_be(case):
-    with mock.patch.object(planner, "_BANDED_FROM_L2S", 0), forced_plan(False, 1, 1):
-        assert_matches_reference(case._replace(steps=9, batch=1, hidden=40))
+    with mock.patch.dict(planner._BANDS_FROM_L2S, {8: 0}), forced_plan(False, 1, 1):
+        assert_matches_reference(case := case._replace(steps=9, batch=1, hidden=40))
+        assert_gradients_match_reference(case)
 
 
 def test_a_large_layer_gives_the_same_bits_each_time():

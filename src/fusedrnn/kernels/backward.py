@@ -3,7 +3,7 @@
     for each chunk of steps, against the forward pass's order
         transpose its operands                                                   a phase
         recompute its gates, if the tape has none                                a phase
-        for each step, and each stage from last to first                         a phase each
+        for each step, and each band, or stage from last to first                a phase each
             for each block of units
                 multiply the last phase's deltas by the block's weights          into a state's gradient
                 run the derived equations, which give the next deltas
@@ -23,6 +23,7 @@ from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
 from fusedrnn.jit.values import Value
+from fusedrnn.kernels.bands import BackwardBands, BandStep
 from fusedrnn.kernels.dropout import Dropout, drop
 from fusedrnn.kernels.gradients import add_strips, clear_depth_padding, sum_gates, sum_rows, transpose
 from fusedrnn.kernels.product import Size, Sweep, multiply, product_unit
@@ -73,6 +74,7 @@ class Backward(Record):
     packed_x = Nested(TokenBuffer)
     packed_dx = Nested(TokenBuffer)
     skipped = Nested(SkippedProduct)  # if it is present, the first operation has no weights
+    bands = Nested(BackwardBands)
     operations = Many(BackwardOperation)  # as in `Cell.products`
     vectors = Many(Vector)
     states = Many(StateGradient)  # and then the vectors', which are treated as states that never change
@@ -159,12 +161,16 @@ class _BackwardLoop(TimeLoop):
         tape = self._tape(tokens.begin, chunk)
         input_deltas, deltas = (self.at_token(self.operations[i].deltas, tokens.begin, chunk) for i in (0, 1 + number))
 
-        for block in self.blocks(self.own[number], phase):
+        own, banded = self.own_in_step(self.own[number], step, self.operations[1].sums.units), self.args.bands.rows > 0
+        for block in self.blocks(own, phase):
             if number + 1 < stages:
                 self._propagate(number + 1, step, chunk, block, phase)
             else:
-                with self.code.when(step > chunk.first_step):
+                with self.code.when((step > chunk.first_step) & ~banded):
                     self._propagate(0, step - 1, chunk, block, phase)
+            if self.can_band:
+                with self.code.when(banded):
+                    self._propagate_in_band(step, chunk, deltas, block)
 
             for index in self.cell.stages[number].new_states:
                 self._complete_gradient(index, time, self.first_rows(tokens.length), block)
@@ -210,6 +216,14 @@ class _BackwardLoop(TimeLoop):
         operands = (result, deltas, weights.matrix.strips.from_strip(strips.begin))
         size, sweep = Size(tokens.length, strips.length, weights.depth), self.sweep(phase, operation.prefetch)
         multiply(self.code, self.format, *operands, size, sweep, add=self.derivative.stages[stage].accumulates)
+
+    def _propagate_in_band(self, step: Value, chunk: Chunk, deltas: Strips, strips: Span) -> None:
+        product, weights = self.cell.stages[0].product, self.operations[1].reverse_weights
+        units, columns = self.operations[1].sums.units, len(product.gates) * self.format.lanes
+        band, width = self.band(step, units).times(columns), self.all_strips(units).end * columns
+        at = BandStep(band, width, (step & 1).differs(0), step.equals(chunk.first_step), self.schedule.reverse)
+        gradient, add = self._gradient(product.operand), self.derivative.stages[0].accumulates
+        self.args.bands.propagate(self.format, gradient, deltas, weights, strips, at, add)
 
     # A whole chunk at a time
 

@@ -14,6 +14,7 @@ from fusedrnn.kernels.backward import (
     StateGradient,
     backward_unit,
 )
+from fusedrnn.kernels.bands import BackwardBands
 from fusedrnn.kernels.gradients import Addition, addition_task
 from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
@@ -210,14 +211,17 @@ class BackwardPass:
     def _chain(self, lane: Lane, operations: Sequence[Words], dy: View, dx: View, dx_mode: int) -> Chain:
         layout, call, network, format, scratch = self._layout, self._call, self._network, self._format, self._scratch
         cell, plan, rows = layout.cell(lane), self._plans[lane.layer], layout.rows(lane)
-        step_phases = len(cell.stages) * self._recurs
+        step_phases, banding = len(cell.stages) * plan.bands * self._recurs, BackwardBands.blank()
+        if plan.bands > 1:
+            sums = layout.buffer(scratch, 2 * rows, format.strips(network.output_size))
+            banding, plan = BackwardBands.pack(rows=rows, sums=sums), plan._replace(items=plan.band_items)
         widths = [
             *map(network.state_width, range(len(cell.states))),
             *[network.hidden_size] * (len(cell.vectors) + len(cell.carried)),
         ]
         vector_slot = layout.first_free_slot + 1 + 2 * len(network.parameters)
         arguments = Backward.pack(
-            schedule=layout.schedule(lane, plan, not network.runs_backwards(lane.direction), step_phases),
+            schedule=layout.schedule(lane, plan, not network.runs_backwards(lane.direction), step_phases, plan.bands),
             dy=dy.words(),
             dx=dx.words(),
             dx_mode=dx_mode,
@@ -231,6 +235,7 @@ class BackwardPass:
             if dx.width
             else TokenBuffer.blank(),
             skipped=network.skipped_product(lane.layer, lane.direction, self._parameters),
+            bands=banding,
             operations=operations,
             states=[
                 StateGradient.pack(

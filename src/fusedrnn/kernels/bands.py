@@ -11,13 +11,18 @@ on the new ones. The next step goes through the bands backwards, and reads only 
             2    2   2   1                          .   .   1                        .: the last step has done it
 
 The states before even and odd steps lie one above the other, as do their sums, so a 2 is one product, twice as tall.
+The backward pass does the same with the deltas of two steps, which are neighbours already.
 """
+
+from typing import NamedTuple
 
 from fusedrnn.jit.records import Int, Nested, Record
 from fusedrnn.jit.values import Value
+from fusedrnn.kernels.gradients import add_strips
 from fusedrnn.kernels.operation import Operation
 from fusedrnn.kernels.product import Size, Sweep, multiply
 from fusedrnn.kernels.strips import Buffer, Format, Span, Strips
+from fusedrnn.kernels.weights import Weights
 
 
 class Bands(Record):
@@ -58,3 +63,44 @@ class Bands(Record):
                 rest = sums.from_strip(strip).from_row(own_row + row, format).base
                 code.store(code.load(format.vector, total) + code.load(format.vector, rest), total)
                 code.store(code.constant(0, format.vector), rest)
+
+
+class BandStep(NamedTuple):
+    """Where a backward step has got to."""
+
+    columns: Span  # the band's, among the deltas
+    width: Value  # of all the deltas
+    odd: Value
+    first: Value  # of its chunk, so that the last step's deltas have been dealt with
+    reverse: Value  # this step's rows lie above the last one's
+
+
+class BackwardBands(Record):
+    rows = Int()  # of one step; 0 if there are no bands
+    sums = Nested(Buffer)  # a row for each row of two steps' deltas; those of the newer wait for the next step
+
+    def propagate(
+        self, format: Format, gradient: Strips, deltas: Strips, weights: Weights, strips: Span, at: BandStep, add: bool
+    ) -> None:
+        """From the last step's deltas to some strips of a band of the state's gradient. `deltas` are this step's."""
+        code, rows, (begin, end) = self.code, self.rows, at.columns
+        gradient, sums = gradient.from_strip(strips.begin), self.sums.strips.from_strip(strips.begin)
+        older = at.reverse.select(rows, -rows)  # rows from this step's
+        sums = sums.from_row(at.reverse.select(0, rows), format)
+
+        def product(result: Strips, row: Value, count: Value, columns: Span, add: bool) -> None:
+            left = deltas.from_row(row, format).from_strip(columns.begin // format.lanes)
+            right = weights.matrix.strips.from_strip(strips.begin).from_row(columns.begin, format)
+            size = Size(count, strips.length, columns.length)
+            multiply(code, format, result, left, right, size, Sweep(False, False), add=add)
+
+        done = Span(at.odd.select(end, 0), at.odd.select(at.width, begin))
+        with code.when(~at.first):
+            product(gradient, older, rows, at.columns, add)
+            with code.when(done.length + at.columns.length < at.width):
+                add_strips(code, format, sums, gradient, rows, strips.length, True)
+        with code.when(done.length > 0):
+            top = at.first.select(0, older.at_most(0))
+            product(sums.from_row(top, format), top, at.first.select(rows, rows * 2), done, False)
+            with code.when(~at.first):
+                add_strips(code, format, sums.from_row(older, format), gradient, rows, strips.length, True)

@@ -93,7 +93,6 @@ class _ForwardLoop(TimeLoop):
         self.own_input, *self.own = (
             self.own_strips(self.args.operations[index].weights.units) for index in range(len(cell.products))
         )
-        self.can_band = len(cell.stages) == 1 and bool(cell.stages[0].product.gates)
 
     def start(self) -> None:
         """Loads both buffers of a ragged batch: in reverse, a short row joins in at a step of either parity."""
@@ -169,12 +168,8 @@ class _ForwardLoop(TimeLoop):
         values |= {node: tape[node] for node in cell.masks}
         taped = [node for node, writer in self.saved.items() if writer == number]
 
-        own, rows, banded = self.own[number], self.first_rows(tokens.length), args.bands.rows > 0
-        if self.can_band:
-            begin, end = (self.code.variable(edge) for edge in own)
-            with self.code.when(banded):
-                begin.value, end.value = self.band(step, operation.weights.units).part(self.item, self.items)
-            own = Span(begin.value, end.value)
+        own = self.own_in_step(self.own[number], step, operation.weights.units)
+        rows, banded = self.first_rows(tokens.length), args.bands.rows > 0
 
         operand = self._prepared(operation, values[stage.product.operand], tokens.length)
         for block in self.blocks(own, phase):

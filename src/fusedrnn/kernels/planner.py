@@ -2,7 +2,7 @@
 
 The constants describe a typical server core, and need only be right to within a factor of two or so. Of the
 choices made here only bands and packing change an output's rounding. Chunks and slices change that of parameters'
-gradients.
+gradients, and with bands, chunks change that of all gradients.
 """
 
 import itertools
@@ -32,9 +32,10 @@ _STEP_ITEM_CYCLES = 60_000  # these also cut tiles short
 _LONG_STEP_CYCLES = 1e7  # even one thread has items then, to see Ctrl-C between them
 _MOST_ITEMS_PER_SHARE = 32
 _SMALL_CHUNK, _LARGE_CHUNKS = 48, (192, 384)  # in tokens
-_BANDS, _BLOCKS_IN_A_BAND_ITEM = 8, 2
+_BANDS_FROM_L2S = {2: 0.7, 4: 1.5, 8: 4}  # by the size of a thread's weights, in L2 caches
+_BLOCKS_IN_A_BAND_ITEM = 2
 _MOST_BANDED_ROWS, _FEWEST_BANDED_STEPS = 4, 4
-_BANDED_FROM_L2S, _L3_BYTES = 2.5, 24 << 20
+_L3_BYTES = 24 << 20
 _ROWS_OF_A_GOOD_SLICE = 4  # slices that fill their tiles never meet, and are perfectly balanced
 _LARGEST_BLOCK = 8
 _WORKSPACE_BYTES = 12 << 10  # a block's products should stay in the L1 cache
@@ -72,7 +73,7 @@ class Plan(NamedTuple):
     block: int
     prefetch: tuple[bool, ...]  # for each weight matrix
     chain_cycles: float  # the work of one direction and slice
-    bands: int  # of the forward recurrence, a power of two; see bands.py
+    bands: int  # of the recurrence, a power of two; see bands.py
     band_items: int
 
 
@@ -214,6 +215,7 @@ def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan, s
         block=forward.block if work.whole_rows else block,
         prefetch=(not fits, *(wanted and room_for_panels for wanted in forward.prefetch[1:])),
         chain_cycles=2 * forward.chain_cycles,
+        bands=max(min(forward.bands, 2), forward.bands // 2),  # with one gate, narrow ones would not fill a tile
     )
 
 
@@ -366,8 +368,11 @@ def _bands(format: Format, machine: Machine, work: Work, split: Split) -> int:
         return 1
     if work.weights[1].precision == "int8":  # rounding a state would magnify the bands' other order of sums
         return 1
-    beyond_l2, beyond_l3 = own_bytes > _BANDED_FROM_L2S * machine.l2_bytes, own_bytes * split.shares > _L3_BYTES
-    return _BANDS if beyond_l2 and (rows == 1 or beyond_l3) else 1
+    if rows > 1 and own_bytes * split.shares <= _L3_BYTES:
+        return 1
+    if work.weights[1].precision == "float16" and own_bytes <= _BANDS_FROM_L2S[4] * machine.l2_bytes:
+        return 1  # widening them is the cost
+    return max((bands for bands, size in _BANDS_FROM_L2S.items() if own_bytes > size * machine.l2_bytes), default=1)
 
 
 @lru_cache(maxsize=1024)

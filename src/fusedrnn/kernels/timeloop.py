@@ -87,6 +87,7 @@ class TimeLoop(ABC):
         _, _, self._begin, self._end, self.item, self.items, workspace, self.again = code.arguments
         self.code, self.cell, self.format, self.schedule, self.rows = code, cell, format, schedule, schedule.rows
         self.workspace = Strips(workspace, schedule.workspace_stride)
+        self.can_band = len(cell.stages) == 1 and bool(cell.stages[0].product.gates)
 
     @abstractmethod
     def start(self) -> None:
@@ -166,6 +167,15 @@ class TimeLoop(ABC):
         bits, strips = self.schedule.band_bits, self.all_strips(width).end
         index = (step & 1).differs(0).select(self.schedule.step_phases - 1 - self.turn, self.turn)
         return Span(strips * index >> bits, strips * (index + 1) >> bits)
+
+    def own_in_step(self, own: Span, step: Value, width: Value) -> Span:
+        """With bands, the item has a part of the band in place of its `own` strips."""
+        if not self.can_band:
+            return own
+        begin, end = (self.code.variable(edge) for edge in own)
+        with self.code.when(self.schedule.band_bits > 0):
+            begin.value, end.value = self.band(step, width).part(self.item, self.items)
+        return Span(begin.value, end.value)
 
     def own_strips(self, width: Value) -> Span:
         return self.all_strips(width).part(self.item, self.items)
