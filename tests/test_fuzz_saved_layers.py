@@ -11,7 +11,7 @@ from fuzzing import Trials, damaged_bytes, damaged_json, seeded
 from support import linux_only
 
 import fusedrnn
-from fusedrnn.backends.protocol import Parameter
+from fusedrnn.backends.stack import Parameter
 from fusedrnn.cells import layer_norm, linear, sigmoid, tanh
 from fusedrnn.layers import storage
 

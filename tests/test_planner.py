@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusedrnn.jit.targets import TARGETS
-from fusedrnn.kernels.planner import Machine, Split, Work, plan_layers, plan_pipeline
+from fusedrnn.kernels.costs import Machine, Split, Work
+from fusedrnn.kernels.planner import plan_layers, plan_pipeline
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.weights import WeightShape
 

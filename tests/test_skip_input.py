@@ -27,7 +27,8 @@ import fusedrnn.mxnet
 import fusedrnn.onnx
 from fusedrnn.backends import native
 from fusedrnn.jit.targets import TARGETS
-from fusedrnn.kernels.planner import Machine, Work, plan_layers
+from fusedrnn.kernels.costs import Machine, Work
+from fusedrnn.kernels.planner import plan_layers
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.weights import WeightShape
 

@@ -47,7 +47,7 @@ def test_imports_go_down(room):
 
 def test_the_reference_is_independent():
     used = {".".join(name[1:3]) for name in used_by("backends/reference") if name[0] == "fusedrnn"}
-    assert used == {"backends.protocol", "backends.reference"}
+    assert used == {"backends.protocol", "backends.reference", "backends.stack"}
 
 
 def test_results_need_none_of_the_runner():

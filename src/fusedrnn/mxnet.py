@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.stack import Stack
 from fusedrnn.layers import checks
 from fusedrnn.layers.gradients import Gradients
 from fusedrnn.layers.live import Layer, layer_over

@@ -5,8 +5,9 @@ from functools import lru_cache
 
 from fusedrnn.backends.native import NativeEngine
 from fusedrnn.backends.onednn.engine import OneDnnEngine
-from fusedrnn.backends.protocol import Backend, Engine, Stack
+from fusedrnn.backends.protocol import Backend, Engine
 from fusedrnn.backends.reference.engine import ReferenceEngine
+from fusedrnn.backends.stack import Stack
 
 BACKENDS: dict[str, Backend] = {"native": NativeEngine, "onednn": OneDnnEngine, "reference": ReferenceEngine}
 

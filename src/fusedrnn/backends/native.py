@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stack, Stepper, Stored
+from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Recording, Requests, Stepper, Stored
+from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.staging import RECURRENT, Cell, Regularisers, staged
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels.backward_pass import BackwardCall, BackwardPass, Part
 from fusedrnn.kernels.checksum import Checksum
+from fusedrnn.kernels.costs import Machine
 from fusedrnn.kernels.dropout import WEIGHT_MASK, mask_number
 from fusedrnn.kernels.express import Express
 from fusedrnn.kernels.forward_pass import ForwardCall, forward_job
@@ -19,7 +21,6 @@ from fusedrnn.kernels.job import Job
 from fusedrnn.kernels.layout import Form, Layout, Training
 from fusedrnn.kernels.network import Network
 from fusedrnn.kernels.packing import ABSENT
-from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.race import Race
 from fusedrnn.kernels.snapshot import Snapshot
 from fusedrnn.kernels.step_pass import StepCall, step_job

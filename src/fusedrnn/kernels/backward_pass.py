@@ -15,12 +15,13 @@ from fusedrnn.kernels.backward import (
     backward_unit,
 )
 from fusedrnn.kernels.bands import BackwardBands
+from fusedrnn.kernels.costs import threads_worth_waking
 from fusedrnn.kernels.gradients import Addition, addition_task
 from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Matrix
 from fusedrnn.kernels.packing import ABSENT, PACK_REVERSE, UNPACK
-from fusedrnn.kernels.planner import backward_plan, column_parts, even_items, threads_worth_waking
+from fusedrnn.kernels.planner import backward_plan, column_parts, even_items
 from fusedrnn.kernels.race import Race
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer

@@ -11,8 +11,8 @@ from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Address, Int, Pointer, Record
 from fusedrnn.jit.targets import host_target
 from fusedrnn.jit.values import INT32, Value
+from fusedrnn.kernels.costs import threads_worth_waking
 from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
-from fusedrnn.kernels.planner import threads_worth_waking
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.strips import Span
 

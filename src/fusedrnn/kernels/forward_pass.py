@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from fusedrnn.jit.records import Words
 from fusedrnn.kernels.bands import Bands
+from fusedrnn.kernels.costs import packing_pays, threads_worth_waking
 from fusedrnn.kernels.forward import FORWARD_PHASES, Forward, State, forward_unit
 from fusedrnn.kernels.job import SCRATCH_SLOT, Chain, Job, Scratch
 from fusedrnn.kernels.layout import X_SLOT, Y_SLOT, Lane, Layout
 from fusedrnn.kernels.network import Matrix, Slots
 from fusedrnn.kernels.operation import in_place_operation, operand_bytes, packed_operation
 from fusedrnn.kernels.pipeline import pipelined
-from fusedrnn.kernels.planner import packing_pays, threads_worth_waking
 from fusedrnn.kernels.snapshot import Snapshot
 from fusedrnn.kernels.timeloop import TokenBuffer
 from fusedrnn.kernels.transfer import ADD, WRITE, View

@@ -13,10 +13,11 @@ from fusedrnn.jit.expressions import Expr
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import WORD, Address, Words
 from fusedrnn.kernels.batch import Slicing, first_rows
+from fusedrnn.kernels.costs import Machine, Work
 from fusedrnn.kernels.dropout import RECURRENT_MASK, ZONEOUT_MASK, dropout_words, mask_number
 from fusedrnn.kernels.job import Chain, Scratch
 from fusedrnn.kernels.network import Network
-from fusedrnn.kernels.planner import Machine, Plan, Work, pipelined_plans, plan_layers, plan_pipeline
+from fusedrnn.kernels.planner import Plan, pipelined_plans, plan_layers, plan_pipeline
 from fusedrnn.kernels.resets import Resets
 from fusedrnn.kernels.row_passes import spare_bytes
 from fusedrnn.kernels.snapshot import SNAPSHOT_SLOT

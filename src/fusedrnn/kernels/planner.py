@@ -1,8 +1,7 @@
-"""Chooses how to split a layer's work, by estimating the cycles that each way would take.
+"""Chooses how to split a layer's work, by the estimates of costs.py.
 
-The constants describe a typical server core, and need only be right to within a factor of two or so. Of the
-choices made here only bands and packing change an output's rounding. Chunks and slices change that of parameters'
-gradients, and with bands, chunks change that of all gradients.
+Of these choices only bands change an output's rounding. Chunks and slices change that of parameters' gradients, and
+with bands, chunks change that of all gradients.
 """
 
 import itertools
@@ -11,27 +10,36 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from fusedrnn.kernels.costs import (
+    HAND_OVER_CYCLES,
+    L2_USABLE,
+    LARGE_CHUNKS,
+    SMALL_CHUNK,
+    WAKE_CYCLES,
+    Machine,
+    Split,
+    Work,
+    bytes_of_a_share,
+    cycles_of_a_chain,
+    cycles_of_a_product,
+    cycles_of_a_step,
+    cycles_of_a_stream,
+    cycles_to_wake,
+    even_chunk,
+    fetches_input_weights,
+    fits_l2,
+    steps_in_a_chunk,
+    stretch,
+)
 from fusedrnn.kernels.product import cycles_for_each_k, tiles_for
 from fusedrnn.kernels.strips import Format
 from fusedrnn.kernels.tiles import Tiles
-from fusedrnn.kernels.weights import WeightShape
 
-_L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 32, 8
-_L2_USABLE = 0.8
-_EQUATION_CYCLES = 16  # for a vector of one gate
-_SKIPPED_PRODUCT_CYCLES = 2  # likewise
-_PHASE_CYCLES = 150
-_PACKING_CYCLES, _IN_PLACE_CYCLES, _SUM_ACROSS_CYCLES = 5, 0.2, 2  # for a vector of weights; the last, for a lane
-_BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
-_EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
-_WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
-_HAND_OVER_CYCLES = 3000  # to a helper that is awake
 _CHUNK_MEETING_CYCLES = 1000  # in a pipeline
 _ITEM_CYCLES = 15_000  # a smaller item is not worth a claim
 _STEP_ITEM_CYCLES = 60_000  # these also cut tiles short
 _LONG_STEP_CYCLES = 1e7  # even one thread has items then, to see Ctrl-C between them
 _MOST_ITEMS_PER_SHARE = 32
-_SMALL_CHUNK, _LARGE_CHUNKS = 48, (192, 384)  # in tokens
 _BANDS_FROM_L2S = {2: 0.7, 4: 1.5, 8: 4}  # by the size of a thread's weights, in L2 caches
 _BLOCKS_IN_A_BAND_ITEM = 2
 _MOST_BANDED_ROWS, _FEWEST_BANDED_STEPS = 4, 4
@@ -39,30 +47,6 @@ _L3_BYTES = 24 << 20
 _ROWS_OF_A_GOOD_SLICE = 4  # slices that fill their tiles never meet, and are perfectly balanced
 _LARGEST_BLOCK = 8
 _WORKSPACE_BYTES = 12 << 10  # a block's products should stay in the L1 cache
-
-
-class Machine(NamedTuple):
-    threads: int
-    l2_bytes: int
-
-
-class Work(NamedTuple):
-    """One layer."""
-
-    steps: int
-    batch: int
-    directions: int
-    weights: tuple[WeightShape, ...]  # the input's, and then each stage's
-    training: bool = False
-    ragged: bool = False
-    whole_rows: bool = False  # the equations take means, so one thread must have all of a row's units
-    resets: bool = False
-
-
-class Split(NamedTuple):
-    together: bool  # the directions run side by side
-    slices: int  # of the batch
-    shares: int  # of the units
 
 
 class Plan(NamedTuple):
@@ -90,13 +74,9 @@ def plan_layers(format: Format, machine: Machine, layers: Sequence[Work]) -> lis
     spare_bits = max(0, steps.bit_length() - 3)
     rounded = -(-steps >> spare_bits) << spare_bits
     return [
-        plan._replace(chunk_steps=_even(steps, plan.chunk_steps), chain_cycles=plan.chain_cycles * steps / rounded)
+        plan._replace(chunk_steps=even_chunk(steps, plan.chunk_steps), chain_cycles=plan.chain_cycles * steps / rounded)
         for plan in _best_plans(format, machine, tuple(work._replace(steps=rounded) for work in layers))
     ]
-
-
-def _even(steps: int, longest: int) -> int:
-    return math.ceil(steps / math.ceil(steps / longest))
 
 
 @lru_cache(maxsize=1024)
@@ -106,9 +86,9 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
     for threads in _thread_counts(machine.threads):
         best = [min(_estimates(format, machine._replace(threads=threads), work)) for work in layers]
         choices.append(
-            (sum(cycles for cycles, _ in best) + _waking_cycles(threads, layers[0]), [split for _, split in best])
+            (sum(cycles for cycles, _ in best) + cycles_to_wake(threads, layers[0]), [split for _, split in best])
         )
-        if choices[0][0] < _waking_cycles(2, layers[0]):
+        if choices[0][0] < cycles_to_wake(2, layers[0]):
             break
     return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
 
@@ -116,8 +96,8 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
 def plan_pipeline(format: Format, machine: Machine, layers: Sequence[Work], plans: Sequence[Plan]) -> Pipeline | None:
     """If one should beat these plans. Training's backward pass follows their split, so there they must have none."""
     first, threads = layers[0], max(plan.threads for plan in plans)
-    to_beat = sum(plan.chain_cycles / plan.split.shares for plan in plans) + _waking_cycles(threads, first)
-    if first.directions > 1 or (first.training and threads > 1) or to_beat < 2 * _WAKE_CYCLES:
+    to_beat = sum(plan.chain_cycles / plan.split.shares for plan in plans) + cycles_to_wake(threads, first)
+    if first.directions > 1 or (first.training and threads > 1) or to_beat < 2 * WAKE_CYCLES:
         return None
     if first.batch >= _ROWS_OF_A_GOOD_SLICE * machine.threads:
         return None
@@ -126,13 +106,13 @@ def plan_pipeline(format: Format, machine: Machine, layers: Sequence[Work], plan
     for count in _thread_counts(min(machine.threads, len(stations)))[1:]:
         items = _balanced([cycles for cycles, _ in stations], count)
         loads = [[station for station, own in zip(stations, items, strict=True) if own == item] for item in set(items)]
-        if any(sum(size for _, size in load) > _L2_USABLE * machine.l2_bytes for load in loads):
+        if any(sum(size for _, size in load) > L2_USABLE * machine.l2_bytes for load in loads):
             continue
         paces = [sum(cycles for cycles, _ in load) for load in loads]
         meeting, filling = _CHUNK_MEETING_CYCLES, max(1, sum(paces) - max(paces))
-        steps = min(math.sqrt(first.steps * meeting / filling), _LARGE_CHUNKS[0] / first.batch)
-        steps = _even(first.steps, math.ceil(steps / 4) * 4)  # whole tiles
-        cycles = first.steps * (max(paces) + meeting / steps) + steps * filling + _waking_cycles(len(loads), first)
+        steps = min(math.sqrt(first.steps * meeting / filling), LARGE_CHUNKS[0] / first.batch)
+        steps = even_chunk(first.steps, math.ceil(steps / 4) * 4)  # whole tiles
+        cycles = first.steps * (max(paces) + meeting / steps) + steps * filling + cycles_to_wake(len(loads), first)
         choices.append((cycles, Pipeline(items, steps)))
     return min(choices)[1] if choices and min(choices)[0] < to_beat else None
 
@@ -148,9 +128,9 @@ def pipelined_plans(format: Format, machine: Machine, layers: Sequence[Work], pi
 def _stations(format: Format, machine: Machine, work: Work) -> list[tuple[float, int]]:
     """The cycles for a step, and the bytes of weights: of the input product, and of the rest."""
     whole = Split(False, 1, 1)
-    product = _product_cycles(format, 4 * work.batch, work.weights[0], whole, cached=1) / 4
-    sizes = (_own_bytes(format, shapes, whole) for shapes in (work.weights[:1], work.weights[1:]))
-    return list(zip((product, _step_cycles(format, machine, work, whole)), sizes, strict=True))
+    product = cycles_of_a_product(format, 4 * work.batch, work.weights[0], whole, cached=1) / 4
+    sizes = (bytes_of_a_share(format, shapes, whole) for shapes in (work.weights[:1], work.weights[1:]))
+    return list(zip((product, cycles_of_a_step(format, machine, work, whole)), sizes, strict=True))
 
 
 def _balanced(costs: Sequence[float], count: int) -> tuple[int, ...]:
@@ -161,24 +141,16 @@ def _balanced(costs: Sequence[float], count: int) -> tuple[int, ...]:
     return tuple(map(sorted(set(places)).index, places))
 
 
-def _waking_cycles(threads: int, work: Work) -> int:
-    """Inference hopes that helpers are awake, since its race can go back to one thread's plan. Training's cannot."""
-    if threads == 1:
-        return 0
-    if work.training:
-        return _WAKE_CYCLES + _WAKE_CYCLES_PER_THREAD * threads
-    return 2 * _HAND_OVER_CYCLES + _WAKE_CYCLES_PER_THREAD * (threads - 1)
-
-
 def plan_steps(format: Format, machine: Machine, layers: Sequence[Work]) -> list[Plan]:
     """For a stream. Its helpers are usually still awake, and where they are not, the job's race finds that out."""
     choices = []
     for threads in _thread_counts(machine.threads):
         own = machine._replace(threads=threads)
         best = [
-            min((_stream_cycles(format, own, w, s, len(layers)), s) for s in _splits(format, own, w)) for w in layers
+            min((cycles_of_a_stream(format, own, w, s, len(layers)), s) for s in _splits(format, own, w))
+            for w in layers
         ]
-        choices.append((sum(cycles for cycles, _ in best) + _HAND_OVER_CYCLES * (threads - 1) ** 0.5, best))
+        choices.append((sum(cycles for cycles, _ in best) + HAND_OVER_CYCLES * (threads - 1) ** 0.5, best))
     return [
         (plan := _refine(format, machine, work, split))._replace(
             items=split.shares, chain_cycles=cycles * split.shares, prefetch=plan.prefetch[:1] * len(work.weights)
@@ -187,31 +159,20 @@ def plan_steps(format: Format, machine: Machine, layers: Sequence[Work]) -> list
     ]
 
 
-def _stream_cycles(format: Format, machine: Machine, work: Work, split: Split, layers: int) -> float:
-    rows, shapes = math.ceil(work.batch / split.slices), work.weights
-    cached = min(1, _L2_USABLE * machine.l2_bytes / layers / _own_bytes(format, shapes, split))
-    return sum(_product_cycles(format, rows, shape, split, cached) for shape in shapes) + sum(
-        rows * _own_strips(format, shape, split) * _EQUATION_CYCLES + _phase_cycles(format, rows, shape, split)
-        for shape in shapes[1:]
-    )
-
-
 def backward_plan(format: Format, machine: Machine, work: Work, forward: Plan, save_memory: bool) -> Plan:
     """The forward pass's split, which the tape is laid out for. Its products have one gate and are much deeper."""
     split, rows = forward.split, math.ceil(work.batch / forward.split.slices)
     smallest = _smallest_block(tiles_for(format), rows, gates=1)
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
-    fits = _fits(format, machine, work.weights * 2, split)  # with their gradients
+    fits = fits_l2(format, machine, work.weights * 2, split)  # with their gradients
     room_for_panels = (
         4 * smallest * max(s.reverse(format).depth for s in work.weights[1:]) * format.vector.size <= machine.l2_bytes
     )
-    tokens = (
-        2 * _SMALL_CHUNK if fits else _LARGE_CHUNKS[0 if save_memory else 1] * _stretch(format, machine, work, split)
-    )
+    tokens = 2 * SMALL_CHUNK if fits else LARGE_CHUNKS[0 if save_memory else 1] * stretch(format, machine, work, split)
     block = smallest * max(1, _WORKSPACE_BYTES // (3 * smallest * rows * format.vector.size))
     return forward._replace(
         items=split.shares * max(1, min(own_blocks, forward.items // split.shares)),
-        chunk_steps=_even(work.steps, max(1, round(tokens / rows))),
+        chunk_steps=even_chunk(work.steps, max(1, round(tokens / rows))),
         block=forward.block if work.whole_rows else block,
         prefetch=(not fits, *(wanted and room_for_panels for wanted in forward.prefetch[1:])),
         chain_cycles=2 * forward.chain_cycles,
@@ -223,16 +184,9 @@ def column_parts(format: Format, machine: Machine, work: Work, backward: Plan) -
     """The items of the input's gradient form a grid. It is best with blocks as tall as stay in the L2 cache."""
     shape = work.weights[0]
     tokens = backward.chunk_steps * math.ceil(work.batch / backward.split.slices)
-    fitting = max(_SMALL_CHUNK, machine.l2_bytes // (2 * shape.strips(format) * format.vector.size))
+    fitting = max(SMALL_CHUNK, machine.l2_bytes // (2 * shape.strips(format) * format.vector.size))
     most = min(backward.items / math.ceil(tokens / fitting), format.strips(shape.depth) / 3)
     return max(parts for parts in range(1, max(1, int(most)) + 1) if backward.items % parts == 0)
-
-
-def packing_pays(format: Format, work: Work) -> bool:
-    """For each vector of gates and each token, reading weights in place costs a sum across lanes and slower loads."""
-    depth = min(shape.depth for shape in work.weights if not shape.skipped)
-    excess = _IN_PLACE_CYCLES * depth + _SUM_ACROSS_CYCLES * format.lanes
-    return work.steps * work.batch * excess > _PACKING_CYCLES * depth
 
 
 def even_items(cycles: float, pieces: int, threads: int) -> tuple[int, int]:
@@ -241,17 +195,13 @@ def even_items(cycles: float, pieces: int, threads: int) -> tuple[int, int]:
     return (items, min(items, threads)) if threads > 1 else (1, 1)
 
 
-def threads_worth_waking(cycles: float, most: int) -> int:
-    return int(max(1, min(most, cycles / (2 * _WAKE_CYCLES))))
-
-
 def _thread_counts(most: int) -> list[int]:
     return sorted({most, *(2**power for power in range(most.bit_length()))})
 
 
 def _estimates(format: Format, machine: Machine, work: Work) -> Iterator[tuple[float, Split]]:
     for split in _splits(format, machine, work):
-        yield _chain_cycles(format, machine, work, split) * (1 if split.together else work.directions), split
+        yield cycles_of_a_chain(format, machine, work, split) * (1 if split.together else work.directions), split
 
 
 def _splits(format: Format, machine: Machine, work: Work) -> Iterator[Split]:
@@ -262,81 +212,8 @@ def _splits(format: Format, machine: Machine, work: Work) -> Iterator[Split]:
             yield Split(together, slices, min(unit_strips, threads // slices))
 
 
-def _own_strips(format: Format, shape: WeightShape, split: Split) -> int:
-    return math.ceil(format.strips(shape.units) / split.shares) * shape.gates
-
-
-def _own_bytes(format: Format, shapes: Sequence[WeightShape], split: Split) -> int:
-    return sum(_own_strips(format, shape, split) * shape.strip_bytes(format) for shape in shapes)
-
-
-def _fits(format: Format, machine: Machine, shapes: Sequence[WeightShape], split: Split) -> bool:
-    return _own_bytes(format, shapes, split) <= _L2_USABLE * machine.l2_bytes
-
-
-def _fetches_input_weights(format: Format, machine: Machine, work: Work, split: Split) -> bool:
-    """Into the L2 cache, for every chunk."""
-    return not work.weights[0].skipped and not _fits(format, machine, work.weights, split)
-
-
-def _stretch(format: Format, machine: Machine, work: Work, split: Split) -> int:
-    """A ragged batch's chunks are partly empty, which matters where each one fetches all weights from afar."""
-    return 2 if work.ragged and _own_bytes(format, work.weights, split) > 2 * machine.l2_bytes else 1
-
-
-def _chunk_steps(format: Format, machine: Machine, work: Work, split: Split) -> int:
-    """Short, unless input weights must be fetched. Then long enough to repay that, while its input still fits."""
-    tokens = _SMALL_CHUNK
-    if _fetches_input_weights(format, machine, work, split):
-        fitting = machine.l2_bytes * 2 // (5 * work.weights[0].depth * format.scalar.size)
-        tokens = min(max(fitting, _LARGE_CHUNKS[0]), _LARGE_CHUNKS[1]) * _stretch(format, machine, work, split)
-    return _even(work.steps, max(1, round(tokens / math.ceil(work.batch / split.slices))))
-
-
-def _product_cycles(format: Format, rows: int, shape: WeightShape, split: Split, cached: float) -> float:
-    """`cached` is the part of the weights that is found in the L2 cache."""
-    if shape.skipped:
-        return rows * _own_strips(format, shape, split) * _SKIPPED_PRODUCT_CYCLES
-    tiles = tiles_for(format, shape.precision)
-    arithmetic = cycles_for_each_k(tiles, rows, _own_strips(format, shape, split)) * shape.depth
-    fetching = _own_bytes(format, [shape], split) * (cached / _L2_BYTES_PER_CYCLE + (1 - cached) / _L3_BYTES_PER_CYCLE)
-    return max(arithmetic, fetching) + min(arithmetic, fetching) / 4
-
-
-def _phase_cycles(format: Format, rows: int, shape: WeightShape, split: Split) -> float:
-    if split.shares == 1:
-        return _PHASE_CYCLES
-    width = shape.units if shape.skipped else shape.depth
-    exchanged = rows * width * format.scalar.size * (split.shares - 1) / split.shares
-    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * split.shares + exchanged / _EXCHANGE_BYTES_PER_CYCLE
-
-
-def _step_cycles(format: Format, machine: Machine, work: Work, split: Split) -> float:
-    rows, stages = math.ceil(work.batch / split.slices), work.weights[1:]
-    cached = min(1, _L2_USABLE * machine.l2_bytes / max(1, _own_bytes(format, stages, split)))
-    return sum(
-        _product_cycles(format, rows, shape, split, cached)
-        + rows * _own_strips(format, shape, split) * _EQUATION_CYCLES
-        + _phase_cycles(format, rows, shape, split)
-        for shape in stages
-    )
-
-
-def _chain_cycles(format: Format, machine: Machine, work: Work, split: Split) -> float:
-    chunk_steps = _chunk_steps(format, machine, work, split)
-    tokens = chunk_steps * math.ceil(work.batch / split.slices)
-    cached = not _fetches_input_weights(format, machine, work, split)
-    chunk = _product_cycles(format, tokens, work.weights[0], split, cached)
-    chunk += _phase_cycles(format, tokens, work.weights[0], split)
-    if not cached:  # the input weights have pushed the others out
-        chunk += min(_own_bytes(format, work.weights[1:], split), machine.l2_bytes) / _L3_BYTES_PER_CYCLE / 2
-    # Each slice sums parameter gradients of its own, which are written and later read; this is the forward's third.
-    sums = _own_bytes(format, work.weights, split) / _L3_BYTES_PER_CYCLE * work.training
-    return work.steps * (chunk / chunk_steps + _step_cycles(format, machine, work, split)) + sums
-
-
 def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
-    rows, chunk_steps = math.ceil(work.batch / split.slices), _chunk_steps(format, machine, work, split)
+    rows, chunk_steps = math.ceil(work.batch / split.slices), steps_in_a_chunk(format, machine, work, split)
     threads = (work.directions if split.together else 1) * split.slices * split.shares
     recurrent = next((shape for shape in work.weights[1:] if shape.gates), work.weights[0])
     smallest = _smallest_block(tiles_for(format, recurrent.precision), rows, recurrent.gates)
@@ -344,16 +221,16 @@ def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
 
     # With several items in a share, a thread that is ahead can relieve one that is behind.
     own_blocks = format.strips(work.weights[0].units) // split.shares // smallest
-    step_cycles = _step_cycles(format, machine, work, split)
+    step_cycles = cycles_of_a_step(format, machine, work, split)
     worthwhile = int(step_cycles / _STEP_ITEM_CYCLES) if threads > 1 or step_cycles > _LONG_STEP_CYCLES else 1
     items = split.shares * max(1, min(own_blocks, worthwhile, _MOST_ITEMS_PER_SHARE))
 
     if work.whole_rows:
         items, block = 1, format.strips(work.weights[0].units)
 
-    prefetch = [_fetches_input_weights(format, machine, work, split)]
-    prefetch += [not _fits(format, machine, work.weights[1:], split)] * (len(work.weights) - 1)
-    cycles = _chain_cycles(format, machine, work, split) * split.shares
+    prefetch = [fetches_input_weights(format, machine, work, split)]
+    prefetch += [not fits_l2(format, machine, work.weights[1:], split)] * (len(work.weights) - 1)
+    cycles = cycles_of_a_chain(format, machine, work, split) * split.shares
     bands = _bands(format, machine, work, split)
     band_items = split.shares * max(1, min(items // split.shares, own_blocks // bands // _BLOCKS_IN_A_BAND_ITEM))
     return Plan(split, threads, items, chunk_steps, block, tuple(prefetch), cycles, bands, band_items)
@@ -361,7 +238,7 @@ def _refine(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
 
 def _bands(format: Format, machine: Machine, work: Work, split: Split) -> int:
     """They pay where fetching is slower than arithmetic: for one row from the L3 cache, or for a few from memory."""
-    rows, own_bytes = math.ceil(work.batch / split.slices), _own_bytes(format, work.weights[1:], split)
+    rows, own_bytes = math.ceil(work.batch / split.slices), bytes_of_a_share(format, work.weights[1:], split)
     if len(work.weights) > 2 or work.ragged or work.steps < _FEWEST_BANDED_STEPS or rows > _MOST_BANDED_ROWS:
         return 1
     if work.whole_rows or work.resets:

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from fusedrnn.jit.records import Address, Words
+from fusedrnn.kernels.costs import Machine, Work
 from fusedrnn.kernels.express import TICKET_SLOT
 from fusedrnn.kernels.job import Chain, Job, Scratch
 from fusedrnn.kernels.operation import operand_bytes, packed_operation
-from fusedrnn.kernels.planner import Machine, Plan, Work, plan_steps
+from fusedrnn.kernels.planner import Plan, plan_steps
 from fusedrnn.kernels.row_passes import spare_bytes
 from fusedrnn.kernels.snapshot import Snapshot
 from fusedrnn.kernels.step import Step, StepState, step_unit

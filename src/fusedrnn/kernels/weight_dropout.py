@@ -8,9 +8,10 @@ from fusedrnn.jit.builder import Module
 from fusedrnn.jit.library import Unit
 from fusedrnn.jit.records import Address, Int, Nested, Record
 from fusedrnn.jit.values import PTR
+from fusedrnn.kernels.costs import threads_worth_waking
 from fusedrnn.kernels.dropout import Dropout, drop, dropout_words
 from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
-from fusedrnn.kernels.planner import even_items, threads_worth_waking
+from fusedrnn.kernels.planner import even_items
 from fusedrnn.kernels.scheduler import TASK
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Format, Span, Strips

@@ -7,7 +7,8 @@ from typing import Any, Generic, Literal, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import Array, Context, Engine, Lengths, Stack
+from fusedrnn.backends.protocol import Array, Context, Engine, Lengths
+from fusedrnn.backends.stack import Stack
 from fusedrnn.layers import checks
 from fusedrnn.layers.shapes import Shapes, shapes_for
 from fusedrnn.runtime.threads import get_num_threads

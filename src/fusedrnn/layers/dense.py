@@ -10,12 +10,12 @@ from numpy.typing import DTypeLike
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.jit.targets import host_target
+from fusedrnn.kernels.costs import Machine
 from fusedrnn.kernels.dense.direct_job import direct_job
 from fusedrnn.kernels.dense.gemm_job import GemmCall, gemm_job
 from fusedrnn.kernels.dense.images import Pair, Tensor
 from fusedrnn.kernels.dense.planning import W_SLOT, X_SLOT, Y_SLOT, Convolution, Pass, best_tile
 from fusedrnn.kernels.dense.winograd_job import winograd_job
-from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.strips import Format
 from fusedrnn.layers import checks
 from fusedrnn.runtime import system

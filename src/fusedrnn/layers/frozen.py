@@ -6,7 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 from fusedrnn.backends import BACKENDS, backend_name
-from fusedrnn.backends.protocol import Stack, Stored
+from fusedrnn.backends.protocol import Stored
+from fusedrnn.backends.stack import Stack
 from fusedrnn.kernels.snapshot import precision_of
 from fusedrnn.layers import storage
 from fusedrnn.layers.base import Recurrent, State, constructor_call

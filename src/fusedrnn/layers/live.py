@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fusedrnn.backends import BACKENDS, backend_name, shared_engine
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.stack import Stack
 from fusedrnn.layers import checks, storage
 from fusedrnn.layers.base import Recurrent, State, constructor_call
 from fusedrnn.layers.frozen import Frozen

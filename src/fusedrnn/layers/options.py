@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Stack
+from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.program import is_program, parsed
 from fusedrnn.cells.staging import RECURRENT
 from fusedrnn.cells.tracing import trace

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.program import MOST_NODES
 from fusedrnn.layers import checks
 

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Stack, Stored
+from fusedrnn.backends.protocol import Array, Stored
+from fusedrnn.backends.stack import Stack
 from fusedrnn.kernels.quantising import Quantised, quantised
 from fusedrnn.kernels.snapshot import precision_of
 from fusedrnn.layers import checks

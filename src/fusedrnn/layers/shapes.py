@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.stack import Stack
 from fusedrnn.layers import checks
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.stack import Stack
 from fusedrnn.kernels.quantising import Quantised, groups_in
 from fusedrnn.layers import checks
 from fusedrnn.layers.options import checked_stack

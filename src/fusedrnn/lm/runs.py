@@ -1,7 +1,5 @@
 """Starts a run in a folder, or takes one up again. Everything is checked before anything is written."""
 
-import glob
-import os
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -13,6 +11,7 @@ from fusedrnn.lm.checkpoint import CHECKPOINT, METRICS, Run
 from fusedrnn.lm.settings import Settings, UserError, flag
 from fusedrnn.lm.training import Trainer
 from fusedrnn.lm.workers import Workers
+from fusedrnn.runtime.files import remove_leftovers
 
 _FREE_TO_CHANGE = ("epochs", "data", "encoding")  # the text itself is compared
 
@@ -63,5 +62,4 @@ def _claim(folder: Path) -> None:
     except OSError as error:
         raise UserError(f"--output must be a folder that can be written, but {folder}: {error.strerror}") from None
     for name in (CHECKPOINT, METRICS):
-        for leftover in glob.glob(f"{name}.{'[0-9a-f]' * 16}.tmp", root_dir=folder):
-            os.remove(folder / leftover)
+        remove_leftovers(folder / name)

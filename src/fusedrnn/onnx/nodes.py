@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.stack import Stack
 from fusedrnn.layers import checks
 from fusedrnn.layers.live import Layer, layer_over
 from fusedrnn.layers.options import ACTIVATIONS, checked_stack

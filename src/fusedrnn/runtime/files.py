@@ -1,16 +1,19 @@
 """Writing a file so that readers, and a crash, see the whole of it or none."""
 
 import errno
+import glob
 import os
 import stat
 from contextlib import suppress
 from pathlib import Path
 
+_KEPT_LETTERS, _RANDOM_BYTES = 50, 8  # of a temporary file's name
+
 
 def write_atomically(path: Path, contents: bytes, durable: bool = True) -> None:
     """A link is followed, and an old file's permissions are kept. Unless `durable`, a power cut may damage it."""
     target = Path(os.path.realpath(path))
-    temporary = target.parent / f"{target.name[:50]}.{os.urandom(8).hex()}.tmp"
+    temporary = target.parent / f"{target.name[:_KEPT_LETTERS]}.{os.urandom(_RANDOM_BYTES).hex()}.tmp"
     try:
         if target.is_dir():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -30,3 +33,10 @@ def write_atomically(path: Path, contents: bytes, durable: bool = True) -> None:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def remove_leftovers(path: Path) -> None:
+    """Of writes to it that were killed half-way. None may be under way."""
+    pattern = f"{glob.escape(path.name[:_KEPT_LETTERS])}.{'[0-9a-f]' * 2 * _RANDOM_BYTES}.tmp"
+    for leftover in path.parent.glob(pattern):
+        leftover.unlink()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from fusedrnn.backends.protocol import Recording, Stack
+from fusedrnn.backends.protocol import Recording
 from fusedrnn.backends.reference.dropout import LaneMasks, drop
+from fusedrnn.backends.stack import Stack
 
 Lane = tuple[int, int]  # a layer and a direction
 

@@ -7,7 +7,7 @@ The operator's schema is fixed, so whatever torch.nn lacks follows the cell in i
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fusedrnn.backends.protocol import Stack
+from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.program import is_program
 from fusedrnn.layers.options import checked_stack
 

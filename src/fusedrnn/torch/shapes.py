@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedrnn.backends.protocol import Lengths, Stack
+from fusedrnn.backends.protocol import Lengths
+from fusedrnn.backends.stack import Stack
 from fusedrnn.layers import checks
 from fusedrnn.torch.options import HISTORY, RESETS, Options
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusedrnn.backends.protocol import Stack
+from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.staging import RECURRENT
 from fusedrnn.layers import checks
 from fusedrnn.torch import shapes

@@ -17,13 +17,13 @@ from fusedrnn.backends.protocol import (
     Lengths,
     Recording,
     Requests,
-    Stack,
     Stepper,
     Stored,
     full_copies,
     steps_by_inference,
 )
 from fusedrnn.backends.reference.dropout import drop
+from fusedrnn.backends.stack import Stack
 from fusedrnn.kernels.checksum import Checksum
 from fusedrnn.runtime.memory import Lease
 

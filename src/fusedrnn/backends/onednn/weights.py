@@ -6,7 +6,8 @@ import numpy as np
 
 from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive
 from fusedrnn.backends.onednn.recurrent import BIAS, MATRICES, PEEPHOLES, Plan
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
+from fusedrnn.backends.stack import Stack
 from fusedrnn.runtime.memory import Lease
 
 _LAYOUTS_KEPT = 8  # of a frozen layer's matrices: oneDNN's choice depends on the batch

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Recording, Stack
+from fusedrnn.backends.protocol import Array, Recording
+from fusedrnn.backends.stack import Stack
 
 
 def _mix(key: Array, index: Array) -> Array:

@@ -15,7 +15,6 @@ from fusedrnn.backends.protocol import (
     Lengths,
     Recording,
     Requests,
-    Stack,
     Stepper,
     Stored,
     full_copies,
@@ -23,6 +22,7 @@ from fusedrnn.backends.protocol import (
 )
 from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.backends.reference.steps import STEPS, Backward, Step, Term
+from fusedrnn.backends.stack import Stack
 
 Lane = tuple[int, int]  # a layer and a direction
 Deltas = dict[tuple[Lane, str, int], list[Term]]  # by lane, product and first row

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedrnn.backends.protocol import Array, Stack
+from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.reference.activations import activate, inside
+from fusedrnn.backends.stack import Stack
 
 Weights = Mapping[str, Array]  # one direction of one layer, by kind
 Choices = tuple[tuple[Any, ...], ...]  # the activations

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusedrnn.jit.records import Words
+from fusedrnn.kernels.costs import Machine
 from fusedrnn.kernels.dense import direct
 from fusedrnn.kernels.dense.filters import Order, filters
 from fusedrnn.kernels.dense.images import Stage, Tensor, Windows, stage
 from fusedrnn.kernels.dense.planning import Builder, Convolution, Split
 from fusedrnn.kernels.dense.tasks import Local, Task, local
-from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer, Format
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from fusedrnn.jit.records import Address, Words
+from fusedrnn.kernels.costs import Machine
 from fusedrnn.kernels.dense.gemm import CHUNKS_IN_A_GROUP, Gemm, Matrix, emit_product, emit_sum_of_parts
 from fusedrnn.kernels.dense.tasks import Task, local, multiply_add_cycles, threads_for
 from fusedrnn.kernels.dense.thin import TALLEST, thin_address
 from fusedrnn.kernels.job import FIRST_SLOT, LEG_CYCLES, Job, Scratch
-from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.product import STREAMING, product_address
 from fusedrnn.kernels.strips import Buffer, Format
 from fusedrnn.kernels.tiles import StreamingTiles, depth_block

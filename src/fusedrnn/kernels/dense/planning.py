@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusedrnn.jit.records import Words
+from fusedrnn.kernels.costs import Machine
 from fusedrnn.kernels.dense.filters import Tables
 from fusedrnn.kernels.dense.images import Pair, Tensor
 from fusedrnn.kernels.dense.tasks import Task, multiply_add_cycles, threads_for
 from fusedrnn.kernels.job import FIRST_SLOT, Chain, Job, Scratch
-from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.strips import Format
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.memory import Arena

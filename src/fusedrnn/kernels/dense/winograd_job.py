@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 from fusedrnn.jit.records import Words
+from fusedrnn.kernels.costs import Machine
 from fusedrnn.kernels.dense.filters import Order, filters
 from fusedrnn.kernels.dense.images import Windows, stage
 from fusedrnn.kernels.dense.planning import Builder, Convolution
 from fusedrnn.kernels.dense.tasks import Local, Task, local
 from fusedrnn.kernels.dense.transforms import transforms_unit
 from fusedrnn.kernels.dense.winograd import Passes, Winograd
-from fusedrnn.kernels.planner import Machine
 from fusedrnn.kernels.shared_units import training_unit
 from fusedrnn.kernels.strips import Buffer, Format, odd_lines
 

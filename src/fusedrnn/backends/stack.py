@@ -1,0 +1,123 @@
+"""The description of a stack of layers, from which its equations, states and parameters follow."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fusedrnn.cells.program import Program, is_program, parsed
+from fusedrnn.cells.variants import Variant, program_for
+
+_GATES = {"gru": 3, "lstm": 4, "rnn": 1}
+
+
+class Parameter(NamedTuple):
+    kind: str  # "weight_ih", "bias_hh" and so on
+    layer: int
+    direction: int
+    shape: tuple[int, ...]
+    initial: float | None = None  # None for random values
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_l{self.layer}{'_reverse' * self.direction}"
+
+
+class Stack(NamedTuple):
+    """A stack of recurrent layers, without its weights."""
+
+    cell: str  # gru, gru_reset_before, lstm, lstm_projected, rnn_tanh, rnn_relu, or a `Program`'s text
+    input_size: int
+    hidden_size: int
+    output_size: int  # of one direction
+    layers: int
+    directions: int
+    bias: bool
+    dtype: str
+    reverse: bool = False  # of a single direction
+    activations: tuple[tuple[Any, ...], ...] = ()  # a name and its parameters, for each role; perhaps by direction
+    clip: float | None = None
+    peepholes: bool = False
+    coupled: bool = False
+    state_clip: tuple[float, float] | None = None
+    state_clip_nan: bool = False
+    skip_input: bool = False  # layer 0 has no input weights, and adds x to every gate
+    recurrent_dropout: float = 0.0
+    weight_dropout: float = 0.0
+    zoneout: tuple[float, ...] = ()  # for each state, or none
+
+    @property
+    def kind(self) -> str:
+        return "custom" if is_program(self.cell) else self.cell.split("_")[0]
+
+    def fields(self) -> dict[str, Any]:
+        """For storing. Those at their defaults are left out, so that a release without them can still read it."""
+        defaults = self._field_defaults
+        return {
+            name: value for name, value in self._asdict().items() if name not in defaults or value != defaults[name]
+        }
+
+    def program(self, direction: int = 0) -> Program:
+        if is_program(self.cell):
+            return parsed(self.cell)
+        options = (getattr(self, name) for name in Variant._fields[1:])
+        return program_for(self.cell, Variant(self.activations_of(direction), *options))
+
+    @property
+    def is_random(self) -> bool:
+        """In training, beside the dropout between layers."""
+        return bool(self.recurrent_dropout or self.weight_dropout or self.zoneout)
+
+    @property
+    def gates(self) -> int:
+        return _GATES[self.kind]
+
+    @property
+    def usual_activations(self) -> tuple[tuple[Any, ...], ...]:
+        """Of the gates, the candidate, and an LSTM's cell state, as far as the cell has them."""
+        names = {"gru": "sigmoid tanh", "lstm": "sigmoid tanh tanh"}.get(self.kind, self.cell.removeprefix("rnn_"))
+        return tuple((name,) for name in names.split())
+
+    def activations_of(self, direction: int) -> tuple[tuple[Any, ...], ...]:
+        usual = self.usual_activations
+        return (self.activations[-len(usual) :] if direction else self.activations[: len(usual)]) or usual
+
+    @property
+    def changes(self) -> list[str]:
+        """The options in which its equations differ from the usual ones."""
+        names: tuple[str, ...] = ("activations", "clip", "peepholes", "coupled", "state_clip", "skip_input")
+        names += ("recurrent_dropout", "weight_dropout", "zoneout")
+        return ["a cell of its own"] * is_program(self.cell) + [name for name in names if getattr(self, name)]
+
+    @property
+    def state_widths(self) -> tuple[int, ...]:
+        count = len(self.program().results) if is_program(self.cell) else 1 + self.cell.startswith("lstm")
+        return (self.output_size, *[self.hidden_size] * (count - 1))
+
+    def parameters(self) -> Iterator[Parameter]:
+        """In PyTorch's order."""
+        return self._declared_parameters() if is_program(self.cell) else self._usual_parameters()
+
+    def _declared_parameters(self) -> Iterator[Parameter]:
+        declared, sizes = self.program().parameters(), {"hidden": self.hidden_size, "output": self.output_size}
+        for layer in range(self.layers):
+            sizes["input"] = self.directions * self.output_size if layer else self.input_size
+            for direction in range(self.directions):
+                for kind, gates, units, depth, initial in declared:
+                    shape = (gates * sizes[units], *([sizes[depth]] if depth else []))
+                    yield Parameter(kind, layer, direction, shape, initial)
+
+    def _usual_parameters(self) -> Iterator[Parameter]:
+        """Written out, so that the reference back end does not depend on the traced equations."""
+        rows = self.gates * self.hidden_size
+        for layer in range(self.layers):
+            width = self.directions * self.output_size if layer else self.input_size
+            shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, width), "weight_hh": (rows, self.output_size)}
+            if self.skip_input and layer == 0:
+                del shapes["weight_ih"]
+            if self.bias:
+                shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+            if self.cell == "lstm_projected":
+                shapes["weight_hr"] = (self.output_size, self.hidden_size)
+            if self.peepholes:
+                shapes |= {f"peephole_{gate}": (self.hidden_size,) for gate in ("io" if self.coupled else "ifo")}
+            for direction in range(self.directions):
+                yield from (Parameter(kind, layer, direction, shape) for kind, shape in shapes.items())
