@@ -184,6 +184,17 @@ def test_quantised_weights_load_and_a_quantised_operator_is_named():
         assert load(model, strict=False)["Y"].params["weight_hh_l0"].item() == 1.5
 
 
+@pytest.mark.parametrize(("of_node", "of_opset"), [("ai.onnx", "ai.onnx"), ("", "ai.onnx"), ("ai.onnx", "")])
+def test_the_standard_domain_by_its_long_name(of_node, of_opset):
+    model, feed = random_node("GRU")
+    model.graph.node[0].domain, model.opset_import[0].domain = of_node, of_opset
+    before = model.SerializeToString()
+    assert Backend.is_compatible(model)
+    assert_close(list(Backend.run_model(model, feed)), runtime(model, feed))
+    assert list(load(model)) == ["node"]
+    assert model.SerializeToString() == before
+
+
 def test_the_back_end_refuses_other_operators_options_and_inputs():
     model, feed = random_node("RNN")
     with pytest.raises(TypeError, match="got 'backnd'"):

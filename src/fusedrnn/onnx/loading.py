@@ -1,5 +1,6 @@
 """A layer for every recurrent node of a model."""
 
+import copy
 import os
 import warnings
 from collections import Counter
@@ -16,6 +17,7 @@ from fusedrnn.layers.live import Layer
 from fusedrnn.onnx import nodes
 from fusedrnn.onnx.constants import Scope
 from fusedrnn.onnx.functions import inlined
+from fusedrnn.onnx.graphs import every_node
 
 _LARGEST_FILE = 2 << 30  # protobuf's own limit
 _FOREIGN = ("DynamicQuantizeLSTM", "AttnLSTM")
@@ -46,7 +48,7 @@ def load(
 
 
 def read(path: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
-    """With its functions inlined."""
+    """With its functions inlined, and the standard domain spelt as the empty name."""
     source = "the model" if isinstance(path, bytes | onnx.ModelProto) else checks.path(path)
     if not isinstance(source, str) and checks.file_size(source) > _LARGEST_FILE:
         raise ValueError(f"{source} is larger than 2 GiB, which no ONNX model is")
@@ -64,13 +66,23 @@ def read(path: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelPr
     except (DecodeError, ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{source} is cut off, damaged, or not a whole ONNX model: {error}") from None
     try:
+        if _spelt_out(model):
+            model = copy.deepcopy(model) if model is path else model
+            for entry in _spelt_out(model):
+                entry.domain = ""
         return inlined(model) if model.functions else model
     except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
         raise ValueError(f"{source} has functions that cannot be used: {error}") from None
 
 
+def _spelt_out(model: onnx.ModelProto) -> list[onnx.NodeProto | onnx.OperatorSetIdProto]:
+    steps = every_node(node for owner in [model.graph, *model.functions] for node in owner.node)
+    opsets = (entry for owner in [model, *model.functions] for entry in owner.opset_import)
+    return [entry for entry in [*steps, *opsets] if entry.domain == "ai.onnx"]
+
+
 def find(model: onnx.ModelProto, backend: str) -> Iterator[Found]:
-    opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
     taken, repeats = set[str](), Counter[str]()
     for node, scope in Scope(model.graph, opsets).walk():
         if nodes.is_recurrent(node) or node.op_type in _FOREIGN:

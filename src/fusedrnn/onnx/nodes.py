@@ -32,7 +32,7 @@ _OWN_ATTRIBUTES = {"RNN": {}, "GRU": {"linear_before_reset": ("INT",)}, "LSTM": 
 
 
 def is_recurrent(node: onnx.NodeProto) -> bool:
-    return node.op_type in OPERATORS and node.domain in ("", "ai.onnx")
+    return node.op_type in OPERATORS and not node.domain
 
 
 def name_of(node: onnx.NodeProto) -> str:
