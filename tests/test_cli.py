@@ -1,8 +1,10 @@
 import pytest
 from bench_support import fusedrnn_command
-from support import run_python
+from support import linux_only, run_python
 
 from fusedrnn.jit.targets import host_target
+
+TORCHRUN = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "PYTHONUNBUFFERED": ""}
 
 
 def test_info(tmp_path):
@@ -32,6 +34,13 @@ def test_under_torchrun_a_thread_that_is_late_cannot_abort_the_exit(command, sta
         atexit.register(print, "cleaned up")
         main()
     """
-    result = run_python(source, check=False, RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", PYTHONUNBUFFERED="")
+    result = run_python(source, check=False, **TORCHRUN)
     assert result.returncode == status
     assert result.stdout.endswith("cleaned up\n")
+
+
+@linux_only
+@pytest.mark.parametrize(("stdout", "status"), [("None", 0), ("open('/dev/full', 'w')", 120)])
+def test_under_torchrun_a_closed_or_full_output_has_pythons_status(stdout, status):
+    source = f"import sys, fusedrnn.cli.main as cli; sys.stdout, sys.argv[1:] = {stdout}, ['--version']; cli.main()"
+    assert run_python(source, check=False, **TORCHRUN).returncode == status

@@ -4,7 +4,6 @@ import atexit
 import io
 import os
 import sys
-from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
@@ -18,6 +17,8 @@ from fusedrnn.cli.report import report
 from fusedrnn.cli.top import top
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.system import started_by_torchrun
+
+_FLUSH_FAILED = 120  # Python's own exit status for that
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(info)
@@ -64,7 +65,9 @@ def _exit_without_teardown(status: int) -> NoReturn:
     its last tensor while the interpreter is torn down aborts the process, and fails a run that had finished.
     """
     atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
             stream.flush()
+        except OSError:
+            status = status or _FLUSH_FAILED
     os._exit(status)
