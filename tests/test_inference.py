@@ -17,6 +17,7 @@ from support import (
     cases,
     each,
     flat,
+    forced_plan,
     run_torch,
 )
 
@@ -65,6 +66,15 @@ def test_odd_widths(cell, width, hidden):
 @pytest.mark.parametrize("cell", CELLS)
 def test_a_sequence_of_many_chunks(cell):
     assert_matches_reference(Case(cell, steps=301, batch=2, hidden=20, layers=2, directions=2, ragged=True))
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_batch_with_more_slices_than_threads(ragged):
+    case = Case("lstm", steps=3, batch=5001, width=20, hidden=5, layers=2, directions=2, ragged=ragged)
+    assert_matches_reference(case)
+    with forced_plan(False, 1, 1):
+        unsliced = case.layer()(*case.inputs())
+    assert_same_bits(case.layer()(*case.inputs()), unsliced)
 
 
 @pytest.mark.parametrize("cell", TORCH_CELLS)

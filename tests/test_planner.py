@@ -82,3 +82,14 @@ def test_bands_are_for_few_rows_and_large_weights():
     assert [plan(50, batch, hidden).bands for batch, hidden in [(1, 64), (4, 1024), (32, 2048)]] == [1, 1, 1]
     assert [plan(50, 1, hidden).bands for hidden in (256, 360, 512)] == [1, 2, 4]
     assert [plan(50, 1, hidden, threads=1).bands for hidden in (128, 256)] == [1, 2]
+
+
+def test_a_tall_batch_through_small_weights_goes_in_thin_slices():
+    for threads in (1, 2):
+        chosen = plan(20, 2048, 64, threads=threads)
+        assert chosen.threads == threads < chosen.split.slices
+    assert plan(20, 2048, 512).split.slices <= 2
+
+
+def test_a_batch_that_can_be_sliced_avoids_a_barrier():
+    assert plan(100, 19, 144, target="avx2").split == Split(False, 2, 1)

@@ -19,6 +19,8 @@ _PHASE_CYCLES = 150
 _PACKING_CYCLES, _IN_PLACE_CYCLES, _SUM_ACROSS_CYCLES = 5, 0.2, 2  # for a vector of weights; the last, for a lane
 _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
 _EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
+# Cores that are far apart are several times slower at that. A batch of so many rows loses little by avoiding the risk.
+_CAUTIOUS_FROM_ROWS, _CAUTIOUS_BYTES_PER_CYCLE = 16, 1
 WAKE_CYCLES, _WAKE_CYCLES_PER_THREAD = 40_000, 10_000
 HAND_OVER_CYCLES = 3000  # to a helper that is awake
 SMALL_CHUNK, LARGE_CHUNKS = 48, (192, 384)  # in tokens
@@ -129,7 +131,8 @@ def _phase_cycles(format: Format, rows: int, shape: WeightShape, split: Split) -
         return _PHASE_CYCLES
     width = shape.units if shape.skipped else shape.depth
     exchanged = rows * width * format.scalar.size * (split.shares - 1) / split.shares
-    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * split.shares + exchanged / _EXCHANGE_BYTES_PER_CYCLE
+    pace = _CAUTIOUS_BYTES_PER_CYCLE if rows >= _CAUTIOUS_FROM_ROWS else _EXCHANGE_BYTES_PER_CYCLE
+    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * split.shares + exchanged / pace
 
 
 def cycles_of_a_step(format: Format, machine: Machine, work: Work, split: Split) -> float:

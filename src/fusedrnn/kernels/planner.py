@@ -45,6 +45,7 @@ _BLOCKS_IN_A_BAND_ITEM = 2
 _MOST_BANDED_ROWS, _FEWEST_BANDED_STEPS = 4, 4
 _L3_BYTES = 24 << 20
 _ROWS_OF_A_GOOD_SLICE = 4  # slices that fill their tiles never meet, and are perfectly balanced
+_L2_FOR_A_STEP, _THINNEST_SLICE, _MOST_TURNS = 0.25, 48, 8
 _LARGEST_BLOCK = 8
 _WORKSPACE_BYTES = 12 << 10  # a block's products should stay in the L1 cache
 
@@ -90,13 +91,24 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[Work, ...]) -> l
         )
         if choices[0][0] < cycles_to_wake(2, layers[0]):
             break
-    return [_refine(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
+    return [_in_thin_slices(format, machine, work, split) for work, split in zip(layers, min(choices)[1], strict=True)]
+
+
+def _in_thin_slices(format: Format, machine: Machine, work: Work, split: Split) -> Plan:
+    """A thread takes several slices in turn if a step's input and gates would crowd small weights out of its cache."""
+    plan, rows, first = _refine(format, machine, work, split), work.batch // split.slices, work.weights[0]
+    step_bytes = rows * (first.depth + first.gates * first.units) * format.scalar.size
+    turns = min(math.ceil(step_bytes / (_L2_FOR_A_STEP * machine.l2_bytes)), rows // _THINNEST_SLICE, _MOST_TURNS)
+    if turns < 2 or work.training or split.shares > 1 or not fits_l2(format, machine, work.weights, split):
+        return plan
+    return _refine(format, machine, work, split._replace(slices=split.slices * turns))._replace(threads=plan.threads)
 
 
 def plan_pipeline(format: Format, machine: Machine, layers: Sequence[Work], plans: Sequence[Plan]) -> Pipeline | None:
     """If one should beat these plans. Training's backward pass follows their split, so there they must have none."""
     first, threads = layers[0], max(plan.threads for plan in plans)
-    to_beat = sum(plan.chain_cycles / plan.split.shares for plan in plans) + cycles_to_wake(threads, first)
+    to_beat = sum(plan.chain_cycles * plan.split.slices / plan.threads for plan in plans)
+    to_beat += cycles_to_wake(threads, first)
     if first.directions > 1 or (first.training and threads > 1) or to_beat < 2 * WAKE_CYCLES:
         return None
     if first.batch >= _ROWS_OF_A_GOOD_SLICE * machine.threads:
@@ -118,7 +130,7 @@ def plan_pipeline(format: Format, machine: Machine, layers: Sequence[Work], plan
 
 
 def pipelined_plans(format: Format, machine: Machine, layers: Sequence[Work], pipeline: Pipeline) -> list[Plan]:
-    plans = plan_layers(format, machine._replace(threads=1), layers)
+    plans = [_refine(format, machine, work, Split(False, 1, 1)) for work in layers]
     return [
         plan._replace(chunk_steps=pipeline.chunk_steps, prefetch=(False,) * len(plan.prefetch), bands=1)
         for plan in plans

@@ -10,6 +10,7 @@ from fusedrnn.jit.values import INT, PTR, Operand, Type, Value
 from fusedrnn.kernels.strips import Format, Span, Strips
 
 WRITE, ADD, ZERO = range(3)  # what `scatter` does to the array
+_READ_AHEAD_BYTES = 2048  # the CPU's own prefetching stops at the end of each page
 
 
 class Array(Record):
@@ -154,6 +155,7 @@ def define_transfers(module: Module, format: Format) -> None:
         code = row.code
         with code.when(row.contiguous):
             for packed, theirs, mask in row.vectors():
+                code.prefetch(theirs + _READ_AHEAD_BYTES, level=2)
                 code.store(code.load(format.vector, theirs, mask), packed)
         with code.when(~row.contiguous):
             for strip in code.range(*row.strips):
