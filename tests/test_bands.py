@@ -38,7 +38,7 @@ def test_every_tiling(target):
 
 @pytest.mark.parametrize("case", [Case("lstm_projected"), Case("gru_reset_before"), Case(ragged=True), Case()])
 def test_the_planner_bands_only_what_can_be(case):
-    with mock.patch.dict(planner._BANDS_FROM_L2S, {8: 0}), forced_plan(False, 1, 1):
+    with mock.patch.dict(planner._BANDS_FROM_L2S, {4: 0}), forced_plan(False, 1, 1):
         assert_matches_reference(case := case._replace(steps=9, batch=1, hidden=40))
         assert_gradients_match_reference(case)
 

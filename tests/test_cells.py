@@ -145,7 +145,7 @@ def test_resets_in_a_stream_and_in_a_layer_that_would_have_bands():
     layer, x = fusedrnn.GRU(3, 40, seed=0), Case(steps=8, batch=1, width=3).inputs()[0]
     resets = (np.arange(8) == 5)[:, None]
     with (
-        mock.patch.dict(planner._BANDS_FROM_L2S, {8: 0}),
+        mock.patch.dict(planner._BANDS_FROM_L2S, {4: 0}),
         mock.patch.object(planner, "_best_plans", planner._best_plans.__wrapped__),
     ):
         y, _, history = layer.freeze()(x, history=True)

@@ -259,8 +259,9 @@ def _bands(format: Format, machine: Machine, work: Work, split: Split) -> int:
         return 1
     if rows > 1 and own_bytes * split.shares <= _L3_BYTES:
         return 1
-    if work.weights[1].precision == "float16" and own_bytes <= _BANDS_FROM_L2S[4] * machine.l2_bytes:
-        return 1  # widening them is the cost
+    dear = split.shares > 1 or work.weights[1].precision == "float16"  # barriers or widening outweigh a small gain
+    if dear and own_bytes <= _BANDS_FROM_L2S[4] * machine.l2_bytes:
+        return 1
     return max((bands for bands, size in _BANDS_FROM_L2S.items() if own_bytes > size * machine.l2_bytes), default=1)
 
 
