@@ -79,7 +79,7 @@ def test_every_plan_is_valid(steps, batch, hidden, directions, threads, target):
 
 def test_bands_are_for_few_rows_and_large_weights():
     assert [plan(50, batch, hidden).bands for batch, hidden in [(1, 1024), (4, 2048)]] == [8, 8]
-    assert [plan(50, batch, hidden).bands for batch, hidden in [(1, 64), (4, 1024), (32, 2048)]] == [1, 1, 1]
+    assert [plan(50, batch, hidden).bands for batch, hidden in [(1, 256), (4, 1024), (32, 2048)]] == [1, 1, 1]
     assert [plan(50, 1, hidden).bands for hidden in (360, 512)] == [1, 4]
     assert [plan(50, 1, hidden, threads=1).bands for hidden in (128, 256)] == [1, 2]
 
