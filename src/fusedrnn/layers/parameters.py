@@ -86,8 +86,8 @@ class Parameters(Mapping[str, Array]):
         if any(faults.values()):
             found = " and ".join(f"{fault} {', '.join(map(repr, names))}" for fault, names in faults.items() if names)
             raise ValueError(f"the state dict must have exactly the layer's parameters, but {found}")
-        for name, value in {name: self._converted(name, mapping[name]) for name in self._arrays}.items():
-            self._arrays[name][...] = value
+        values = [self._converted(name, mapping[name]) for name in self._arrays]
+        list(map(np.copyto, self._arrays.values(), values))  # with no Python code between them for Ctrl-C to stop
 
     def _converted(self, name: str, value: Any) -> Array:
         """A copy, since the value may be a view of a parameter that is about to be overwritten."""

@@ -12,6 +12,7 @@ from fusedrnn.backends import backend_name
 from fusedrnn.torch import padding, routes
 from fusedrnn.torch.options import HISTORY, REGULARISERS, RESETS, Options
 from fusedrnn.torch.regularisers import Regulariser
+from fusedrnn.torch.rollback import all_or_nothing
 from fusedrnn.torch.shapes import InputError
 
 _CELLS = {"GRU": "gru", "LSTM": "lstm", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
@@ -30,6 +31,11 @@ class Fused(nn.Module):
         # `device` is spelt out because `skip_init` looks for it.
         super().__init__(*arguments, **options, **({} if device is None else {"device": device}))
         self._fused_backend = name
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """As torch.nn's, except that on an error nothing is changed."""
+        with all_or_nothing(self.modules(), [*self.parameters(), *self.buffers()]):
+            return super().load_state_dict(*arguments, **options)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError("torch.jit.script takes only torch.nn's own modules: call fusedrnn.torch.restore(model) first")

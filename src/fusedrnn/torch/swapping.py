@@ -1,4 +1,7 @@
-"""Swaps modules in and out by changing their class, so that they keep their hooks, mode and identity."""
+"""Swaps modules in and out by changing their class, so that they keep their hooks, mode and identity.
+
+Each function converts the whole model or, after any error, nothing. That includes a warning that was made an error.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -13,6 +16,7 @@ from fusedrnn.torch import weights
 from fusedrnn.torch.cell_layer import CellLayer
 from fusedrnn.torch.frozen import FrozenModule
 from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell
+from fusedrnn.torch.rollback import all_or_nothing
 from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,17 +39,18 @@ def accelerate(model: Model, backend: str | None = None) -> Model:
     for name, module in modules:
         if isinstance(module, FrozenModule) and backend not in (None, module._fused_backend):
             raise ValueError(f"{name} is frozen on the {module._fused_backend} back end: {RESTORE_FIRST}")
-    for name, module in modules:
-        if not isinstance(module, Fused):
-            if _has_its_own_forward(module):
-                skipped.append(name)
+    with all_or_nothing(module for _, module in modules):
+        for name, module in modules:
+            if not isinstance(module, Fused):
+                if _has_its_own_forward(module):
+                    skipped.append(name)
+                    continue
+                _change_class(module, _fused_class)
+            elif backend is None:
                 continue
-            _change_class(module, _fused_class)
-        elif backend is None:
-            continue
-        vars(module)["_fused_backend"] = chosen
-    if skipped:
-        warnings.warn(f"not accelerated, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
+            vars(module)["_fused_backend"] = chosen
+        if skipped:
+            warnings.warn(f"not accelerated, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
     return model
 
 
@@ -67,15 +72,16 @@ def freeze(model: Model, precision: str = "float32") -> Model:
             snapshots[module] = _snapshot_of(module, precision)
         except ValueError as error:
             raise ValueError(f"cannot freeze {name}: {error}") from None
-    if skipped:  # first, since a warning may be made an error
+    if skipped:
         warnings.warn(f"not frozen, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
     elif not snapshots:
         warnings.warn("nothing was frozen, since the model has none of torch.nn's recurrent modules", stacklevel=2)
-    for module, snapshot in snapshots.items():
-        if not isinstance(module, FrozenModule):
-            weights.remove(module)
-            module.__class__ = _frozen_class(type(module))
-        vars(module).update(_snapshot=snapshot, _fused_backend=snapshot.options.backend)
+    with all_or_nothing(snapshots):
+        for module, snapshot in snapshots.items():
+            if not isinstance(module, FrozenModule):
+                weights.remove(module)
+                module.__class__ = _frozen_class(type(module))
+            vars(module).update(_snapshot=snapshot, _fused_backend=snapshot.options.backend)
     return model
 
 
@@ -86,24 +92,25 @@ def restore(model: Model) -> Model:
     A `CellLayer` stays one. A module that has an option which torch.nn lacks, or whose class was derived from a fused
     class, stays fused, with a warning.
     """
-    skipped, regularised = [], []
-    for name, module in _recurrent_modules(model):
-        if isinstance(module, FrozenModule):
-            _change_class(module, lambda frozen: frozen.__bases__[1])
-            weights.put_back(module, vars(module).pop("_snapshot"))
-        if isinstance(module, CellLayer):
-            continue
-        if isinstance(module, Fused) and module._fused_regularisers:
-            regularised.append(f"{name} has {' and '.join(module._fused_regularisers)}")
-        elif parametrize.type_before_parametrizations(module) in _PLAIN:
-            _change_class(module, _PLAIN.__getitem__)
-            del module._fused_backend
-        elif isinstance(module, Fused):
-            skipped.append(name)
-    if skipped:
-        warnings.warn(f"not restored, for being derived from a fused class: {', '.join(skipped)}", stacklevel=2)
-    if regularised:
-        warnings.warn(f"not restored, for options that torch.nn lacks: {', '.join(regularised)}", stacklevel=2)
+    modules, skipped, regularised = _recurrent_modules(model), [], []
+    with all_or_nothing(module for _, module in modules):
+        for name, module in modules:
+            if isinstance(module, FrozenModule):
+                _change_class(module, lambda frozen: frozen.__bases__[-1])
+                weights.put_back(module, vars(module).pop("_snapshot"))
+            if isinstance(module, CellLayer):
+                continue
+            if isinstance(module, Fused) and module._fused_regularisers:
+                regularised.append(f"{name} has {' and '.join(module._fused_regularisers)}")
+            elif parametrize.type_before_parametrizations(module) in _PLAIN:
+                _change_class(module, _PLAIN.__getitem__)
+                del module._fused_backend
+            elif isinstance(module, Fused):
+                skipped.append(name)
+        if skipped:
+            warnings.warn(f"not restored, for being derived from a fused class: {', '.join(skipped)}", stacklevel=2)
+        if regularised:
+            warnings.warn(f"not restored, for options that torch.nn lacks: {', '.join(regularised)}", stacklevel=2)
     return model
 
 
@@ -165,7 +172,10 @@ def _frozen_class(live: type[nn.Module]) -> type[nn.Module]:
         return _blank_frozen, (_PLAIN.get(live, live),), self.__getstate__()
 
     if live not in _FROZEN:
-        _FROZEN[live] = type(f"Frozen{live.__name__}", (FrozenModule, live), {"__reduce_ex__": reduce})
+        # A class takes its memory layout from its first base, and an object can only change to a class of the same
+        # layout. An empty subclass in front gives the live class's layout, and still leaves our methods before its own.
+        layout = type(f"LayoutOf{live.__name__}", (live,), {})
+        _FROZEN[live] = type(f"Frozen{live.__name__}", (layout, FrozenModule, live), {"__reduce_ex__": reduce})
     return _FROZEN[live]
 
 
