@@ -8,7 +8,7 @@ from support import CELLS, Case, assert_gradients_match_reference, assert_matche
 from fusedrnn import cells
 from fusedrnn.cells.staging import Regularisers, staged
 from fusedrnn.cells.tracing import trace
-from fusedrnn.jit import compiler
+from fusedrnn.jit import compiler, targets
 from fusedrnn.jit.targets import TARGETS
 from fusedrnn.kernels.backward import backward_unit
 from fusedrnn.kernels.dense.moving import moving_unit
@@ -120,6 +120,25 @@ def test_no_inner_loop_spills_a_vector(name):
     assert sum("stage0" in symbol for symbol, _ in loops) == 3 * 3 * 2
     spill = r"st[rp]\s+q.*\[sp" if name == "neon" else r"%[xyz]mm\d+, -?\d*\(%rsp\)"
     assert [symbol for symbol, body in loops if re.search(spill, body)] == []
+
+
+@pytest.mark.parametrize("dot_product", [False, True])
+def test_arm_uses_only_the_features_that_linux_reports(monkeypatch, dot_product):
+    """A Cortex-X2's name implies SVE, which phones and some hypervisors switch off."""
+    with monkeypatch.context() as patch:
+        patch.setattr(targets.system, "LINUX", True)
+        patch.setattr(targets.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+        patch.setattr(targets.llvm, "get_host_cpu_name", lambda: "cortex-x2")
+        patch.setattr(targets, "_arm_capabilities", lambda: 0b11 | dot_product << 20)
+        host = targets.host_target.__wrapped__()
+
+    def uses_sve(target):
+        assembly = compiler.assembly(movement_unit(Format(target, "float32")).ir(), target)
+        return bool(re.search(r"\b[zp]\d+[./]", assembly))
+
+    assert uses_sve(host._replace(tune_only=False))
+    assert not uses_sve(host)
+    assert ("sdot" in compiler.assembly(product_unit(Format(host, "float32"), "int8").ir(), host)) == dot_product
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -83,6 +83,7 @@ class Code:
         self.do("ret void" if self.signature.result == VOID else "unreachable")
         parameters = ", ".join(map(str, self.arguments))
         attributes = 'nounwind noinline "no-builtins" "min-legal-vector-width"="512"'
+        attributes += f' "tune-cpu"="{self.target.cpu}"' * self.target.tune_only
         head = f"define {self.signature.result} @{self.signature.name}({parameters}) {attributes} {{"
         return "\n".join([head, *self._stack, *self._lines, "}"])
 

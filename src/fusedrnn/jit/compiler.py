@@ -17,7 +17,8 @@ def _machine(target: Target) -> Any:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=2, jit=True)
+    cpu = "generic" if target.tune_only else target.cpu
+    return llvm.Target.from_triple(target.triple).create_target_machine(cpu, target.features, opt=2, jit=True)
 
 
 def _optimised(ir: str, machine: Any) -> Any:

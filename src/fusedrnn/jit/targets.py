@@ -8,7 +8,8 @@ from llvmlite import binding as llvm
 
 from fusedrnn.runtime import system
 
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_AT_HWCAP = 16
+_ARM_FEATURE_BITS = {"fp-armv8": 0, "neon": 1, "lse": 8, "rcpc": 15, "dotprod": 20}  # those that our kernels can use
 
 
 class Target(NamedTuple):
@@ -23,6 +24,7 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str = ""
+    tune_only: bool = False  # `cpu` guides the scheduling of instructions, and implies no features
 
     @property
     def architecture(self) -> str:
@@ -41,7 +43,7 @@ class Target(NamedTuple):
     def on_host(self) -> "Target":
         """This tiling, in the instructions of the CPU that we are running on."""
         host = host_target()
-        return self._replace(triple=host.triple, cpu=host.cpu, features=host.features)
+        return self._replace(triple=host.triple, cpu=host.cpu, features=host.features, tune_only=host.tune_only)
 
 
 TARGETS = {
@@ -58,22 +60,25 @@ TARGETS = {
 
 @cache
 def host_target() -> Target:
-    triple = llvm.get_process_triple()
+    """The CPU that we are running on, with only the features that the system reports."""
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith("aarch64") and system.LINUX:
+        # A CPU's name would imply features, such as SVE, that the system may have switched off.
+        reported = _arm_capabilities()
+        arm_features = ",".join(f"+{name}" for name, bit in _ARM_FEATURE_BITS.items() if reported >> bit & 1)
+        return TARGETS["neon"]._replace(triple=triple, cpu=cpu, features=arm_features, tune_only=True)
     try:
-        features = llvm.get_host_cpu_features()
+        features = llvm.get_host_cpu_features()  # on x86 this also lists what is absent
     except RuntimeError:  # LLVM cannot ask on every system; the CPU's name then stands for its features
         features = llvm.FeatureMap()
-    if triple.startswith("aarch64") and _has_arm_dot_product():
-        features["dotprod"] = True
     if features.get("avx512f") and features.get("avx512vl"):
         name = "avx512"
     elif features.get("avx2") and features.get("fma"):
         name = "avx2"
     else:
         name = "neon" if triple.startswith(("aarch64", "arm64")) else "plain"
-    return TARGETS[name]._replace(triple=triple, cpu=llvm.get_host_cpu_name(), features=features.flatten())
+    return TARGETS[name]._replace(triple=triple, cpu=cpu, features=features.flatten())
 
 
-def _has_arm_dot_product() -> bool:
-    """LLVM leaves it out of the host's features, so Linux is asked."""
-    return system.LINUX and bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+def _arm_capabilities() -> int:
+    return int(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)))
