@@ -165,9 +165,9 @@ def test_denormal_gradients_are_flushed():
 
 
 def test_released_tapes_are_kept_only_up_to_a_limit():
-    leases = [memory.Lease(size << 20) for size in (20, 40, 60, 100, 100, 30)]
+    leases = [memory.Lease(size << 20) for size in (20, 40, 60, 100, 100, 30, 200, 90)]
     del leases
-    assert 0 < sum(len(kept) for spares in memory._spare_leases.values() for kept in spares) <= 256 << 20
+    assert 0 < sum(map(len, memory._spare_leases.values())) <= 384 << 20
 
 
 def test_threads_repeat_their_bits():

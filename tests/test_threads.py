@@ -110,6 +110,20 @@ def test_pytorchs_team_is_borrowed():
     run_python("import os\ndef threads(): return len(os.listdir('/proc/self/task'))\nif True:" + source)
 
 
+def test_openmp_is_found_through_pytorchs_own_library(tmp_path):
+    """As when scikit-learn has loaded a copy of its own, from a path that also says "torch"."""
+    source = f"""
+        import ctypes, shutil, torch
+        from fusedrnn.runtime import system
+        (own,) = {{line.split()[-1] for line in open("/proc/self/maps") if "/libgomp" in line}}
+        for copy in range(4):
+            ctypes.CDLL(shutil.copy(own, f"{tmp_path}/libgomp-torch{{copy}}.so")).omp_set_num_threads(7)
+        torch.set_num_threads(3)
+        print(system.pytorch_openmp().omp_get_max_threads())
+    """
+    assert {run_python(source, PYTHONHASHSEED=seed).stdout for seed in "12"} == {"3\n"}
+
+
 def test_many_python_threads_share_one_layer():
     case = Case("lstm", 20, 16, 64, 96, layers=2, directions=2, ragged=True)
     live = case.layer()
@@ -301,26 +315,41 @@ def test_affinity_and_the_environment_limit_the_threads():
     assert run_python("print(fusedrnn.get_num_threads())", FUSEDRNN_NUM_THREADS="1").stdout == "1\n"
 
 
+V2, V1_QUOTA = (
+    "/ /sys/fs/cgroup rw - cgroup2 none rw",
+    {"cpu.cfs_quota_us": "400000\n", "cpu.cfs_period_us": "100000\n"},
+)
+
+
+def _in(folder, files):
+    return {f"{folder}/{name}": text for name, text in files.items()}
+
+
+def _v1(folder, controllers, top="/"):
+    return f"{top} /sys/fs/cgroup/{folder} rw shared:9 - cgroup cgroup rw,{controllers}"
+
+
 @pytest.mark.parametrize(
-    ("membership", "files", "expected"),
+    ("membership", "mount", "files", "expected"),
     [
-        ("0::/", {"cpu.max": "400000 100000"}, 4),
-        ("0::/", {"cpu.max": "max 100000"}, 40),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/pod/app", {"pod/cpu.max": "400000 100000", "pod/app/cpu.max": "max 100000"}, 4),
-        (
-            "3:cpu,cpuacct:/docker/1",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        ("2:cpuset:/\n1:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "400000\n", "cpu/a/cpu.cfs_period_us": "100000\n"}, 4),
-        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 40),
-        ("", {}, 40),
+        ("0::/", V2, {"cpu.max": "400000 100000"}, 4),
+        ("0::/", V2, {"cpu.max": "max 100000"}, 40),
+        ("0::/", V2, {"cpu.max": "50000 100000"}, 1),
+        ("0::/", V2, {"cpu.max": "250000 100000"}, 2),
+        ("0::/pod/app", V2, {"pod/cpu.max": "400000 100000", "pod/app/cpu.max": "max 100000"}, 4),
+        ("0::/a", V2.replace("cgroup rw", "cgroup/unified rw"), {"unified/a/cpu.max": "400000 100000"}, 4),
+        ("3:cpu,cpuacct:/docker/1", _v1("cpu,cpuacct", "cpu,cpuacct", "/docker/1"), _in("cpu,cpuacct", V1_QUOTA), 4),
+        ("3:cpuacct,cpu:/", _v1("cpu,cpuacct", "cpuacct,cpu"), _in("cpu,cpuacct", V1_QUOTA), 4),
+        ("3:cpu:/docker/1/job", _v1("any", "cpu", "/docker/1"), _in("any/job", V1_QUOTA), 4),
+        ("2:cpuset:/\n1:cpu:/a", _v1("cpu", "cpu"), _in("cpu/a", V1_QUOTA), 4),
+        ("2:cpuset:/a\n1:cpu:/b", _v1("cpu", "cpu"), _in("cpu/a", V1_QUOTA), 40),
+        ("1:cpu:/", _v1("cpu", "cpu"), _in("cpu", V1_QUOTA | {"cpu.cfs_quota_us": "-1"}), 40),
+        ("", "/ / rw - ext4 /dev/root rw", {}, 40),
     ],
 )
-def test_container_quotas(tmp_path, monkeypatch, membership, files, expected):
-    for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+def test_container_quotas(tmp_path, monkeypatch, membership, mount, files, expected):
+    proc = {"proc/self/cgroup": membership, "proc/self/mountinfo": f"36 27 0:32 {mount}"}
+    for name, text in (proc | _in("sys/fs/cgroup", files)).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     with monkeypatch.context() as patch:
@@ -339,6 +368,27 @@ def test_a_huge_tape_is_reused_but_its_pages_are_on_offer():
         print(offered() >= 30, Lease(290 << 20).memory.ctypes.data == address, len(Lease(310 << 20).memory) >> 20)
     """
     assert run_python(source).stdout == "True True 310\n"
+
+
+@pytest.mark.parametrize(
+    ("make", "documented"),
+    [
+        ("fusedrnn.LSTM(256, 256).freeze('int8')", 1.125 * 8 * 256 * 256),
+        ("fusedrnn.LSTM(288, 288).freeze()", 4 * 8 * 288 * 288),
+        ("layer.forward(x[:25])[2]", 4 * 25 * 8 * 8 * 64),
+        ("layer.forward(x[:36])[2]", 4 * 36 * 8 * 8 * 64),
+        ("layer.forward(x)[2]", 4 * 130 * 8 * 8 * 64),
+    ],
+)
+def test_frozen_layers_and_tapes_occupy_about_their_documented_size(make, documented):
+    source = f"""
+        def resident(): return int(open("/proc/self/smaps_rollup").read().split("Rss:")[1].split()[0]) << 10
+        layer, x = fusedrnn.LSTM(64, 64), np.ones((130, 8, 64), "f")
+        kept = [{make} for _ in range(4)]; before = resident()
+        kept += [{make} for _ in range(40)]
+        print((resident() - before) / 40)
+    """
+    assert 0.9 < float(run_python(source, FUSEDRNN_NUM_THREADS="1").stdout) / documented < 1.3
 
 
 def test_other_systems_run_on_one_thread():

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from operator import mul
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedrnn.runtime.system import HUGE_PAGE, map_pages, offer_back
+from fusedrnn.runtime.system import HUGE_PAGE, map_pages, offer_back, trim_huge_page
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -16,17 +15,17 @@ ALIGNMENT = 128  # two cache lines, which some CPUs fetch as a pair
 # On small pages a buffer falls unevenly on the L2 cache's sets, and starts to miss at about half its size.
 _HUGE_FROM = 512 << 10
 _MOST_KEPT, _MOST_KEPT_IN_ALL = 256 << 20, 384 << 20  # of one scratch buffer or lease; of all returned leases
-_MOST_SPARES = 8
-_LEASED_FROM = 512 << 10
+_MOST_SPARE_SCRATCH, _MOST_SPARE_LEASES = 8, 64
+_LEASED_FROM, _SMALLEST_LEASE = 512 << 10, 4 << 10
 
-# A list's pop and append are atomic, so there is no lock for a fork or a signal to strand.
+# Adding to and popping from these are atomic, so there is no lock for a fork or a signal to strand.
 _spare_scratch: list[Bytes] = []
-_spare_leases: dict[int, list[Bytes]] = {1 << power: [] for power in range(12, _MOST_KEPT.bit_length())}
+_spare_leases: dict[int, Bytes] = {}  # by their ids, oldest first
 _huge_lease: list[Bytes] = []  # the last one released of those too large to keep, whose pages are on offer
 
 
-def allocate(size: int) -> Bytes:
-    """Uninitialised bytes."""
+def allocate(size: int, trim: bool = True) -> Bytes:
+    """Uninitialised bytes. With `trim`, the buffer never occupies much more memory than its size."""
     if size < _HUGE_FROM:
         alignment, memory = ALIGNMENT, np.empty(size + ALIGNMENT, np.uint8)
     else:
@@ -35,6 +34,8 @@ def allocate(size: int) -> Bytes:
         except (OSError, OverflowError):
             raise MemoryError(f"cannot allocate {size:,} bytes") from None
     start = -memory.ctypes.data % alignment
+    if trim and size >= _HUGE_FROM and -size % HUGE_PAGE > size / 8:
+        trim_huge_page(memory.ctypes.data + start + size)
     return memory[start : start + size]
 
 
@@ -43,12 +44,12 @@ def take_scratch(size: int) -> Bytes:
     try:
         spare = _spare_scratch.pop()
     except IndexError:
-        return allocate(size)
-    return spare if len(spare) >= size else allocate(size)
+        return allocate(size, trim=False)
+    return spare if len(spare) >= size else allocate(size, trim=False)
 
 
 def return_scratch(scratch: Bytes) -> None:
-    if len(scratch) <= _MOST_KEPT and len(_spare_scratch) < _MOST_SPARES:
+    if len(scratch) <= _MOST_KEPT and len(_spare_scratch) < _MOST_SPARE_SCRATCH:
         _spare_scratch.append(scratch)
 
 
@@ -58,13 +59,18 @@ class Lease:
     __slots__ = ("memory",)
 
     def __init__(self, size: int) -> None:
-        rounded = max(1 << (size - 1).bit_length(), 1 << 12)  # the excess is never touched, and costs only addresses
-        with suppress(IndexError):
-            if len(spare := _spare_leases.get(rounded, _huge_lease).pop()) >= size:
+        if size > _MOST_KEPT:
+            with suppress(IndexError):
+                if len(spare := _huge_lease.pop()) >= size:
+                    self.memory = spare
+                    return
+                del spare
+        for key, spare in reversed(_spare_leases.copy().items()):
+            if size <= len(spare) <= 2 * max(size, _SMALLEST_LEASE) and _spare_leases.pop(key, None) is not None:
                 self.memory = spare
                 return
-            del spare
-        self.memory = allocate(rounded if rounded in _spare_leases else size)
+        step = max(1 << size.bit_length() >> 4, _SMALLEST_LEASE)  # at most an eighth, so that similar sizes share
+        self.memory = allocate(size if size > _MOST_KEPT else size + -size % step or step)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -74,16 +80,15 @@ class Lease:
     def __del__(self) -> None:
         if not hasattr(self, "memory") or _spare_leases is None:  # never allocated, or the interpreter is ending
             return
-        spares = _spare_leases.get(len(self.memory))
-        if spares is None:
-            address = self.memory.__array_interface__["data"][0]
-            if len(self.memory) > _MOST_KEPT and offer_back(address, len(self.memory)):
+        if len(self.memory) > _MOST_KEPT:
+            if offer_back(self.memory.__array_interface__["data"][0], len(self.memory)):
                 _huge_lease[:] = [self.memory]
-        elif len(spares) < _MOST_SPARES:
-            if len(self.memory) + sum(map(mul, _spare_leases, map(len, _spare_leases.values()))) > _MOST_KEPT_IN_ALL:
-                for kept in _spare_leases.values():
-                    kept.clear()
-            spares.append(self.memory)
+            return
+        _spare_leases[id(self.memory)] = self.memory
+        spares = _spare_leases.copy()
+        while len(spares) > _MOST_SPARE_LEASES or sum(map(len, spares.values())) > _MOST_KEPT_IN_ALL:
+            _spare_leases.pop(oldest := next(iter(spares)), None)
+            del spares[oldest]
 
 
 def empty_like_each(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:

@@ -26,12 +26,15 @@ def _read(path: str) -> str:
 
 def _cgroups(controller: str, root: str) -> Iterator[tuple[str, bool]]:
     """The folders of this process's cgroups and of their ancestors, each with whether it is v1 and not v2."""
-    for line in _read(f"{root}/proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            names = group.rstrip("/").split("/")
-            for depth in range(len(names)):
-                yield f"{root}/sys/fs/cgroup/{controllers}{'/'.join(names[: depth + 1])}", bool(controllers)
+    memberships = [line.split(":", 2)[1:] for line in _read(f"{root}/proc/self/cgroup").splitlines()]
+    for fields in map(str.split, _read(f"{root}/proc/self/mountinfo").splitlines()):
+        (top, folder), kind, options = fields[3:5], fields[-3], fields[-1].split(",")
+        v1 = kind == "cgroup" and controller in options
+        for controllers, group in memberships:
+            if controller in controllers.split(",") if v1 else kind == "cgroup2" and not controllers:
+                names = f"{group}/".removeprefix(f"{top}/").split("/")  # a container mounts only its own subtree
+                for depth in range(len(names)):
+                    yield "/".join([root + folder, *names[:depth]]), v1
 
 
 # CPUs
@@ -98,6 +101,18 @@ def map_pages(size: int) -> mmap.mmap:
     return pages
 
 
+def trim_huge_page(end: int) -> None:
+    """Gives back the rest of the huge page in which a buffer ends.
+
+    The part that stays is still contiguous in physical memory, which is what spreads it evenly over the L2 cache.
+    """
+    page, rest = end - end % HUGE_PAGE, end + -end % mmap.PAGESIZE
+    ctypes.memset(page, 0, 1)
+    _advise(page, HUGE_PAGE, "MADV_NOHUGEPAGE")  # or the system would fill the page again
+    for advice in ("MADV_FREE", "MADV_DONTNEED"):  # the first splits the page, so that the second really frees it
+        _advise(rest, page + HUGE_PAGE - rest, advice)
+
+
 def offer_back(address: int, size: int) -> bool:
     """Lets the system take these pages whenever it wants them. Until then they can be reused at no cost."""
     return _advise(address, size, "MADV_FREE")
@@ -146,12 +161,12 @@ def pytorch_openmp() -> ctypes.CDLL | None:
     flags = _read("/proc/self/stat").rpartition(")")[2].split()[6:7]
     if not flags or int(flags[0]) & _FORKED_WITHOUT_EXEC:
         return None
-    paths = (line.split(maxsplit=5)[-1] for line in _read("/proc/self/maps").splitlines() if "/libgomp" in line)
-    for path in sorted(set(paths), key=lambda path: "torch" not in path):
-        with suppress(OSError):
-            library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
-            return library if hasattr(library, "omp_pause_resource_all") else None
-    return None
+    try:  # a look-up in this library searches its own dependencies, and so never finds another package's copy
+        library = ctypes.CDLL("libtorch_cpu.so", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except OSError:
+        return None
+    is_llvms_or_intels = hasattr(library, "__kmpc_fork_call")
+    return library if hasattr(library, "omp_pause_resource_all") and not is_llvms_or_intels else None
 
 
 # Processes
