@@ -1,8 +1,10 @@
 """Bad arguments raise, name the cause, and reach no generated code."""
 
+import pickle
+
 import numpy as np
 import pytest
-from support import assert_same_bits, linux_only, run_python
+from support import assert_same_bits, flat, linux_only, run_python
 
 import fusedrnn
 from fusedrnn.kernels.job import Job
@@ -173,3 +175,49 @@ def test_scratch_too_large_is_a_memory_error():
 def test_bad_thread_count(count, error):
     with pytest.raises(error, match="count must be"):
         fusedrnn.set_num_threads(count)
+
+
+def everything_with(i, f, b, s, folder):
+    """Results and stored bytes of every call that takes scalars. `i`, `f`, `b` and `s` make those of each kind."""
+    random = np.random.default_rng(0)
+    x, images, filters = (random.standard_normal(shape, "f") for shape in [(5, 2, 100), (1, 2, 6, 6), (3, 2, 3, 3)])
+    shared = {"batch_first": b(False), "dropout": f(0.5), "bidirectional": b(False), "seed": i(1), "zoneout": f(0.25)}
+    shared |= {"reverse": b(False), "recurrent_dropout": f(0.25), "weight_dropout": f(0.25), "dtype": s("float32")}
+    built_in = shared | {"bias": b(True), "clip": f(2.5), "skip_input": b(False)}
+    lstm = {"peepholes": b(True), "coupled": b(False), "state_clip": (i(0), f(1.5)), "state_clip_nan": b(True)}
+    sizes, lengths = (i(100), i(100), i(2)), [i(5), 3]  # products of these overflow the narrow types
+    fusedrnn.set_num_threads(i(1))
+    arrays, stored = [], [repr(fusedrnn.get_num_threads())]
+    for layer in [
+        fusedrnn.GRU(*sizes, reset_after=b(True), **built_in),
+        fusedrnn.LSTM(*sizes, proj_size=i(3), **lstm, **built_in),
+        fusedrnn.RNN(*sizes, activations=[(s("leaky_relu"), f(0.5))], **built_in),
+        fusedrnn.CellLayer(fusedrnn.cells.lstm_projected, *sizes, proj_size=i(3), **shared),
+    ]:
+        for each in (layer, layer.freeze(s("float32"))):
+            each.save(folder / "layer")
+            stored += [repr(fusedrnn.load(folder / "layer")), repr(each), b"scalar" in pickle.dumps(each)]
+    layer = fusedrnn.GRU(*sizes, dropout=f(0.5), seed=i(1))  # only this one is run, since each would compile anew
+    y, *_, tape = layer.forward(x, None, lengths, recompute=b(False), seed=i(2), history=b(False))
+    stream = (frozen := layer.freeze()).stream(i(2))
+    arrays += [y, layer.backward(tape, y).x, stream.feed(x, lengths), stream.get_state([i(1), 0])]
+    arrays += frozen(x, None, lengths, resets=[[b(False), b(True)]] * 5, history=b(True))
+    stream.reset(i(1))
+    arrays.append(stream.step(x[0]))
+    geometry = {"stride": (i(1), i(2)), "padding": i(100), "algorithm": s("direct")}
+    x_shape, w_shape = [*map(i, images.shape)], [*map(i, filters.shape)]
+    arrays += [y := fusedrnn.conv2d(images, filters, **geometry), fusedrnn.gemm(x[0], x[1].T, out_req=s("write"))]
+    arrays.append(fusedrnn.conv2d_backward_data(y, filters, x_shape, **geometry))
+    arrays.append(fusedrnn.conv2d_backward_weights(y, images, w_shape, **geometry))
+    stored.append(fusedrnn.conv2d_algorithm(x_shape, w_shape, **geometry, part=s("data")))
+    keras = {"reset_after": b(True), "go_backwards": b(True), "keras_version": i(3), "activation": s("hard_sigmoid")}
+    stored.append(repr(fusedrnn.keras.from_weights([x[0, :, :6], x[1, :, :6]], **keras)))
+    return flat(*arrays), stored
+
+
+@pytest.mark.parametrize(("integer", "floating"), [(np.int8, np.float16), (np.uint64, np.float32), (np.int64, float)])
+def test_numpy_scalars_work_wherever_pythons_do(integer, floating, tmp_path):
+    arrays, stored = everything_with(integer, floating, np.bool_, np.str_, tmp_path)  # first, to fill the caches
+    expected_arrays, expected_stored = everything_with(int, float, bool, str, tmp_path)
+    assert stored == expected_stored
+    assert_same_bits(arrays, expected_arrays)

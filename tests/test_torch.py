@@ -1,6 +1,7 @@
 """The drop-in modules give torch.nn's results, through the kernels."""
 
 import gc
+import pickle
 import re
 import weakref
 from pathlib import Path
@@ -129,6 +130,56 @@ def test_they_pass_for_torch_nns(name):
     assert repr(ours) == repr(theirs)
     theirs.load_state_dict(ours.state_dict())
     assert nn.utils.skip_init(type(ours), 3, 4).input_size == 3
+
+
+def _sized_afterwards(width):
+    cell = fusedrnn.torch.GRUCell(int(width), 8)
+    cell.input_size = width
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("width", "make"),
+    [
+        (np.prod((3, 4)), lambda width: fusedrnn.torch.accelerate(nn.GRUCell(width, 8))),
+        (np.int8(101), lambda width: fusedrnn.torch.GRUCell(width, np.uint8(8), bias=np.True_)),
+        (np.int32(14), _sized_afterwards),
+        (np.int32(15), lambda width: pickle.loads(pickle.dumps(_sized_afterwards(width)))),
+    ],
+)
+def test_a_cell_of_a_numpy_size_trains_and_spoils_no_other(width, make):
+    """Each case has a size of its own, so that it is the first in every cache."""
+    theirs, x = nn.GRUCell(int(width), 8), torch.randn(3, width)
+    for ours in (make(width), fusedrnn.torch.GRUCell(int(width), 8)):
+        ours.load_state_dict(theirs.state_dict())
+        with engine_calls() as calls:
+            assert_same(ours, theirs, lambda cell, x: cell(x), x)
+        assert calls == ["forward", "backward"]
+        torch.testing.assert_close(pickle.loads(pickle.dumps(fusedrnn.torch.freeze(ours)))(x), theirs(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["LSTM", "CellLayer"])
+def test_numpy_scalars_and_arrays_work_wherever_pythons_do(name, dtype):
+    def run(i, f, b, lengths, resets):
+        torch.manual_seed(0)
+        cell = [fusedrnn.cells.lstm_projected] * (name == "CellLayer")
+        options = {"batch_first": b(False), "dropout": f(0.5), "bidirectional": b(True), "proj_size": i(2)}
+        module = getattr(fusedrnn.torch, name)(*cell, i(3), i(100), i(2), **options, dtype=dtype)
+        x = torch.randn(4, 2, 3, dtype=dtype)
+        plain = module(x, lengths=lengths, history=b(False))
+        module.zoneout = (f(0.25), i(0))
+        return repr(module), (plain, module(x, lengths=lengths, resets=resets, history=b(True)))
+
+    resets = np.array([[0, 1], [0, 0], [1, 0], [0, 0]])
+    described, expected = run(int, float, bool, [4, 2], resets.tolist())
+    for arrays in [
+        ([np.uint64(4), 2], [list(row) for row in resets.astype(bool)]),
+        (np.array([2, 4], np.uint16)[::-1], resets.astype(np.uint32)),
+    ]:
+        found = run(np.int8, np.float32, np.bool_, *arrays)
+        assert found[0] == described
+        torch.testing.assert_close(found[1], expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

@@ -3,6 +3,7 @@
 import io
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -86,6 +87,11 @@ def test_compiled_dropout_and_cells():
 
     for module, x in [(fusedrnn.torch.GRU(4, 6, 2, dropout=0.5), (5, 3, 4)), (fusedrnn.torch.LSTMCell(4, 6), (3, 4))]:
         assert_same(torch.compile(module, fullgraph=True, backend="aot_eager"), module, call, torch.randn(x))
+
+
+def test_a_cell_of_a_numpy_size_compiles_whole():
+    cell = fusedrnn.torch.accelerate(nn.GRUCell(np.prod((2, 2)), 6))
+    assert_same(torch.compile(cell, fullgraph=True, backend="eager"), cell, lambda cell, x: cell(x), torch.randn(3, 4))
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, which it hides unless warnings are errors

@@ -21,6 +21,13 @@ _OVERLAP_EFFORT = 100_000
 _NOT_AN_ARRAY = (TypeError, ValueError, RuntimeError, MemoryError)
 
 
+def builtin(value: Any) -> Any:
+    """A NumPy scalar becomes Python's, also as an item of a list or a tuple. Anything else stays as it is."""
+    if type(value) in (list, tuple):
+        return type(value)(item.item() if isinstance(item, np.generic) else item for item in value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     if isinstance(value, bool | np.bool_) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -48,7 +55,7 @@ def probability(name: str, value: Any) -> float:
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
-    return value
+    return str.__str__(value)  # an equal string of another type must not get into a cache or a file
 
 
 def path(value: Any) -> Path:
@@ -147,11 +154,17 @@ def _share_memory(first: Array, second: Array) -> bool:
         return True
 
 
+def _numbers(value: Any) -> Array:
+    """A copy with at least one axis. NumPy alone would make floats of a list that mixes uint64 with signed integers."""
+    given = np.array(np.asarray(value), ndmin=1)
+    return np.array(np.asarray(builtin(value)), ndmin=1) if given.dtype.kind == "f" else given
+
+
 def lengths(value: Any, steps: int, batch: int) -> Lengths:
     """A private copy, so that no other thread can change it once it is checked."""
     unmasked("lengths", value)
     try:
-        given = np.array(np.asarray(value), ndmin=1)
+        given = _numbers(value)
     except _NOT_AN_ARRAY:
         raise TypeError(f"lengths must be a sequence of {batch} integers, got {value!r}") from None
     if given.size and given.dtype.kind not in "iu":
@@ -169,7 +182,7 @@ def rows(value: Any, batch: int) -> Lengths:
     """Indices, from one index, a sequence of them, or a mask."""
     unmasked("rows", value)
     try:
-        given = np.array(np.asarray(value), ndmin=1)
+        given = _numbers(value)
     except _NOT_AN_ARRAY:
         given = np.array([None])
     if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):

@@ -127,7 +127,7 @@ def _with_activations(stack: Stack, given: Any) -> Stack:
 
 def _activation(given: Any) -> tuple[Any, ...]:
     name, *numbers = given if isinstance(given, list | tuple) and given else [given]
-    defaults = ACTIVATIONS[checks.choice("an activation", name, ACTIVATIONS)]
+    defaults = ACTIVATIONS[name := checks.choice("an activation", name, ACTIVATIONS)]
     if len(numbers) > len(defaults):
         raise ValueError(f"the activation {name!r} takes {len(defaults)} parameters, got {len(numbers)}")
     return (name, *(_number(f"a parameter of {name!r}", n, 1e30) for n in numbers), *defaults[len(numbers) :])
@@ -137,7 +137,7 @@ def _number(name: str, value: Any, largest: float = math.inf) -> float:
     """Beyond float32's range it is infinite."""
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number, got {value!r:.80}")
-    value = value.item() if isinstance(value, np.generic) else value
+    value = checks.builtin(value)
     if not -largest <= value <= largest:
         raise ValueError(f"{name} must be from {-largest} to {largest}, got {value}")
     return float(value) if -_LARGEST <= value <= _LARGEST else math.inf if value > 0 else -math.inf

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn.backends import backend_name
+from fusedrnn.layers import checks
 from fusedrnn.torch import padding, routes
 from fusedrnn.torch.options import HISTORY, REGULARISERS, RESETS, Options
 from fusedrnn.torch.regularisers import Regulariser
@@ -16,6 +18,7 @@ from fusedrnn.torch.rollback import all_or_nothing
 from fusedrnn.torch.shapes import InputError
 
 _CELLS = {"GRU": "gru", "LSTM": "lstm", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
+_SCALARS = ("input_size", "hidden_size", "proj_size", "num_layers", "bias", "batch_first", "bidirectional")
 CELL_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
@@ -27,10 +30,14 @@ class Fused(nn.Module):
     _fused_regularisers: Mapping[str, str] = {}  # those that are on, as `Options` spells them
 
     def __init__(self, *arguments: Any, device: Any = None, backend: str | None = None, **options: Any) -> None:
-        name = backend_name(backend)
+        name, options = backend_name(backend), {key: checks.builtin(value) for key, value in options.items()}
         # `device` is spelt out because `skip_init` looks for it.
-        super().__init__(*arguments, **options, **({} if device is None else {"device": device}))
+        super().__init__(*checks.builtin(arguments), **options, **({} if device is None else {"device": device}))
         self._fused_backend = name
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        use_builtin_scalars(self)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
         """As torch.nn's, except that on an error nothing is changed."""
@@ -63,6 +70,11 @@ class Fused(nn.Module):
         """torch.fx traces into every module that is not torch.nn's own."""
         tracer = arguments[0].tracer
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, options)
+
+
+def use_builtin_scalars(module: nn.Module) -> None:
+    """torch.nn keeps sizes and flags as they were given, and the compiler would take NumPy's for tensors."""
+    vars(module).update({name: checks.builtin(vars(module)[name]) for name in _SCALARS if name in vars(module)})
 
 
 def _bad_state(hx: Any, count: int) -> TypeError:
@@ -99,7 +111,7 @@ class Layer(Fused):
             step.
         history: also return the states after every step, shaped like the final ones with T in front.
         """
-        if history is not None and not isinstance(history, bool):
+        if history is not None and not isinstance(history, (bool, np.bool_)):
             raise TypeError(f"history must be True or False, got {history!r:.80}")
         if isinstance(input, PackedSequence):
             if resets is not None or history:
@@ -191,9 +203,18 @@ def layer_options(layer: nn.RNNBase | Layer, backend: str) -> Options:
     )
 
 
+def _readable(values: Any) -> Any:
+    """PyTorch refuses some of NumPy's integer types, and arrays that are reversed or read-only."""
+    if torch.compiler.is_compiling():
+        return values
+    if isinstance(values, np.ndarray):
+        return values.astype(np.int64) if values.dtype.kind in "iu" else values.copy()
+    return checks.builtin(values)
+
+
 def _as_tensor(lengths: Any) -> Tensor:
     try:
-        return torch.atleast_1d(torch.as_tensor(lengths, device="cpu"))  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
+        return torch.atleast_1d(torch.as_tensor(_readable(lengths), device="cpu"))  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"lengths must be a sequence of integers, got {lengths!r:.80}") from None
 
@@ -201,7 +222,7 @@ def _as_tensor(lengths: Any) -> Tensor:
 def _as_resets(resets: Any, input: Tensor) -> Tensor:
     """A copy, since callers refill theirs, and autograd saves it."""
     try:
-        flags = resets.detach().clone() if isinstance(resets, Tensor) else torch.tensor(resets)
+        flags = resets.detach().clone() if isinstance(resets, Tensor) else torch.tensor(_readable(resets))
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"resets must be a tensor of booleans, got {resets!r:.80}") from None
     if flags.shape != input.shape[:-1]:

@@ -4,6 +4,7 @@ The operator's schema is fixed, so whatever torch.nn lacks follows the cell in i
 `lstm|weight_dropout=0.5|zoneout=0.1,0.2|random|resets|history`. Exported programs hold these strings.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,9 +47,10 @@ class Options(NamedTuple):
         return "|" not in self.cell and not is_program(self.cell)
 
     def stack(self, dtype: str = "float32") -> Stack:
+        """Its fields have Python's own types, since a cache would take a NumPy integer for the equal `int`."""
         cell, *words = self.cell.split("|")
-        width, hidden, output, layers, directions = self.sizes
-        fields = (cell, width, hidden, output, layers, directions, self.bias, dtype)
+        width, hidden, output, layers, directions = map(operator.index, self.sizes)
+        fields = (cell, width, hidden, output, layers, directions, bool(self.bias), dtype)
         if self.is_plain:
             return Stack(*fields)
         shares = {}

@@ -15,7 +15,7 @@ from fusedrnn.layers import checks
 from fusedrnn.torch import weights
 from fusedrnn.torch.cell_layer import CellLayer
 from fusedrnn.torch.frozen import FrozenModule
-from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell
+from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell, use_builtin_scalars
 from fusedrnn.torch.rollback import all_or_nothing
 from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 
@@ -46,6 +46,7 @@ def accelerate(model: Model, backend: str | None = None) -> Model:
                     skipped.append(name)
                     continue
                 _change_class(module, _fused_class)
+                use_builtin_scalars(module)
             elif backend is None:
                 continue
             vars(module)["_fused_backend"] = chosen
@@ -81,6 +82,7 @@ def freeze(model: Model, precision: str = "float32") -> Model:
             if not isinstance(module, FrozenModule):
                 weights.remove(module)
                 module.__class__ = _frozen_class(type(module))
+                use_builtin_scalars(module)
             vars(module).update(_snapshot=snapshot, _fused_backend=snapshot.options.backend)
     return model
 
