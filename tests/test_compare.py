@@ -22,7 +22,7 @@ NOISES = {
 
 def row(problem="m=1", seconds=1.0, backend="numpy", **fields):
     fields = {"samples": () if "status" in fields else tuple(seconds * (1 + step / 1000) for step in range(5))} | fields
-    return Row("gemm", "", problem, "training", "float32", "forward", backend, **fields)
+    return replace(Row("gemm", "", problem, "training", "float32", "forward", backend), **fields)
 
 
 def noisy_rows(random, count, samples):
@@ -86,7 +86,7 @@ def test_many_unchanged_rows_pass_and_one_slow_row_among_them_does_not():
         (row(seconds=0.5), [], 0, "faster"),
         (row(samples=(2.0, 2.0, 2.0)), [], 1, "slower"),
         (row(samples=(9.0,)), [], 0, "Not judged: 1 row with under 3 samples"),
-        (row(derived="a difference"), [], 0, "1.00 s*"),
+        (row(derived="a difference"), [], 0, "1.00 s  *"),
         (row(status="wrong", reason="off by 1"), [], 1, "wrong: off by 1"),
         (row(status="failed"), [], 1, "Was ok, is failed"),
         (row(status="skipped"), [], 2, "no row is ok in both"),
@@ -95,6 +95,11 @@ def test_many_unchanged_rows_pass_and_one_slow_row_among_them_does_not():
         (row(seconds=2, backend="cuda"), ["--backends", "numpy,cuda"], 1, "cuda over numpy"),
         (row(), ["--backends", "numpy,cuda"], 2, "B has no back end cuda: it has numpy"),
         (row(), ["--backends", "a,b,c"], 2, "one name or two"),
+        (row(precision="int8"), [], 2, "--precisions sets one against another"),
+        (row(seconds=0.25, precision="int8"), ["--precisions", "float32,int8"], 0, "B/A: 0.250"),
+        (row("m=2", precision="int8"), ["--precisions", "float32,int8"], 2, "no problem is in both"),
+        (row(), ["--precisions", "float32,int8"], 2, "B has no precision int8: it has float32"),
+        (row(), ["--precisions", ","], 2, "--precisions takes one name or two"),
         *[(row(), ["--threshold", bad], 2, "percentage") for bad in ["nan", "-1", "much"]],
     ],
 )
@@ -112,6 +117,25 @@ def test_what_does_not_match_is_listed_and_warned_of(command):
         assert said in result.stdout
     assert "cpu: Zen 3 in A, Zen 5 in B" in result.stderr
     assert "threads differ: 1 in A, 4 in B" in result.stderr
+
+
+def test_precisions_and_back_ends_of_one_file_are_set_against_each_other(command):
+    times = {("numpy", "float32"): 8, ("numpy", "int8"): 4, ("torch", "float32"): 5, ("torch", "int8"): 1}
+    rows = [row(seconds=time, backend=backend, precision=precision) for (backend, precision), time in times.items()]
+    each = command(rows, rows, "--precisions", "float32,int8").stdout
+    assert all(said in each for said in ["int8 over float32, forward: torch", "numpy: 0.500", "torch: 0.200"])
+    assert "Only in" not in each
+    assert "B/A: 0.125" in command(rows, rows, "--precisions", "float32,int8", "--backends", "numpy,torch").stdout
+
+
+def test_times_that_are_in_doubt_are_marked_and_warned_of(command):
+    quiet = command([row(cpus=2, other_load=0.1)], [row()])
+    assert (quiet.stderr, "!" in quiet.stdout) == ("", False)
+    result = command([row(cpus=2, other_load=1.3), row("m=2")], [row(), row("m=2", samples=(0.5, 1, 2))])
+    assert "in A, the machine was busy during 1 of 2 timed rows" in result.stderr
+    assert "in B, the samples were unstable in 1 of 2 timed rows" in result.stderr
+    marks = [line.split().index("!") for line in result.stdout.splitlines() if line.startswith("m=")]
+    assert marks == [3, 5]
 
 
 def test_a_missing_file_is_not_a_regression(tmp_path):

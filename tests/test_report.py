@@ -10,11 +10,12 @@ from html.parser import HTMLParser
 import pytest
 from typer.testing import CliRunner
 
+from fusedrnn.bench.report.canvas import shortened
 from fusedrnn.bench.report.layers import breakdowns, seconds
 from fusedrnn.bench.report.page import render
 from fusedrnn.bench.report.roofline import rooflines
 from fusedrnn.bench.report.sources import told_apart
-from fusedrnn.bench.report.speedups import contests
+from fusedrnn.bench.report.speedups import contests, precision_contests
 from fusedrnn.bench.results.files import Writer
 from fusedrnn.bench.results.records import Device, Results, Row, Run
 from fusedrnn.cli.main import app
@@ -88,7 +89,7 @@ def test_labels_stay_text(page):
     [
         "torch: 2.00x",
         "7.00 GB/s",
-        "1.00 s†",
+        "1.00 s †",
         "onednn , 200 rows, such as: it needs 0.5 GB",
         "Peak: 100 GFLOP/s (FMA). Memory: 20.0 GB/s.",
         "layers 750 ms, whole 500 ms",
@@ -139,6 +140,69 @@ def test_a_row_that_chose_one_thread_stays_under_its_runs_roof():
 def test_a_back_end_in_two_files_is_told_apart():
     files = told_apart({"a": Results([], [row(), row("m=2", "torch")]), "b": Results([], [row(), row("m=3", "torch")])})
     assert [each.backend for _, rows in files.values() for each in rows] == ["numpy (a)", "torch", "numpy (b)", "torch"]
+
+
+def on(host, peak, *rows):
+    run = replace(RUN, machine={"CPU": "AMD EPYC", "host": host}, devices={"cpu": Device("AMD EPYC", peak, "FMA", 20)})
+    return Results([run], [replace(each, peak_gflops=peak, flop=1, bytes=1) for each in rows])
+
+
+def test_machines_that_share_a_name_are_told_apart():
+    files = {"a": on("1", 100, row()), "b": on("2", 200, row("m=2")), "c": on("2", 210, row("m=3"))}
+    text = Page(render(files)).text
+    assert "AMD EPYC (a), float32, 1 thread Peak: 100 GFLOP/s" in text
+    assert "AMD EPYC (machine 2), float32, 1 thread Peak: 210 GFLOP/s" in text
+    assert (text.count("Peak:"), text.count("machine 2: b, c")) == (2, 1)
+    assert [rows[0].backend for _, rows in told_apart(files).values()] == ["numpy (a)", *["numpy (machine 2)"] * 2]
+
+
+def test_integers_count_in_operations():
+    rows = [row(name, precision="int8", peak_gflops=400, peak_rule="VNNI", flop=1e9, bytes=1) for name in "ab"]
+    page = Page(render({"a": Results([RUN], rows)}))
+    assert "Peak: 400 GOP/s (VNNI)" in page.text
+    assert "FLOP" not in page.text
+
+
+def test_a_precision_is_set_against_the_same_back_end_in_another():
+    rows = [row(problem, "numpy", time, precision="int8") for problem, time in [("a", 1), ("b", 4), ("c", 9)]]
+    rows += [row("a", "torch", 6, precision="int8", error=0.02), row("a", "torch", 3), row("a", "cuda", 5)]
+    rows += [row("a", "numpy", 8), row("b", "numpy", 8), skipped("c", "numpy")]
+    for baseline, means in {"": [4, 0.5], "int8": [0.25, 2]}.items():
+        (contest,) = precision_contests(rows, baseline)
+        assert [each.mean for each in sorted(contest.standings)] == pytest.approx(means)
+    text = Page(render({"a": Results([RUN], rows[:4]), "b": Results([RUN], rows[4:])})).text
+    assert "int8 over float32, forward" in text
+    assert "numpy 2 4.00x 2.00x 8.00x torch 1 0.500x 0.500x 0.500x 2.0e-02" in text
+    with pytest.raises(ValueError, match="must be one of int8, float32, not 'int4'"):
+        precision_contests(rows, "int4")
+
+
+def test_the_page_warns_of_times_that_are_in_doubt(page):
+    rows = [row(cpus=2, other_load=1.3), row("m=2", samples=(1, 2, 3)), row("m=3")]
+    text = Page(render({"a.csv": Results([RUN], rows)})).text
+    for said in [
+        "in a.csv, the machine was busy during 1 of 3",
+        "unstable in 2 rows here",
+        "1.00 s busy",
+        "s unstable",
+    ]:
+        assert said in text
+    assert not re.search("Warning|busy|unstable", page.text)
+
+
+@pytest.mark.parametrize(
+    "label",
+    ["training 17: w=700 h=161 c=1 n=32 k=32 filter=20x5 pad=0x0 stride=2x2", "conv128x1024x56x56,p=0.125,1e-10"],
+)
+def test_a_label_is_not_cut_inside_a_number(label):
+    def numbers(text):
+        return re.findall(r"[\d.]+(?:e-\d+)?", text)
+
+    for most in range(8, len(label)):
+        head, tail = shortened(label, most).split("…")
+        assert most // 4 <= len(head + tail) < most
+        assert (label.startswith(head), label.endswith(tail)) == (True, True)
+        assert set(numbers(head) + numbers(tail)) <= set(numbers(label))
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ FULL = replace(
     **{name: f"é {name}" for name in ["label", "derived", "flop_rule", "algorithm", "checked", "network", "layer"]},
     **{"device": "gpu", "threads": 2, "calls": 7, "flop": 2**60 + 1, "bytes": 9, "count": 3, "peak_gflops": 100.5},
     **{"error": 1e-7, "tolerance": 1e-5, "shape": {"m": -1, "sparsity": 0.9, "cell": "1"}, "sensors": RUN.sensors},
+    **{"peak_rule": "a loop", "cpus": 4, "other_load": 1.5},
 )
 WRONG = replace(PLAIN, backend="torch", status="wrong", reason="it is off", samples=(), error=math.inf)
 ROWS = [PLAIN, FULL, WRONG]
@@ -63,6 +64,29 @@ def test_json_is_strict_and_has_figures_for_people(tmp_path):
     row = json.loads(path.read_text().splitlines()[1], parse_constant=pytest.fail)
     assert (row["median"], row["gflops"], row["share_of_peak"]) == (0.2, 10, 10 / 100.5)
     assert math.isnan(read(path).rows[0].error)
+
+
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ({}, ""),
+        ({"cpus": 2, "threads": 2, "other_load": 0.2}, ""),
+        ({"cpus": 2, "threads": 2, "other_load": 1.0}, "busy"),
+        ({"cpus": 2, "threads": 1, "other_load": 1.3}, "busy"),
+        ({"cpus": 64, "threads": 4, "other_load": 8.0}, ""),
+        ({"cpus": 64, "threads": 64, "other_load": 8.0}, "busy"),
+        ({"cpus": 64, "threads": 64, "other_load": 8.0, "device": "gpu"}, ""),
+        ({"samples": (1, 1.05, 0.95, 1.02, 9)}, ""),  # the median does not feel one spike
+        ({"samples": (1, 2)}, ""),
+        ({"samples": (1, 2, 1, 2, 1.5)}, "unstable"),
+        ({"samples": (1, 2, 3), "cpus": 1, "other_load": 0.5}, "busy, unstable"),
+    ],
+    ids=str,
+)
+def test_the_file_warns_of_a_busy_machine_and_of_unstable_samples(tmp_path, fields, warning):
+    write(path := tmp_path / "a.csv", [replace(PLAIN, **{"samples": (1, 1, 1)} | fields)])
+    heading, _, line = cells_of(path)
+    assert line[heading.index("warning")] == read(path).rows[0].warning == warning
 
 
 @settings(max_examples=40)
@@ -126,7 +150,7 @@ def test_unknown_fields_are_ignored_and_missing_ones_default(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2, "samples": "new"}, "version 2 of the format"),
+        ({"version": 3, "samples": "new"}, "version 3 of the format"),
         ({"format": "other"}, "format is not"),
         ({"record": ["row"]}, "record must be one of"),
         ({"backend": None}, "backend is missing"),

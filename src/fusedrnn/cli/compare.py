@@ -8,7 +8,8 @@ import typer
 from rich.table import Table
 
 from fusedrnn.bench.results import comparison, intervals
-from fusedrnn.bench.results.comparison import Comparison, Timed
+from fusedrnn.bench.results.comparison import Comparison, Pair, Timed
+from fusedrnn.bench.results.doubts import MARK
 from fusedrnn.bench.results.files import read
 from fusedrnn.bench.results.records import Row
 from fusedrnn.bench.results.words import counted, duration, group_name, grouped, printable, problem_name
@@ -26,14 +27,19 @@ def compare(
         str | None,
         typer.Option(metavar="IN_A,IN_B", help="Set one back end against another: torch,cuda. One name picks it."),
     ] = None,
+    precisions: Annotated[
+        str | None,
+        typer.Option(metavar="IN_A,IN_B", help="Set one precision against another: float32,int8. One name picks it."),
+    ] = None,
 ) -> None:
     """Compare two result files: B's times over A's, with confidence intervals.
 
     It exits with 1 if a row is surely slower or has broken, with 2 if there is nothing to compare, and else with 0.
     """
     try:
-        percent, pair = _percent(threshold), None if backends is None else _pair(backends)
-        found = comparison.compare(read(a), read(b), percent / 100, pair)
+        percent = _percent(threshold)
+        chosen = _pair("--backends", backends, "torch,cuda"), _pair("--precisions", precisions, "float32,int8")
+        found = comparison.compare(read(a), read(b), percent / 100, *chosen)
     except ValueError as error:
         typer.echo(printable(f"fusedrnn: {error}"), err=True)
         raise typer.Exit(2) from None
@@ -42,7 +48,7 @@ def compare(
     if not console.is_terminal:  # a log is searched by line
         console.width = 1000
     console.print(printable(f"A: {a}"), printable(f"B: {b}"), sep="\n")
-    for title, pairs in grouped(found.timed, lambda pair: f"{group_name(pair.a)}: {_backends(pair)}").items():
+    for title, pairs in grouped(found.timed, _title).items():
         console.print("", printable(title), sep="\n", style="bold")
         console.print(_table(pairs))
     for line in [*_leftovers(found), "", *_summary(found, percent)]:
@@ -63,28 +69,43 @@ def _percent(text: str) -> float:
     return percent
 
 
-def _pair(text: str) -> tuple[str, str]:
+def _pair(option: str, text: str | None, example: str) -> Pair | None:
+    if text is None:
+        return None
     names = [name.strip() for name in text.split(",")]
     if len(names) > 2 or not all(names):
-        raise ValueError(f"--backends takes one name or two, such as torch,cuda, not '{text}'")
+        raise ValueError(f"{option} takes one name or two, such as {example}, not '{text}'")
     return names[0], names[-1]
 
 
+def _title(pair: Timed) -> str:
+    case = pair.a.case._replace(precision=_over(pair.b.precision, pair.a.precision))
+    return f"{group_name(case)}: {_backends(pair)}"
+
+
 def _backends(pair: Timed) -> str:
-    return pair.a.backend if pair.a.backend == pair.b.backend else f"{pair.b.backend} over {pair.a.backend}"
+    return _over(pair.b.backend, pair.a.backend)
+
+
+def _over(in_b: str, in_a: str) -> str:
+    return in_a if in_a == in_b else f"{in_b} over {in_a}"
 
 
 def _table(pairs: list[Timed]) -> Table:
     table = compact_table()
     table.add_column("problem", overflow="fold")
-    for heading in ["A", "B", "B/A", "95% interval"]:
+    for heading in ["A", "", "B", "", "B/A", "95% interval"]:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column(no_wrap=True)
     for pair in pairs:
-        times = (duration(intervals.typical(row.samples).value) + "*" * bool(row.derived) for row in (pair.a, pair.b))
+        times = [*_time_and_marks(pair.a), *_time_and_marks(pair.b)]
         figures = [*times, _ratio(pair.ratio.value), _interval(pair.ratio) if pair.has_interval else ""]
         table.add_row(printable(problem_name(pair.a)), *figures, pair.verdict, style=_STYLES.get(pair.verdict))
     return table
+
+
+def _time_and_marks(row: Row) -> tuple[str, str]:
+    return duration(intervals.typical(row.samples).value), "*" * bool(row.derived) + MARK * bool(row.warning)
 
 
 def _ratio(value: float) -> str:
@@ -117,6 +138,8 @@ def _leftovers(found: Comparison) -> list[str]:
 def _summary(found: Comparison, percent: float) -> list[str]:
     judged = [pair for pair in found.timed if pair.has_interval]
     lines = ["* derived, not measured"] if any(pair.a.derived or pair.b.derived for pair in found.timed) else []
+    if any(pair.a.warning or pair.b.warning for pair in found.timed):
+        lines.append(f"{MARK} the machine was busy or the samples unstable, so this time is in doubt")
     by_backend = grouped(judged, _backends)
     means = [("Geometric mean of B/A", judged)] if judged else []
     means += [(f"  {name}", pairs) for name, pairs in by_backend.items() if len(by_backend) > 1]

@@ -9,7 +9,7 @@ import fusedrnn
 from fusedrnn.backends import BACKENDS, backend_name
 from fusedrnn.backends.onednn.library import library
 from fusedrnn.bench.backends import ENTRIES
-from fusedrnn.bench.machine import cpu_name
+from fusedrnn.bench.machine import cpu_name, extensions
 from fusedrnn.bench.tour import PEERS
 from fusedrnn.cli.output import plain_console
 from fusedrnn.jit import cache
@@ -24,6 +24,7 @@ def info() -> None:
     rows = {
         "fusedrnn": f"{fusedrnn.__version__}, with LLVM {LLVM_VERSION}",
         "CPU": f"{cpu_name()} ({target.cpu}), {system.l2_bytes() >> 10} KiB of L2 cache a core",
+        "Extensions": extensions(target),
         "Target": f"{target.name}: {target.registers} registers of {8 * target.vector_bytes} bits",
         "Threads": f"{fusedrnn.get_num_threads()} of {system.usable_cpus()} usable",
         "Cache": _describe_cache(cache.directory()),

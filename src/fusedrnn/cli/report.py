@@ -29,6 +29,9 @@ def report(
     baseline: Annotated[
         str, typer.Option(metavar="BACKEND", help="What speed-ups are relative to.", show_default="the first")
     ] = "",
+    baseline_precision: Annotated[
+        str, typer.Option(metavar="PRECISION", help="What other precisions are set against.", show_default="float32")
+    ] = "",
 ) -> None:
     """Make one self-contained HTML page of benchmark results, with charts."""
     with plain_errors("report", ValueError):
@@ -39,7 +42,7 @@ def report(
         _check_variety([row for found in results.values() for row in found.rows])
         from fusedrnn.bench.report.page import render
 
-        write_atomically(output, render(results, baseline).encode())
+        write_atomically(output, render(results, baseline, baseline_precision).encode())
     typer.echo(f"Wrote {output}", err=True)
 
 

@@ -1,41 +1,92 @@
 """Measures the rate of multiply-adds that no kernel can pass: the same loop with no loads in it."""
 
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from fusedrnn.jit.builder import Module
+from fusedrnn.jit.dots import byte_dot
 from fusedrnn.jit.library import Unit
-from fusedrnn.jit.targets import host_target
-from fusedrnn.jit.values import INT
+from fusedrnn.jit.targets import Target
+from fusedrnn.jit.values import INT, Type, Value
 from fusedrnn.kernels.job import Chain, Job, Scratch
 from fusedrnn.kernels.scheduler import TASK
-from fusedrnn.kernels.strips import Format
 
 _ROUNDS = 500_000  # a few milliseconds
 
 
-def peak_gflops(threads: int, samples: int = 12) -> float:
-    """In float32. The best sample, since noise only ever slows it."""
-    format = Format(host_target(), "float32")
-    sums = format.target.registers * 3 // 4
-    name = f"peak_{format.suffix}"
-    unit = Unit(name, format.target, partial(_define, name=name, format=format, count=sums))
-    wave = [Chain(unit.address(name), [_ROUNDS], cycles=0)] * threads
-    job = Job([wave], threads, Scratch(), workspace_bytes=sums * format.vector.size)
+class PeakLoop(NamedTuple):
+    """A loop that applies one multiply-add instruction to independent sums, each in a register of 32-bit lanes."""
+
+    target: Target
+    precision: str
+    instruction: str  # as people know it
+    element: str  # the type of a sum's lane
+    terms: int  # the multiply-adds that one step does in each lane
+    step: Callable[[Value, Value], Value]  # from a sum and a constant factor to the next sum
+
+    @property
+    def vector(self) -> Type:
+        return Type(self.element, self.target.vector_bytes // 4)
+
+    @property
+    def sums(self) -> int:
+        return self.target.registers * 3 // 4
+
+    @property
+    def unit(self) -> Unit:
+        name = f"peak_{self.precision}_{self.target.name}"
+        return Unit(name, self.target, partial(_define, name=name, loop=self))
+
+
+def peak_loops(target: Target, precision: str) -> list[PeakLoop]:
+    """Returns the loops whose fastest is the peak in this precision, or none if we know no way to reach it."""
+    fma = PeakLoop(target, "float32", "float32 multiply-adds", "float", 1, _fma)
+    if precision == "float32":
+        return [fma]
+    if precision == "bfloat16" and target.architecture == "x86_64":
+        # Without dot products, libraries widen bfloat16 to float32. With them, that can still be the faster way.
+        dot = PeakLoop(target, precision, "AVX512-BF16 dot products", "float", 2, _bfloat16_dot)
+        return [dot, fma] if target.has("avx512bf16") and target.vector_bytes == 64 else [fma]
+    if precision == "int8" and (target.has("avx2") or target.has("dotprod")):
+        vnni = target.has("avx512vnni") or target.has("avxvnni")
+        instruction = "VNNI dot products" if vnni else "vpmaddubsw and vpaddw" if target.has("avx2") else "sdot"
+        # The sum is an operand too, or LLVM would take a separate multiplication out of the loop.
+        step = byte_dot(target).step
+        return [PeakLoop(target, precision, instruction, "i32", 4, lambda total, factor: step(total, total, factor))]
+    return []
+
+
+def peak_rate(loop: PeakLoop, threads: int, samples: int = 12) -> float:
+    """Returns billions of operations a second, two for a multiply-add. Noise only slows it, so the best counts."""
+    unit = loop.unit
+    wave = [Chain(unit.address(unit.name), [_ROUNDS], cycles=0)] * threads
+    job = Job([wave], threads, Scratch(), workspace_bytes=loop.sums * loop.vector.size)
     times = []
     for _ in range(samples):
         start = time.perf_counter()
         job.run()
         times.append(time.perf_counter() - start)
-    return 2e-9 * threads * _ROUNDS * sums * format.lanes / min(times)
+    return 2e-9 * threads * _ROUNDS * loop.sums * loop.vector.lanes * loop.terms / min(times)
 
 
-def _define(module: Module, name: str, format: Format, count: int) -> None:
+def _fma(total: Value, factor: Value) -> Value:
+    return total.times_plus(factor, factor)
+
+
+def _bfloat16_dot(total: Value, factor: Value) -> Value:
+    pairs = factor.bitcast(Type("bfloat", 2 * factor.type.lanes))
+    return total.code.intrinsic("x86.avx512bf16.dpbf16ps.512", total.type, total, pairs, pairs)
+
+
+def _define(module: Module, name: str, loop: PeakLoop) -> None:
     with module.function(TASK._replace(name=name)) as code:
         arguments, *_, workspace, _ = code.arguments
-        sums = [code.variable(index, format.vector) for index in range(count)]
+        factor = code.pinned(code.constant(0.5 if loop.vector.is_float else 0x01030507, loop.vector))
+        sums = [code.variable(index, loop.vector) for index in range(loop.sums)]
         for _ in code.walk(0, code.load(INT, arguments), 1):
             for total in sums:
-                total.value = total.value.times_plus(0.5, 0.5)
+                total.value = loop.step(total.value, factor)
         for index, total in enumerate(sums):
-            code.store(total.value, workspace + index * format.vector.size)
+            code.store(total.value, workspace + index * loop.vector.size)

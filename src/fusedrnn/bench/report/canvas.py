@@ -133,13 +133,22 @@ def tick_label(value: float, label: str) -> str:
 
 
 def shortened(text: str, most: int = 64) -> str:
+    """Leaves out the middle: whole words if that keeps enough, and never a part of a number."""
     text = printable(text)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2 - 1) :]}"
+    if len(text) <= most:
+        return text
+    for pattern in (r"\S+|\s", r"\d+(?:[.,]\d+)*(?:[eE][+-]?\d+)?|."):
+        cuts = [0, *(piece.end() for piece in re.finditer(pattern, text))]
+        end = max(cut for cut in cuts if cut <= most // 2)
+        start = min(cut for cut in cuts if len(text) - cut < most - end)
+        if min(end, len(text) - start) >= most // 4:
+            break
+    return f"{text[:end]}…{text[start:]}"
 
 
 def _tip(row: Row) -> str:
-    time = duration(row.median or 0) + " (derived)" * bool(row.derived)
-    rate = f", {figure(row.gflops)} GFLOP/s" if row.gflops else ""
+    time = duration(row.median or 0) + " (derived)" * bool(row.derived) + f" ({row.warning})" * bool(row.warning)
+    rate = f", {figure(row.gflops)} {row.rate_unit}" if row.gflops else ""
     return "\n".join(
         [shortened(problem_name(row), 200), *map(printable, [group_name(row), f"{row.backend}: {time}{rate}"])]
     )

@@ -61,7 +61,7 @@ def _by_name(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], 
 
 def _by_time(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], title: str, ticks: str) -> Figure:
     """Too many problems to name: a panel for each back end, from the quick problems to the slow."""
-    placed = [(row, contest.cases[row.case].get(contest.baseline, row).median or 0, value) for row, value in points]
+    placed = [(row, (contest.base(row) or row).median or 0, value) for row, value in points]
     series = canvas.series(placed)
     means = {standing.backend: standing.mean for standing in contest.standings}
     chart, grid = panels(len(series), 2.8 if len(series) <= 3 else 2.2)
@@ -73,7 +73,7 @@ def _by_time(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], 
         axes.set_title(shortened(backend, 28) + (f": {figure(mean)}x" if mean else ""))
     log_scale(grid[0], "x", [x for _, x, _ in placed], "time", most_ticks=4 if len(series) > 2 else 8)
     log_scale(grid[0], "y", [y for _, _, y in placed] + [1] * bool(contest.baseline), ticks)
-    chart.supxlabel("time of a call" + f" on {shortened(contest.baseline)}" * bool(contest.baseline), size="medium")
+    chart.supxlabel("time of a call" + f" with {shortened(contest.baseline)}" * bool(contest.baseline), size="medium")
     chart.supylabel(title, size="medium")
     return chart
 
@@ -90,24 +90,24 @@ def roofline_chart(canvas: Canvas, roofline: Roofline) -> str:
     log_scale(grid[0], "x", [x for _, x, _ in points] + ridge, "{}", most_ticks=6 if apart else 12)
     log_scale(grid[0], "y", [y for _, _, y in points] + [peak * 1.1] * bool(peak), "{}")
     for axes, backend in zip(grid, series, strict=False):
-        _draw_roof(axes, peak, bandwidth, named=not apart)
+        _draw_roof(axes, peak, bandwidth, "" if apart else f"{figure(peak)} {roofline.unit}")
         axes.set_title(shortened(backend, 36) * apart)
     if not apart:
         _legend(chart, handles, list(series))
-    chart.supxlabel("FLOP for each byte of operands and results", size="medium")
-    chart.supylabel("GFLOP/s", size="medium")
+    chart.supxlabel("operations for each byte of operands and results", size="medium")
+    chart.supylabel(roofline.unit, size="medium")
     return canvas.svg(chart, f"Roofline of {roofline.title}")
 
 
-def _draw_roof(axes: Axes, peak: float, bandwidth: float, named: bool) -> None:
+def _draw_roof(axes: Axes, peak: float, bandwidth: float, label: str) -> None:
     left, right = axes.get_xlim()
     ridge = peak / bandwidth if peak and bandwidth else left if peak else right
     if bandwidth:
         axes.plot([left, ridge], [left * bandwidth, ridge * bandwidth], color=INK, linewidth=1.2)
     if peak:
         axes.plot([ridge, right], [peak, peak], color=INK, linewidth=1.2)
-    if peak and named:
-        axes.annotate(f"{figure(peak)} GFLOP/s", (right, peak), (-2, 3), textcoords="offset points", ha="right")
+    if peak and label:
+        axes.annotate(label, (right, peak), (-2, 3), textcoords="offset points", ha="right")
 
 
 def _legend(chart: Figure, handles: list[Artist], backends: list[str]) -> None:

@@ -11,16 +11,17 @@ from fusedrnn.bench.report import charts, layer_charts
 from fusedrnn.bench.report.canvas import Canvas, house_style
 from fusedrnn.bench.report.layers import breakdowns
 from fusedrnn.bench.report.roofline import rooflines
-from fusedrnn.bench.report.sources import is_named, told_apart
-from fusedrnn.bench.report.speedups import contests
+from fusedrnn.bench.report.sources import is_named, machine_names, machine_of, told_apart
+from fusedrnn.bench.report.speedups import contests, precision_contests
 from fusedrnn.bench.results import words
+from fusedrnn.bench.results.doubts import MARK, doubts
 from fusedrnn.bench.results.records import Results, Row, Run
 from fusedrnn.bench.results.words import grouped
 
 _UNITS = {"c": "°C", "percent": "%", "rpm": "rpm", "mhz": "MHz", "w": "W"}
 
 
-def render(files: Mapping[str, Results], baseline: str = "") -> str:
+def render(files: Mapping[str, Results], baseline: str = "", baseline_precision: str = "") -> str:
     """`files` is by the names that the page shows."""
     files = told_apart(files)
     rows = [row for results in files.values() for row in results.rows]
@@ -54,6 +55,9 @@ def render(files: Mapping[str, Results], baseline: str = "") -> str:
             benchmarks=list(dict.fromkeys(row.benchmark for row in rows)),
             machines=_machines(files),
             contests=contests(rows, baseline),
+            precision_contests=precision_contests(rows, baseline_precision),
+            doubts=[(name, doubt) for name, results in files.items() for doubt in doubts(results.rows)],
+            mark=MARK,
             is_named=is_named,
             rooflines=rooflines(files.values()),
             breakdowns=breakdowns(rows),
@@ -65,15 +69,16 @@ def render(files: Mapping[str, Results], baseline: str = "") -> str:
 def _machines(files: Mapping[str, Results]) -> list[dict[str, object]]:
     """Runs on the same machine are described once."""
     runs = [(name, run) for name, results in files.items() for run in results.runs]
-    machines: list[dict[str, object]] = []
-    for members in grouped(runs, lambda pair: tuple(sorted(pair[1].machine.items()))).values():
+    names, machines = machine_names(files), list[dict[str, object]]()
+    for members in grouped(runs, lambda pair: machine_of(pair[1])).values():
         alike = [run for _, run in members]
         rows = [row for name in dict(members) for row in files[name].rows]
         versions = grouped(dict.fromkeys(pair for run in alike for pair in run.libraries.items()), lambda pair: pair[0])
         libraries = {name: ", ".join(version for _, version in pairs) for name, pairs in versions.items()}
-        machines.append(
-            {"runs": members, "facts": alike[0].machine, "libraries": libraries, "sensors": _sensors(alike, rows)}
-        )
+        machine, own = names[members[0][0]], ", ".join(dict(members))
+        title = own if machine in ("", *files) else f"{machine}: {own}"
+        facts, sensors = alike[0].machine, _sensors(alike, rows)
+        machines.append({"title": title, "runs": members, "facts": facts, "libraries": libraries, "sensors": sensors})
     return machines
 
 

@@ -12,9 +12,16 @@ class Roofline(NamedTuple):
     roof: Device
     rows: list[Row]
 
+    @property
+    def unit(self) -> str:
+        return self.rows[0].rate_unit
+
 
 def rooflines(files: Iterable[Results]) -> list[Roofline]:
-    """One for each device, precision and number of threads. Where runs measured different roofs, the highest counts."""
+    """One for each device, precision and number of threads. Where runs measured different roofs, the highest counts.
+
+    Devices are known by their names, so files from several machines must first be `told_apart`.
+    """
     placed = [
         (row, _device(row, runs, rows[0].precision), runs[-1].threads if runs else row.threads)
         for runs, rows in files
@@ -35,7 +42,7 @@ def _device(row: Row, runs: list[Run], first_precision: str) -> Device:
     devices = [run.devices[row.device] for run in reversed(runs) if row.device in run.devices] or [Device(row.device)]
     if len(runs) == 1 and row.peak_gflops is None and row.precision == first_precision:
         return devices[0]
-    other = Device(devices[0].name, row.peak_gflops, "", devices[0].gigabytes_per_second)
+    other = Device(devices[0].name, row.peak_gflops, row.peak_rule, devices[0].gigabytes_per_second)
     return next((device for device in devices if device.peak_gflops == row.peak_gflops), other)
 
 

@@ -1,4 +1,4 @@
-"""Back ends side by side, over the problems of one benchmark, mode, precision and part."""
+"""Back ends side by side, and precisions too, over the problems of one benchmark, mode and part."""
 
 import statistics
 from dataclasses import dataclass
@@ -56,15 +56,19 @@ class Contest:
 
     @cached_property
     def unit(self) -> str:
-        return "GFLOP/s" if any(row.flop for row in self.rows) else "GB/s"
+        return self.rows[0].rate_unit if any(row.flop for row in self.rows) else "GB/s"
 
     def rate(self, row: Row) -> float | None:
-        if self.unit == "GFLOP/s":
+        if self.unit != "GB/s":
             return row.gflops
         return row.bytes / row.median / 1e9 if row.bytes and row.median else None
 
+    def base(self, row: Row) -> Row | None:
+        """Returns the row that this one is set against."""
+        return self.cases.get(row.case, {}).get(self.baseline)
+
     def speed_up(self, row: Row) -> float | None:
-        over = self.cases.get(row.case, {}).get(self.baseline)
+        over = self.base(row)
         return speed_up(row, over) if over and row.samples else None
 
     @cached_property
@@ -83,7 +87,49 @@ class Contest:
         ]
 
 
+@dataclass(frozen=True)
+class PrecisionContest(Contest):
+    """Its baseline is a precision: each back end is set against itself in that one."""
+
+    bases: dict[tuple[Case, str], Row]
+
+    @cached_property
+    def baseline(self) -> str:
+        return self.wanted_baseline
+
+    def base(self, row: Row) -> Row:
+        return self.bases[_without_precision(row)]
+
+    @property
+    def base_rows(self) -> list[Row]:
+        return list(map(self.base, self.rows))
+
+    def largest_error(self, backend: str) -> float | None:
+        return max((row.error for row in self.rows if row.backend == backend and row.error is not None), default=None)
+
+
 def contests(rows: list[Row], baseline: str = "") -> list[Contest]:
+    return [Contest(title, members, baseline) for title, members in grouped(rows, _title).items()]
+
+
+def precision_contests(rows: list[Row], baseline: str = "") -> list[PrecisionContest]:
+    """The baseline is float32 where none is named, or failing that the first precision that has a time."""
+    timed = [row for row in rows if row.samples]
+    precisions = list(dict.fromkeys(row.precision for row in timed))
+    if baseline and timed and baseline not in precisions:
+        raise ValueError(f"--baseline-precision must be one of {', '.join(precisions)}, not '{baseline}'")
+    baseline = baseline or ("float32" if "float32" in precisions or not timed else precisions[0])
+    bases = {_without_precision(row): row for row in timed if row.precision == baseline}
+    others = (row for row in timed if row.precision != baseline and _without_precision(row) in bases)
+    groups = grouped(others, lambda row: _title(row, f" over {baseline}"))
+    return [PrecisionContest(title, members, baseline, bases) for title, members in groups.items()]
+
+
+def _without_precision(row: Row) -> tuple[Case, str]:
+    return row.case._replace(precision=""), row.backend
+
+
+def _title(row: Row, against: str = "") -> str:
     """A network's layers are kept apart from the whole, which would otherwise count as just one more of them."""
-    groups = grouped(rows, lambda row: group_name(row) + ", by layer" * bool(row.network and row.layer))
-    return [Contest(title, members, baseline) for title, members in groups.items()]
+    case = row.case._replace(precision=row.precision + against)
+    return group_name(case) + ", by layer" * bool(row.network and row.layer)

@@ -1,13 +1,17 @@
 """What changed from one result file, A, to another, B."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusedrnn.bench.results import intervals
+from fusedrnn.bench.results.doubts import doubts
 from fusedrnn.bench.results.intervals import FEWEST_SAMPLES, RISK, Estimate
 from fusedrnn.bench.results.records import Case, Results, Row
 
 Verdict: TypeAlias = Literal["slower", "faster", "maybe slower", "too few samples", ""]
+Pair: TypeAlias = tuple[str, str]  # a name in A, and one in B
+
+_CHOOSABLE = {"backend": "back end", "precision": "precision"}
 
 
 class Timed(NamedTuple):
@@ -38,9 +42,13 @@ class Comparison(NamedTuple):
         return [b for a, b in self.changed if a.status == "ok" and b.status in ("wrong", "failed")]
 
 
-def compare(a: Results, b: Results, threshold: float = 0.05, backends: tuple[str, str] | None = None) -> Comparison:
-    """With `backends`, only the first one's rows in A and the second one's in B count, and they match by case."""
-    rows_a, rows_b = _keyed(a, "A", backends and backends[0]), _keyed(b, "B", backends and backends[1])
+def compare(
+    a: Results, b: Results, threshold: float = 0.05, backends: Pair | None = None, precisions: Pair | None = None
+) -> Comparison:
+    """With `backends` or `precisions`, the first one's rows in A are set against the second one's in B."""
+    chosen = {field: pair for field, pair in [("backend", backends), ("precision", precisions)] if pair}
+    rows_a = _keyed(a.rows, "A", {field: pair[0] for field, pair in chosen.items()})
+    rows_b = _keyed(b.rows, "B", {field: pair[1] for field, pair in chosen.items()})
     pairs = [(row, rows_b[key]) for key, row in rows_a.items() if key in rows_b]
     ok = [(old, new) for old, new in pairs if old.status == new.status == "ok"]
     changed = [(old, new) for old, new in pairs if old.status != new.status]
@@ -53,18 +61,20 @@ def compare(a: Results, b: Results, threshold: float = 0.05, backends: tuple[str
         list(_warnings(a, b, ok)),
     )
     if not ok and not comparison.broken:
-        raise ValueError(f"there is nothing to compare: {_why_nothing(comparison, bool(pairs))}")
+        raise ValueError(f"there is nothing to compare: {_why_nothing(comparison, bool(pairs), chosen)}")
     return comparison
 
 
-def _keyed(results: Results, side: str, backend: str | None) -> dict[tuple[Case, str], Row]:
-    """Of a row that comes twice, the later counts."""
-    rows = {(row.case, "" if backend else row.backend): row for row in results.rows if backend in (None, row.backend)}
-    if not results.rows:
-        raise ValueError(f"{side} has no rows")
+def _keyed(rows: list[Row], side: str, chosen: dict[str, str]) -> dict[tuple[str, ...], Row]:
+    """Keys the rows that have the chosen values by their other fields. Of a row that comes twice, the later counts."""
     if not rows:
-        raise ValueError(f"{side} has no back end {backend}: it has {_distinct(results.rows, 'backend')}")
-    return rows
+        raise ValueError(f"{side} has no rows")
+    for field, value in chosen.items():
+        if not (kept := [row for row in rows if getattr(row, field) == value]):
+            raise ValueError(f"{side} has no {_CHOOSABLE[field]} {value}: it has {_distinct(rows, field)}")
+        rows, side = kept, f"{value} in {side}"
+    others = [field for field in (*Case._fields, "backend") if field not in chosen]
+    return {tuple(getattr(row, field) for field in others): row for row in rows}
 
 
 def _timed(a: Row, b: Row, threshold: float, rows: int) -> Timed:
@@ -89,6 +99,8 @@ def _warnings(a: Results, b: Results, pairs: list[tuple[Row, Row]]) -> Iterator[
         yield "the threads differ: {} in A, {} in B".format(*threads)
     if mixed := sum(bool(old.derived) != bool(new.derived) for old, new in pairs):
         yield f"a derived time is compared with a measured one, in {mixed} of the rows"
+    for index, side in enumerate("AB"):
+        yield from (f"in {side}, {doubt}" for doubt in doubts(pair[index] for pair in pairs))
 
 
 def _facts(results: Results, field: str) -> dict[str, str]:
@@ -101,13 +113,13 @@ def _facts(results: Results, field: str) -> dict[str, str]:
     return {name: " and ".join(sorted(values)) for name, values in facts.items()}
 
 
-def _why_nothing(comparison: Comparison, any_match: bool) -> str:
+def _why_nothing(comparison: Comparison, any_match: bool, chosen: Collection[str]) -> str:
     if any_match:
         return "no row is ok in both files"
     for field in ["benchmark", "mode", "precision", "backend"]:
         sides = comparison.only_a, comparison.only_b
-        if not set.intersection(*({getattr(row, field) for row in rows} for rows in sides)):
-            advice = "; --backends sets one against another" if field == "backend" else ""
+        if field not in chosen and not set.intersection(*({getattr(row, field) for row in rows} for rows in sides)):
+            advice = f"; --{field}s sets one against another" if field in _CHOOSABLE else ""
             return f"A's {field} is {_distinct(sides[0], field)}, and B's is {_distinct(sides[1], field)}{advice}"
     return "no problem is in both files with the same label, part and back end"
 

@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
 from fusedrnn.bench.results.records import Row, Run
 
-FORMAT, VERSION = "fusedrnn results", 1
-FOR_PEOPLE = ("median", "spread", "gflops", "share_of_peak")  # written, and never read
+FORMAT, VERSION = "fusedrnn results", 2
+FOR_PEOPLE = ("median", "spread", "warning", "gflops", "share_of_peak")  # written, and never read
 RECORDS: dict[str, type] = {"row": Row, "run": Run}
 MOST_SAMPLES = 10_000
 SHORTEST, LONGEST = 1e-12, 1e7  # seconds

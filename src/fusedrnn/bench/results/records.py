@@ -7,11 +7,14 @@ from typing import Literal, NamedTuple, TypeAlias
 Status: TypeAlias = Literal["ok", "skipped", "wrong", "failed"]
 Sensors: TypeAlias = dict[str, dict[str, float]]  # by device, and then by a name that ends in its unit
 
+UNSTABLE_SPREAD = 0.2
+_BACKGROUND_LOAD, _LOAD_OF_EACH_CPU = 0.25, 0.02  # in CPUs: what the system and a hypervisor take of an idle machine
+
 
 @dataclass(frozen=True)
 class Device:
     name: str
-    peak_gflops: float | None = None  # in the run's precision
+    peak_gflops: float | None = None  # in the run's first precision; GOP/s if that is an integer type
     peak_rule: str = ""  # how that was found
     gigabytes_per_second: float | None = None  # from main memory
 
@@ -67,6 +70,10 @@ class Row:
     count: int = 1  # how often the network has this layer
     shape: dict[str, int | float | str] = field(default_factory=dict)
     sensors: Sensors = field(default_factory=dict)  # just after the problem's last round
+    # Since version 2:
+    peak_rule: str = ""  # how `peak_gflops` was found
+    cpus: int = 0  # that the suite was allowed to run on
+    other_load: float | None = None  # how many of them other programs kept busy during the rounds, on average
 
     @property
     def is_native(self) -> bool:
@@ -90,12 +97,35 @@ class Row:
         return (high - low) / self.median
 
     @property
+    def is_busy(self) -> bool:
+        """Other programs may use half of the CPUs that the row left idle, since two CPUs often share a core."""
+        idle = max(self.cpus - (self.threads if self.device == "cpu" else 1), 0)
+        return (self.other_load or 0) > _BACKGROUND_LOAD + _LOAD_OF_EACH_CPU * self.cpus + idle / 2
+
+    @property
+    def is_unstable(self) -> bool:
+        return len(self.samples) > 2 and (self.spread or 0) > UNSTABLE_SPREAD
+
+    @property
+    def warning(self) -> str:
+        return ", ".join(["busy"] * self.is_busy + ["unstable"] * self.is_unstable)
+
+    @property
+    def rate_unit(self) -> str:
+        """The unit of `gflops` and `peak_gflops`."""
+        return rate_unit(self.precision)
+
+    @property
     def gflops(self) -> float | None:
         return self.flop / self.median / 1e9 if self.flop and self.median else None
 
     @property
     def share_of_peak(self) -> float | None:
         return self.gflops / self.peak_gflops if self.gflops and self.peak_gflops else None
+
+
+def rate_unit(precision: str) -> str:
+    return "GOP/s" if precision.startswith("int") else "GFLOP/s"
 
 
 class Results(NamedTuple):

@@ -57,7 +57,8 @@ def run(
     entries = options.entries or usual({problem.kind for problem in problems})
     entries = list({e.name: e for entry in entries for e in (entry, *entry.twins(twins))}.values())
 
-    with closing(start(settings) if start else Runner(entries, settings, *options.precisions)) as measurer:
+    measurer = start(settings) if start else Runner(entries, settings, *options.precisions, problems=problems)
+    with closing(measurer):
         for name, (_, reason) in measurer.absent.items():
             if options.entries or not measurer.entries:
                 raise ValueError(f"{name} cannot run: {reason}")
@@ -67,9 +68,11 @@ def run(
         earlier = {(row.case, row.backend): row for row in writer.earlier.rows if is_final(row)} if writer else {}
         if writer:
             _check_same_machine(writer.earlier.runs, description)
+            if {run.machine.get("host") for run in writer.earlier.runs} - {None, description.machine["host"]}:
+                messages.print("warning: this file was begun on another host with the same kind of CPU", soft_wrap=True)
             writer.start(description)
         names = [entry.name for entry in measurer.entries]
-        table = Table(console, description, names, explain or bool(options.precisions[1:]))
+        table = Table(console, description, names, explain or bool(options.precisions[1:]), options.precisions[0])
 
         def blanks(problem: Problem) -> list[Row]:
             parts = [part for part in problem.parts if part in options.parts]
@@ -119,7 +122,8 @@ def _cost(problem: Problem) -> float:
 def _check_same_machine(earlier: Sequence[Run], now: Run) -> None:
     def facts(run: Run) -> dict[str, object]:
         gpu = {"GPU": run.devices["gpu"].name} if "gpu" in run.devices else {}
-        return {"CPU": run.machine.get("CPU"), "threads": run.threads, **gpu, **run.libraries}
+        cpu = {name: fact for name, fact in run.machine.items() if name in ("CPU", "extensions")}
+        return {**cpu, "threads": run.threads, **gpu, **run.libraries}
 
     for run in earlier:
         for name, value in facts(run).items():

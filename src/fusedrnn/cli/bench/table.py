@@ -1,29 +1,37 @@
 """The table that a benchmark prints, one problem at a time."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import rich.table
 from rich.console import Console
 
+from fusedrnn.bench.results.doubts import MARK, doubts
 from fusedrnn.bench.results.ratios import by_case, speed_up
-from fusedrnn.bench.results.records import Row, Run
+from fusedrnn.bench.results.records import Row, Run, rate_unit
 from fusedrnn.bench.results.summary import FASTEST_PEER, Gain, gains
 from fusedrnn.bench.results.words import grouped, printable
 
-_PART_WIDTH, _LEAST_WIDTH = 18, 9
+_PART_WIDTH, _LEAST_WIDTH, _MARKS_WIDTH = 18, 11, 5
 _CONVOLUTIONAL = ("conv", "layerwise", "winograd", "alexnet", "resnet")
+
+Cell: TypeAlias = tuple[str, str]  # a figure, and its marks
 
 
 class Table:
-    def __init__(self, console: Console, run: Run, backends: Sequence[str], explain: bool = False) -> None:
+    def __init__(
+        self, console: Console, run: Run, backends: Sequence[str], explain: bool = False, precision: str = "float32"
+    ) -> None:
+        """`precision` is that of the run's peaks."""
         self.rows: list[Row] = []
         self._console, self._notes, self._explain = console, dict[str, int](), explain
-        self._widths = {name: max(len(name) + 1, _LEAST_WIDTH + 2 * explain) for name in backends}
+        self._widths = [max(len(name) + 1, _LEAST_WIDTH + explain) for name in backends]
         for kind, device in run.devices.items():
-            peak = f", peak {device.peak_gflops:,.0f} GFLOP/s" if device.peak_gflops else ""
-            self._print(f"{device.name}{f', threads: {run.threads}' * (kind == 'cpu')}{peak}")
+            self._print(cpu_heading(run) if kind == "cpu" else device.name)
+            if device.peak_gflops:
+                self._print(f"  {precision} peak: {device.peak_gflops:,.0f} {rate_unit(precision)}, {device.peak_rule}")
         self._print("Median ms for a call. Each result was checked before it was timed.\n")
-        self._print("".join([" " * _PART_WIDTH, *(f"{n:>{w}}" for n, w in self._widths.items()), "  fastest"]), "bold")
+        self._line("", [(name, "") for name in backends], "fastest", "bold")
 
     def add(self, rows: Sequence[Row]) -> None:
         """Those of one problem. Each later precision is set against the first."""
@@ -50,26 +58,32 @@ class Table:
             self._print("")
         for text, number in self._notes.items():
             self._print(f"[{number}] {printable(text)}")
+        warn(self._console, self.rows)
 
-    def _line(self, title: str, cells: Iterable[str], ending: str = "") -> None:
-        columns = "".join(f"{cell:>{width}}" for cell, width in zip(cells, self._widths.values(), strict=True))
-        self._print(f"  {title:{_PART_WIDTH - 2}}{columns}  {ending}".rstrip())
+    def _line(self, title: str, cells: Iterable[Cell], ending: str = "", style: str | None = None) -> None:
+        """Figures end at their column's edge. Their marks hang beyond it, with a space on each side."""
+        line, edge = f"  {title}", _PART_WIDTH
+        for (figure, marks), width in zip(cells, self._widths, strict=True):
+            edge += width
+            line = f"{line:{max(edge - len(figure) - 1, 0)}} {figure} {marks}".rstrip()
+        self._print(f"{line:{edge + _MARKS_WIDTH}} {ending}".rstrip(), style)
 
-    def _error(self, row: Row) -> str:
+    def _error(self, row: Row) -> Cell:
         if row.error is None:
-            return ""
-        return f"{row.error:.1e}".replace("e-0", "e-") + (
-            self._note(f"{row.backend}: {row.algorithm}") if row.algorithm else ""
-        )
+            return "", ""
+        mark = self._note(f"{row.backend}: {row.algorithm}") if row.algorithm else ""
+        return f"{row.error:.1e}".replace("e-0", "e-"), mark
 
-    def _cell(self, row: Row) -> str:
+    def _cell(self, row: Row) -> Cell:
         if row.median is None:
-            return f"{'-' if row.status == 'skipped' else row.status}{self._note(f'{row.backend}: {row.reason}')}"
+            return "-" if row.status == "skipped" else row.status, self._note(f"{row.backend}: {row.reason}")
         milliseconds = row.median * 1e3
         text = f"{milliseconds:#.3g}" if milliseconds < 99.95 else f"{milliseconds:.0f}"
         if row.is_native and row.benchmark in _CONVOLUTIONAL:  # where what ran differs from row to row
-            return text + self._note(f"{row.backend}: {row.algorithm}")
-        return text + self._note(f"derived: {row.derived}") if row.derived else text
+            mark = self._note(f"{row.backend}: {row.algorithm}")
+        else:
+            mark = self._note(f"derived: {row.derived}") if row.derived else ""
+        return text, mark + MARK * bool(row.warning)
 
     def _note(self, text: str) -> str:
         return f"[{self._notes.setdefault(text, len(self._notes) + 1)}]"
@@ -78,8 +92,20 @@ class Table:
         self._console.print(text, style=style, soft_wrap=True)
 
 
-def _ratio(row: Row, base: Row) -> str:
-    return f"{speed_up(row, base):.2f}x" if row.samples and base.samples else ""
+def cpu_heading(run: Run) -> str:
+    return f"{run.machine['CPU']}, threads: {run.threads}\n  extensions: {run.machine['extensions']}"
+
+
+def warn(console: Console, rows: Iterable[Row]) -> None:
+    """Explains the marks of times that are in doubt. It goes with the table, so that a saved copy has it too."""
+    if found := doubts(rows):
+        console.print(f"\n{MARK} marks a time that is in doubt.")
+    for doubt in found:
+        console.print(f"warning: {doubt}", style="yellow", soft_wrap=True)
+
+
+def _ratio(row: Row, base: Row) -> Cell:
+    return f"{speed_up(row, base):.2f}x" if row.samples and base.samples else "", ""
 
 
 def _speed_ups(found: Sequence[Gain]) -> rich.table.Table:
@@ -106,5 +132,4 @@ def _best_rate(rows: Sequence[Row]) -> str:
         return ""
     if not best.gflops:
         return f"{best.bytes / best.median / 1e9:,.1f} GB/s"
-    unit = "GOP/s" if best.precision == "int8" else "GFLOP/s"
-    return f"{best.gflops:,.0f} {unit}" + (f" {best.share_of_peak:.0%}" if best.share_of_peak else "")
+    return f"{best.gflops:,.0f} {best.rate_unit}" + (f" {best.share_of_peak:.0%}" if best.share_of_peak else "")

@@ -9,15 +9,18 @@ from rich.progress import track
 from rich.table import Table
 
 import fusedrnn
+from fusedrnn.bench import machine
 from fusedrnn.bench.backends import ENTRIES
 from fusedrnn.bench.problems.base import BACKWARD, FORWARD
 from fusedrnn.bench.problems.rnn import Rnn
+from fusedrnn.bench.results.doubts import MARK
 from fusedrnn.bench.results.ratios import speed_up
 from fusedrnn.bench.results.records import Row
 from fusedrnn.bench.results.summary import WHOLE_STEP, with_whole_steps
 from fusedrnn.bench.rows import Settings
 from fusedrnn.bench.runner import Runner
 from fusedrnn.bench.tour import OURS, PEERS, PROBLEMS, UNFUSED
+from fusedrnn.cli.bench.table import cpu_heading, warn
 from fusedrnn.cli.output import consoles
 
 _LEGEND = """Each x is that library's time over ours; every result was checked first.
@@ -37,11 +40,12 @@ def tour(context: typer.Context) -> None:
         problems = track(PROBLEMS, "Checking and timing", console=messages, transient=True, auto_refresh=False)
         results = {problem: runner.measure(problem, wanted) for problem in problems}
 
-    cpu = runner.devices["cpu"]
-    console.print(f"{cpu.name}\nfloat32, threads: {threads}, measured FMA peak: {cpu.peak_gflops:.0f} GFLOP/s")
+    console.print(cpu_heading(machine.describe("fusedrnn bench", threads, runner.libraries, runner.devices)))
+    console.print(f"  float32, measured FMA peak: {runner.devices['cpu'].peak_gflops:.0f} GFLOP/s")
     console.print(_table(results, [entry.name for entry in runner.entries if entry.name != OURS]), _LEGEND, sep="\n")
     if missing := [title for name, title in PEERS.items() if ENTRIES[name].missing]:
         console.print(f"Not installed: {', '.join(missing)}. The extra `peers` adds them.")
+    warn(console, (row for rows in results.values() for row in rows))
     faulty = [row for rows in results.values() for row in rows if row.status in ("wrong", "failed")]
     for name, fault in runner.absent.items():
         messages.print(f"{name} cannot run: {fault.reason}", soft_wrap=True)
@@ -52,7 +56,7 @@ def tour(context: typer.Context) -> None:
 
 
 def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
-    table = Table("", "", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    table = Table("", "", "", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     titles = (PEERS.get(name, "unfused").replace(" ", "\n") for name in rivals)
     for heading in ["T,N,H", "ms", "GFLOP/s", "of\npeak", *titles]:
         table.add_column(heading, justify="right")
@@ -60,7 +64,7 @@ def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
     for problem, rows in results.items():
         if problem.training != mode:
             mode = problem.training
-            table.add_row("", "training" if mode else "inference", style="bold")
+            table.add_row("", "", "training" if mode else "inference", style="bold")
         timed = {row.backend: row for row in with_whole_steps(rows) if row.part == (WHOLE_STEP if mode else FORWARD)}
         faults = {row.backend: "failed" for row in rows if row.status in ("wrong", "failed")}
         figures, (hidden, batch, steps, *_) = [faults.get(OURS, "-")], problem.shape
@@ -71,5 +75,6 @@ def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
                 f"{ours.share_of_peak:.0%}",
             ]
             figures += [f"{speed_up(ours, timed[n]):.2f}x" if n in timed else faults.get(n, "-") for n in rivals]
-        table.add_row(problem.class_name, problem.label, f"{steps},{batch},{hidden}", *figures)
+        mark = MARK * any(row.warning for row in rows)
+        table.add_row(mark, problem.class_name, problem.label, f"{steps},{batch},{hidden}", *figures)
     return table
