@@ -12,6 +12,7 @@ from support import linux_only
 
 from fusedrnn.bench import load, machine
 from fusedrnn.bench.results.records import Device, Row
+from fusedrnn.cli.bench import running
 from fusedrnn.cli.bench.table import Table
 from fusedrnn.jit import compiler
 from fusedrnn.jit.targets import TARGETS, host_target
@@ -164,6 +165,14 @@ def test_like_machines_have_unlike_descriptions(monkeypatch):
     other = machine.describe("", 1, {}, {}).machine
     assert first == again != other
     assert "private" not in str(other)
+
+
+def test_a_file_is_not_resumed_on_a_cpu_with_other_extensions():
+    now = machine.describe("", 1, {}, {})
+    released = replace(now, machine={"CPU": now.machine["CPU"]})
+    running._check_same_machine([released, replace(now, machine=now.machine | {"host": "another"})], now)
+    with pytest.raises(ValueError, match="the file has extensions other, and this is"):
+        running._check_same_machine([replace(now, machine=now.machine | {"extensions": "other"})], now)
 
 
 def printed(*rows):

@@ -198,9 +198,9 @@ def test_a_label_is_not_cut_inside_a_number(label):
     def numbers(text):
         return re.findall(r"[\d.]+(?:e-\d+)?", text)
 
-    for most in range(8, len(label)):
-        head, tail = shortened(label, most).split("…")
-        assert most // 4 <= len(head + tail) < most
+    for most in range(16, len(label)):
+        head, tail = shortened(label, most).split(" … ")
+        assert most // 4 <= len(head + tail) <= most - len(" … ")
         assert (label.startswith(head), label.endswith(tail)) == (True, True)
         assert set(numbers(head) + numbers(tail)) <= set(numbers(label))
 

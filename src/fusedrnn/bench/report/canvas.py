@@ -140,10 +140,10 @@ def shortened(text: str, most: int = 64) -> str:
     for pattern in (r"\S+|\s", r"\d+(?:[.,]\d+)*(?:[eE][+-]?\d+)?|."):
         cuts = [0, *(piece.end() for piece in re.finditer(pattern, text))]
         end = max(cut for cut in cuts if cut <= most // 2)
-        start = min(cut for cut in cuts if len(text) - cut < most - end)
+        start = min(cut for cut in cuts if len(text) - cut <= most - end - len(" … "))
         if min(end, len(text) - start) >= most // 4:
             break
-    return f"{text[:end]}…{text[start:]}"
+    return f"{text[:end].rstrip()} … {text[start:].lstrip()}"  # "c=64…" would look like the start of a number
 
 
 def _tip(row: Row) -> str:

@@ -52,7 +52,7 @@ def _by_name(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], 
     if contest.baseline:
         axes.axvline(1, color=INK, linewidth=1)
     log_scale(axes, "x", [value for _, value in points] + [1] * bool(contest.baseline), ticks, most_ticks=10)
-    axes.set_yticks(range(len(cases)), [shortened(problem_name(case)) for case in cases])
+    axes.set_yticks(range(len(cases)), [shortened(problem_name(case), 80) for case in cases])
     axes.set(ylim=(len(cases) - 0.5, -0.5), xlabel=title)
     axes.yaxis.grid(False)
     _legend(chart, handles, list(series))

@@ -56,7 +56,7 @@ def tour(context: typer.Context) -> None:
 
 
 def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
-    table = Table("", "", "", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    table = Table("", "", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     titles = (PEERS.get(name, "unfused").replace(" ", "\n") for name in rivals)
     for heading in ["T,N,H", "ms", "GFLOP/s", "of\npeak", *titles]:
         table.add_column(heading, justify="right")
@@ -64,7 +64,7 @@ def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
     for problem, rows in results.items():
         if problem.training != mode:
             mode = problem.training
-            table.add_row("", "", "training" if mode else "inference", style="bold")
+            table.add_row("", "training" if mode else "inference", style="bold")
         timed = {row.backend: row for row in with_whole_steps(rows) if row.part == (WHOLE_STEP if mode else FORWARD)}
         faults = {row.backend: "failed" for row in rows if row.status in ("wrong", "failed")}
         figures, (hidden, batch, steps, *_) = [faults.get(OURS, "-")], problem.shape
@@ -76,5 +76,5 @@ def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
             ]
             figures += [f"{speed_up(ours, timed[n]):.2f}x" if n in timed else faults.get(n, "-") for n in rivals]
         mark = MARK * any(row.warning for row in rows)
-        table.add_row(mark, problem.class_name, problem.label, f"{steps},{batch},{hidden}", *figures)
+        table.add_row(problem.class_name + mark, problem.label, f"{steps},{batch},{hidden}", *figures)
     return table
