@@ -105,6 +105,8 @@ class Faulty(NumPy):
                     raise MemoryError
                 case "crashes":
                     os._exit(3)
+                case "crashes in float16" if problem.precision == "float16":
+                    os._exit(3)
                 case "killed":
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "slow":

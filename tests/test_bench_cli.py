@@ -1,5 +1,6 @@
 """`fusedrnn bench`, from its flags to its files."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from bench_support import FAULTY, fusedrnn_command
 from support import ROOT, linux_only
 from typer.testing import CliRunner
 
-from fusedrnn.bench import machine
+from fusedrnn.bench import machine, runner
 from fusedrnn.bench.backends import ENTRIES
 from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.report.roofline import rooflines
@@ -137,6 +138,23 @@ def test_a_missing_back_end_is_an_error_only_if_it_was_named(monkeypatch):
     assert "torch is left out" in usual.stderr
 
 
+def test_a_command_starts_no_process_for_a_back_end_that_can_only_skip(monkeypatch):
+    monkeypatch.setattr(runner, "Isolated", None)
+    result = bench("gemm --shape 2,3,4 --backend native,numpy --precision float16,bfloat16,int8", *BRIEFLY)
+    assert result.exit_code == 0
+    assert "fusedrnn has int8 only for recurrent layers" in result.stdout
+
+
+@linux_only
+def test_a_small_product_runs_in_little_address_space(tmp_path):
+    """PyTorch's libraries may not even load there, which is no failure of the command."""
+    flags = ["gemm", "--shape", "8,8,8", "--mode", "inference", "--output", tmp_path / "out.csv", *BRIEFLY]
+    command = ["sh", "-c", 'ulimit -v 800000 && exec "$@"', "sh", sys.executable, "-m", "fusedrnn", "bench", *flags]
+    result = subprocess.run(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {row.backend for row in read(tmp_path / "out.csv").rows if row.samples} >= {"native", "numpy"}
+
+
 def test_fused_against_unfused(tmp_path):
     result = bench("rnn --shape 8,2,5 --backend native --unfused --output", tmp_path / "rnn.tsv", *BRIEFLY)
     assert result.exit_code == 0
@@ -163,7 +181,7 @@ def test_precisions_side_by_side(tmp_path):
     rows = {row.precision: row for row in read(tmp_path / "rnn.csv").rows}
     assert list(rows) == ["float32", "int8", "float16"]
     assert rows["float32"].error < rows["float16"].error < rows["int8"].error
-    assert [row.peak_gflops is None for row in rows.values()] == [False, True, False]
+    assert rows["float32"].peak_rule == rows["float16"].peak_rule != rows["int8"].peak_rule
     shown = [line.split()[-1] for line in result.stdout.splitlines() if "over float32" in line]
     assert shown == [f"{speed_up(rows[name], rows['float32']):.2f}x" for name in ("float16", "int8")]
     assert result.stdout.count("  error  ") == 3
@@ -171,14 +189,15 @@ def test_precisions_side_by_side(tmp_path):
 
 def test_a_later_precision_is_not_put_under_the_first_ones_roof(tmp_path):
     bench("rnn --shape 8,2,5 --backend native --precision float32,int8 --output", tmp_path / "rnn.csv", *BRIEFLY)
-    assert [each.roof.peak_gflops is None for each in rooflines([read(tmp_path / "rnn.csv")])] == [False, True]
+    first, second = rooflines([read(tmp_path / "rnn.csv")])
+    assert first.roof.peak_gflops != second.roof.peak_gflops
 
 
 def test_a_wrong_result_fails_the_command(tmp_path):
     (tmp_path / "shapes.csv").write_text("Label;M;N;K\r\none element;5;6;7\r\n[red]1+1;5;6;7\r\n", "utf-8-sig")
     result = bench("gemm --backend faulty --mode inference --shapes", tmp_path / "shapes.csv", *BRIEFLY)
     assert result.exit_code == 1
-    assert result.stdout.count("wrong[1]") == 1
+    assert result.stdout.count("wrong [1]") == 1
     assert "[red]1+1: m=5" in result.stdout
     lenient = bench(
         "gemm --backend faulty --mode inference --tolerance 0.1 --shapes", tmp_path / "shapes.csv", *BRIEFLY

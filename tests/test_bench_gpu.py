@@ -1,7 +1,9 @@
 """The GPU back ends, where there is a GPU, and what they say where there is none."""
 
+import os
 from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -82,6 +84,16 @@ def test_the_shared_code_runs_with_the_cpu_for_a_gpu():
         for problem in [GEMM, replace(GEMM, precision="int8"), PROBLEMS["training conv"], LSTM]:
             assert {(row.status, row.device) for row in measure(runner, problem)} == {("ok", "gpu")}
         assert "its own loop" in measure(runner, PROBLEMS["gru"])[0].reason
+
+
+def test_rocm_asks_for_channels_last(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", "1.0")
+    monkeypatch.setattr("fusedrnn.bench.backends.torch.forbid_lower_precision", lambda: None)
+    with mock.patch.dict(os.environ, PYTORCH_MIOPEN_SUGGEST_NHWC="0"):
+        ENTRIES["rocm"].start(1)
+        found = {name: value for name, value in os.environ.items() if name.startswith("PYTORCH_MIOPEN_SUGGEST")}
+    assert found == {"PYTORCH_MIOPEN_SUGGEST_NHWC": "1", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM": "1"}
 
 
 @pytest.mark.parametrize(("name", "runtime", "vendor"), [("cuda", "cuda", "NVIDIA"), ("rocm", "hip", "AMD")])

@@ -1,6 +1,7 @@
 """The check, the clock, the isolation, and the problems' own figures."""
 
 import math
+import multiprocessing
 import os
 from contextlib import closing
 from dataclasses import replace
@@ -8,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from bench_support import CONV, FAULTY, GEMM, LSTM, PROBLEMS, measure
 from support import linux_only
 
-from fusedrnn.bench import checking, selection, timing
+from fusedrnn.bench import checking, machine, selection, timing
 from fusedrnn.bench.backends import ENTRIES
 from fusedrnn.bench.isolation import Isolated
 from fusedrnn.bench.problems import architectures, conv, products, rnn
@@ -19,10 +21,12 @@ from fusedrnn.bench.problems.conv import Conv
 from fusedrnn.bench.problems.network import Network
 from fusedrnn.bench.problems.products import Gemm
 from fusedrnn.bench.problems.rnn import Rnn
+from fusedrnn.bench.results.records import Device as Hardware
 from fusedrnn.bench.rows import Settings, blank_row, derived_row, is_final
 from fusedrnn.bench.runner import Runner
 from fusedrnn.bench.shapes.kinds import ConvShape, GemmShape, RnnShape
 from fusedrnn.bench.timing import Stopwatch, Work
+from fusedrnn.bench.trial import Trials
 from fusedrnn.runtime import system
 
 
@@ -50,6 +54,41 @@ def test_a_faulty_back_end_gets_no_time_and_stops_nothing(runner, fault, status,
     assert [row.status for row in measure(runner, GEMM)] == ["ok", "ok"]
 
 
+def test_a_crash_in_one_precision_spares_the_others(runner):
+    problems = [replace(GEMM, label="crashes in float16", precision=name) for name in ("float32", "float16")]
+    rows = runner.measure_together({problem: [("forward", "faulty")] for problem in problems})
+    assert [(row.status, len(row.samples)) for row in rows] == [("ok", 2), ("failed", 0)]
+
+
+def test_a_back_end_that_can_only_skip_starts_no_process(monkeypatch):
+    monkeypatch.setattr(machine, "measure_cpu", lambda *_: Hardware("any"))
+    entries = [ENTRIES[name] for name in ("native", "numpy", "scipy", "torch", "onednn", "onnxruntime", "openvino")]
+    problem, before = replace(LSTM, training=True, skip_input=True), len(multiprocessing.active_children())
+    precisions, wanted = ["float32", "float16", "bfloat16"], [("forward", entry.name) for entry in entries]
+    with closing(Runner(entries, Settings("test", 1, repeats=1), *precisions, problems=[problem])) as runner:
+        rows = runner.measure_together({replace(problem, precision=name): wanted for name in precisions})
+        assert len(multiprocessing.active_children()) == before + 1
+    assert [(row.backend, row.precision) for row in rows if not row.reason] == [("native", "float32")]
+    assert len(rows) == len(precisions) * len(runner.entries)
+
+
+def test_each_precision_of_a_process_keeps_its_number_of_threads(monkeypatch):
+    monkeypatch.setattr(
+        "fusedrnn.bench.trial.Trial._best_threads", lambda _, problem: 1 + (problem.precision == "float32")
+    )
+    trials, before = Trials(ENTRIES["torch"], 2), torch.get_num_threads()
+    try:
+        for slot, precision in enumerate(["float32", "bfloat16"]):
+            trials.ask(slot, "prepare", replace(GEMM, precision=precision), ["forward"])
+        for slot, threads in [(0, 2), (1, 1), (0, 2)]:
+            trials.ask(slot, "sample")
+            assert torch.get_num_threads() == threads
+    finally:
+        trials.release()
+        torch.set_num_threads(before)
+    assert not torch.is_inference_mode_enabled()
+
+
 @linux_only
 def test_a_problem_too_large_for_memory_is_skipped(runner):
     for row in measure(runner, Gemm(GemmShape(*[2**31 - 1] * 3))):
@@ -62,6 +101,7 @@ def test_memory_respects_a_containers_limit(tmp_path):
     files = {
         "proc/meminfo": "MemTotal: 900 kB\nMemAvailable: 800 kB\n",
         "proc/self/cgroup": "0::/job\n",
+        "proc/self/mountinfo": "36 27 0:32 / /sys/fs/cgroup rw - cgroup2 none rw\n",
         "sys/fs/cgroup/memory.max": "max\n",
         "sys/fs/cgroup/job/memory.current": "3000\n",
         "sys/fs/cgroup/job/memory.stat": "anon 2500\ninactive_file 500\n",

@@ -8,8 +8,7 @@ import torch
 from bench_support import CONV, CONV_3X3, GEMM, PROBLEMS
 
 import fusedrnn
-from fusedrnn.bench.backends import native
-from fusedrnn.bench.backends.base import Unsupported
+from fusedrnn.bench.backends import ENTRIES, refusals
 from fusedrnn.bench.backends.native import Native
 
 NETWORK = PROBLEMS["training network"]
@@ -89,13 +88,11 @@ def test_each_layer_of_a_network_says_whose_it_is(prepare):
         (replace(NETWORK, precision="bfloat16"), "", "does not compute in bfloat16"),
     ],
 )
-def test_a_refusal_says_why(prepare, problem, variant, reason):
-    with pytest.raises(Unsupported, match=reason):
-        prepare(problem, variant)
+def test_a_refusal_says_why(problem, variant, reason):
+    assert reason in ENTRIES["native"].with_variant(variant).refusal(problem)
 
 
-def test_only_networks_need_pytorch(prepare, monkeypatch):
-    monkeypatch.setattr(native, "find_spec", lambda name: None)
-    assert list(prepare(CONV)) == ["forward"]
-    with pytest.raises(Unsupported, match="it needs torch"):
-        prepare(NETWORK)
+def test_only_networks_need_pytorch(monkeypatch):
+    monkeypatch.setattr(refusals, "find_spec", lambda name: None)
+    assert ENTRIES["native"].refusal(CONV) == ""
+    assert "it needs torch" in ENTRIES["native"].refusal(NETWORK)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from fusedrnn.bench import sensors
+from fusedrnn.bench import load, sensors
 from fusedrnn.bench.backends import Entry
 from fusedrnn.bench.backends.base import Unsupported
 from fusedrnn.bench.backends.torch import Torch, arrays
@@ -78,9 +78,10 @@ class Rank:
         row = replace(row, algorithm=self.library, **verdict._asdict())
         if not verdict.right:
             return replace(row, status="wrong", reason=verdict.complaint)
-        start = time.perf_counter()
+        others, start = load.Watch(), time.perf_counter()
         rounds = self._settings.rounds(1, lambda: self._largest(time.perf_counter() - start))
-        return replace(row, samples=tuple(watch.sample() for _ in rounds), calls=watch.calls, sensors=sensors.read())
+        samples = tuple(watch.sample() for _ in rounds)
+        return replace(row, samples=samples, calls=watch.calls, sensors=sensors.read(), **others.read())
 
     def _room(self) -> float:
         on_gpu = torch.cuda.mem_get_info()[0] if self._entry.device == "gpu" else float("inf")

@@ -14,6 +14,7 @@ Index: TypeAlias = tuple[Array | None, ...]  # the places on each leading axis, 
 _FLOAT32_FLOOR = 3e-5
 _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8}
 LOOSEST = 0.5  # zeros are off by 1
+LARGEST_INT8_WEIGHT = 63  # without VNNI, pairs of products are added in 16 bits, where larger ones saturate
 _MOST_COMPARED = 1 << 21  # elements of one result
 
 

@@ -1,5 +1,7 @@
 """A back end's own process. It is stopped between requests, so its idle threads cannot spin on another's cores."""
 
+import math
+import mmap
 import multiprocessing
 import os
 import signal
@@ -9,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnProcess
+from pathlib import Path
 from typing import Any
 
 from fusedrnn.runtime import system
@@ -101,3 +104,14 @@ def wait_until_quiet() -> None:
         time.sleep(_QUIET_SECONDS)
         if time.process_time() - before < _QUIET_SECONDS / 4:
             return
+
+
+def address_space_left() -> float:
+    """Returns the bytes that this process may still map under `ulimit -v`. Without such a limit it is infinite."""
+    if not system.LINUX:
+        return math.inf
+    import resource
+
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return math.inf
+    return limit - int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE

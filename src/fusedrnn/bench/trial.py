@@ -1,4 +1,4 @@
-"""One back end on one problem at a time: prepare, check, time. This runs in the back end's process."""
+"""One back end on one problem: prepare, check, time. This runs in the back end's process."""
 
 import gc
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fusedrnn.bench.backends import Entry
 from fusedrnn.bench.backends.base import Backend, Difference, Prepared, Unsupported
 from fusedrnn.bench.checking import Array, judge
+from fusedrnn.bench.isolation import wait_until_quiet
 from fusedrnn.bench.problems.base import Expected, Problem
 from fusedrnn.bench.results.records import Device, Status
 from fusedrnn.bench.rows import NO_MEMORY
@@ -22,9 +23,31 @@ class Fault(NamedTuple):
     reason: str
 
 
-class Introduction(NamedTuple):
-    versions: dict[str, str]
-    gpu: Device | None
+class Trials:
+    """All that a back end's process holds: a `Trial` for each precision of the problem at hand, by its slot."""
+
+    def __init__(self, entry: Entry, threads: int) -> None:
+        self._entry, self._threads = entry, threads
+        self._trials: dict[int, Trial] = {}
+        self._last: Trial | None = None
+
+    def ask(self, slot: int, method: str, *arguments: Any) -> Any:
+        if slot not in self._trials:
+            trial = Trial(self._entry, self._threads)
+            if fault := trial.start():
+                return fault
+            self._trials[slot] = trial
+        if self._last not in (None, trial := self._trials[slot]):
+            wait_until_quiet()  # the other trial may have a thread pool of its own
+            trial.resume()
+        self._last = trial
+        return getattr(trial, method)(*arguments)
+
+    def release(self) -> None:
+        """The trials' contexts, such as PyTorch's inference mode, end in the reverse of the order of their slots."""
+        for slot in sorted(self._trials, reverse=True):
+            self._trials[slot].release()
+        self._last = None
 
 
 class Trial:
@@ -38,12 +61,24 @@ class Trial:
         self._watches: dict[str, Stopwatch] = {}
         self._is_long = False
 
-    def start(self, precision: str, describe_gpu: bool) -> Introduction | Fault:
+    def start(self) -> Fault | None:
         try:
             self._backend = self._entry.start(self._threads)
-            return Introduction(self._backend.versions(), self._backend.gpu(precision) if describe_gpu else None)
         except Exception as error:
             return self._fault(error)
+        return None
+
+    def versions(self) -> dict[str, str] | Fault:
+        try:
+            return self._backend.versions()
+        except Exception as error:
+            return self._fault(error)
+
+    def gpu(self, precision: str) -> Device | None:
+        return self._backend.gpu(precision)
+
+    def resume(self) -> None:
+        self._backend.apply_threads()
 
     def prepare(self, problem: Problem, parts: Sequence[str]) -> dict[str, Fault | Difference | None]:
         """For `parts`, and those that they are derived from. None means that it is ready to be checked."""

@@ -1,15 +1,15 @@
 """A stack as one oneDNN primitive for each layer: its own stacks keep the two directions apart until the top."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from fusedrnn.backends.onednn.library import library
-from fusedrnn.backends.onednn.primitives import DST, SRC, WORKSPACE, Primitive
+from fusedrnn.backends.onednn.primitives import DST, SRC, WORKSPACE
 from fusedrnn.backends.onednn.recurrent import ACTIVATIONS, BIAS, DIFF, MATRICES, PEEPHOLES, Problem, plan_for
-from fusedrnn.backends.onednn.weights import Weights, gradient_of
+from fusedrnn.backends.onednn.weights import Weights, gradient_of, weights_by_layer
 from fusedrnn.backends.protocol import (
     Array,
     Context,
@@ -48,7 +48,7 @@ class OneDnnEngine:
         _refuse_what_it_lacks(stack)
         self._stack, self._dnnl, self._listed = stack, library(), list(stack.parameters())
         self._copies = full_copies(stack, frozen or (), "onednn")
-        self._frozen = self._weights(self._copies, keep=True) if frozen else None
+        self._frozen = weights_by_layer(stack, self._copies, keep=True) if frozen else None
         self._checksum: Checksum | None = None
 
     def frozen_parameters(self) -> Sequence[Stored]:
@@ -101,8 +101,8 @@ class OneDnnEngine:
         in_place = not (tape or output.add) and output.array.flags.c_contiguous and output.array.flags.aligned
         x = np.require(x, requirements=("C", "A"))
         with self._dnnl.threads(context.threads):
-            for layer, weights in enumerate(self._frozen or self._weights(context.parameters)):
-                problem = self._problem(x, context.threads)
+            for layer, weights in enumerate(self._frozen or weights_by_layer(self._stack, context.parameters)):
+                problem = Problem.of(self._stack, x.shape, context.threads)
                 plan, leases = plan_for(problem, "training" if tape else "inference"), list[Lease]()
                 on_top = layer == self._stack.layers - 1
                 y = output.array if on_top and in_place else np.empty(output.array.shape, np.float32)
@@ -122,17 +122,6 @@ class OneDnnEngine:
         if not in_place:
             output.receive(x)
 
-    def inference_steps(self, x: Array, threads: int) -> Iterator[tuple[Primitive, dict[int, Array]]]:
-        """A frozen engine's primitives with their arrays, from a zero state, for timing oneDNN and nothing else."""
-        for weights in self._frozen or ():
-            problem = self._problem(x, threads)
-            plan, shapes = plan_for(problem, "inference"), problem.shapes()
-            arrays = {
-                number: np.zeros(shape, np.float32) for number, shape in shapes.items() if SRC < number <= DST + 2
-            }
-            yield plan.primitive, {SRC: x} | arrays | weights.for_plan(plan, [])
-            x = arrays[DST]
-
     def backward(
         self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
     ) -> None:
@@ -146,7 +135,7 @@ class OneDnnEngine:
         gradients: Gradients = {}
         dy = np.zeros_like(tape.layers[-1].arrays[DST]) if dy is None else np.require(dy, requirements=("C", "A"))
         with self._dnnl.threads(tape.layers[0].problem.threads):
-            for layer, weights in reversed(list(enumerate(self._weights(context.parameters)))):
+            for layer, weights in reversed(list(enumerate(weights_by_layer(self._stack, context.parameters)))):
                 found = _differentiate(tape.layers[layer], weights, dy, self._of_layer(dfinal, layer))
                 for index, state in enumerate(self._of_layer(requests.state, layer), 1):
                     state[...] = found[SRC + index]
@@ -166,20 +155,8 @@ class OneDnnEngine:
         self._checksum = self._checksum or Checksum([array.nbytes for array in context.parameters], 1)
         return self._checksum(context.parameters)
 
-    def _weights(self, arrays: Sequence[Array], keep: bool = False) -> list[Weights]:
-        stack = self._stack
-        layers: list[list[dict[str, Array]]] = [[{} for _ in range(stack.directions)] for _ in range(stack.layers)]
-        for parameter, array in zip(self._listed, arrays, strict=True):
-            layers[parameter.layer][parameter.direction][parameter.kind] = array
-        return [Weights(stack, directions, keep) for directions in layers]
-
     def _of_layer(self, states: Sequence[Array], layer: int) -> list[Array]:
         return [state[layer * self._stack.directions : (layer + 1) * self._stack.directions] for state in states]
-
-    def _problem(self, x: Array, threads: int) -> Problem:
-        stack, (steps, batch, width) = self._stack, x.shape
-        cell = (stack.cell, stack.activations_of(0)[0][0], stack.peepholes, stack.reverse, stack.directions)
-        return Problem(*cell, steps, batch, stack.gates, width, stack.hidden_size, stack.output_size, threads)
 
 
 def _differentiate(record: _Record, weights: Weights, dy: Array, dfinal: Sequence[Array]) -> dict[int, Array]:

@@ -49,15 +49,19 @@ class Library:
     @contextmanager
     def threads(self, count: int) -> Iterator[None]:
         """Only an OpenMP build can be told. The setting is this thread's, and PyTorch may share it."""
-        if not self._openmp:
-            yield
-            return
-        before = self.c.omp_get_max_threads()
-        self.c.omp_set_num_threads(count)
+        before = self.set_threads(count)
         try:
             yield
         finally:
-            self.c.omp_set_num_threads(before)
+            self.set_threads(before)
+
+    def set_threads(self, count: int) -> int:
+        """Returns the setting that it replaces."""
+        if not self._openmp:
+            return count
+        before: int = self.c.omp_get_max_threads()
+        self.c.omp_set_num_threads(count)
+        return before
 
 
 @cache

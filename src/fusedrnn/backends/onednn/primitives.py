@@ -4,7 +4,9 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fusedrnn.backends.onednn.library import library
 from fusedrnn.backends.protocol import Array
@@ -14,6 +16,7 @@ from fusedrnn.runtime.memory import return_scratch, take_scratch
 SRC, DST, WORKSPACE = 1, 17, 64
 _SCRATCHPAD, _ANY_FORMAT, _USER_SCRATCHPAD, _QUERY_BY_ARGUMENT, _QUERY_NAME, _IN_ORDER = 80, 1, 1, 255, 8, 1
 _TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
+_ZERO_POINT, _BY_GATE_AND_UNIT = 128, 1 << 3 | 1 << 4
 _Dimensions = ctypes.c_int64 * 12
 
 
@@ -54,14 +57,26 @@ def any_layout(shape: Sequence[int], dtype: str = "float32") -> Layout:
     )
 
 
+class Scales(NamedTuple):
+    """What an int8 recurrent layer's operands are multiplied by, before they are rounded."""
+
+    data: float  # for x and h, which are then shifted to the middle of uint8
+    weights: Array  # (G, H), for both matrices and both directions
+
+
 class Primitive(_Owned):
     """Each run brings its own scratch memory, so any number of threads may share one."""
 
-    def __init__(self, kind: str, *arguments: Any) -> None:
+    def __init__(self, kind: str, *arguments: Any, scales: Scales | None = None) -> None:
         """The arguments of dnnl_<kind>_primitive_desc_create, without the first and the last."""
         dnnl = library()
         attributes = _Owned("primitive_attr", dnnl.create("primitive_attr"))
         dnnl.call("primitive_attr_set_scratchpad_mode", attributes, _USER_SCRATCHPAD)
+        if scales:
+            data, weights = map(ctypes.c_float, (scales.data, _ZERO_POINT)), np.array(scales.weights, "f", order="C")
+            dnnl.call("primitive_attr_set_rnn_data_qparams", attributes, *data)
+            count = ctypes.c_int64(weights.size)
+            dnnl.call("primitive_attr_set_rnn_weights_qparams", attributes, count, _BY_GATE_AND_UNIT, weights.ctypes)
         self.description = _Owned("primitive_desc", dnnl.create(f"{kind}_primitive_desc", *arguments, attributes))
         super().__init__("primitive", dnnl.create("primitive", self.description))
         self._layouts: dict[int, Layout] = {}
@@ -109,5 +124,5 @@ class Primitive(_Owned):
         return_scratch(scratch)
 
 
-def reorder(source: Layout, result: Layout) -> Primitive:
-    return Primitive("reorder", source, library().engine, result, library().engine)
+def reorder(source: Layout, result: Layout, scales: Scales | None = None) -> Primitive:
+    return Primitive("reorder", source, library().engine, result, library().engine, scales=scales)

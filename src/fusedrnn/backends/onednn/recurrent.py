@@ -1,16 +1,19 @@
 """oneDNN's recurrent primitives for one layer, with the reorders of their weights."""
 
 import ctypes
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from fusedrnn.backends.onednn.library import library
-from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive, any_layout, dense, reorder
+from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive, Scales, any_layout, dense, reorder
+from fusedrnn.backends.stack import Stack
 
 # Arguments, from dnnl_types.h. A gradient's number is DIFF more. States follow SRC and DST.
 WEIGHTS_IH, WEIGHTS_HH, PEEPHOLES, WEIGHTS_HR, BIAS, DIFF = 33, 34, 35, 36, 41, 128
 MATRICES = {WEIGHTS_IH: "weight_ih", WEIGHTS_HH: "weight_hh", WEIGHTS_HR: "weight_hr"}
 ACTIVATIONS = {"relu": 0x20, "tanh": 0x21, "sigmoid": 0x29}
+PYTORCH_ORDER = (0, 1, 3, 4, 2)  # of the axes of a matrix of gates
 
 Pass = Literal["inference", "training", "backward"]
 _PROPAGATIONS = {"training": 64, "inference": 96, "backward": 128}
@@ -33,6 +36,12 @@ class Problem(NamedTuple):
     hidden_size: int
     output_size: int
     threads: int
+
+    @classmethod
+    def of(cls, stack: Stack, x_shape: Sequence[int], threads: int) -> "Problem":
+        steps, batch, width = x_shape
+        cell = (stack.cell, stack.activations_of(0)[0][0], stack.peepholes, stack.reverse, stack.directions)
+        return cls(*cell, steps, batch, stack.gates, width, stack.hidden_size, stack.output_size, threads)
 
     def shapes(self) -> dict[int, tuple[int, ...]]:
         """By argument, as oneDNN orders their axes."""
@@ -58,24 +67,39 @@ class Plan(NamedTuple):
     reorders: dict[int, Primitive]  # by argument: a matrix from PyTorch's layout, or its gradient to it
 
 
-@lru_cache(_PLANS_KEPT)
-def plan_for(problem: Problem, which: Pass) -> Plan:
+def primitive_for(
+    problem: Problem,
+    which: Pass,
+    types: Mapping[int, str],
+    forward: Primitive | None = None,
+    scales: Scales | None = None,
+) -> Primitive:
+    """`types` has those of the arguments that are not float32. A backward primitive needs its `forward` one."""
     shapes, kind = problem.shapes(), _KINDS.get(problem.cell, "vanilla_rnn")
     states = range(1, 3 if kind == "lstm" else 2)
     order = [SRC, *(SRC + i for i in states), WEIGHTS_IH, WEIGHTS_HH, *[PEEPHOLES, WEIGHTS_HR] * (kind == "lstm"), BIAS]
     order += [DST, *(DST + i for i in states)]
-    layouts = [(any_layout if n in MATRICES else dense)(shapes[n]) if n in shapes else None for n in order]
+
+    def layouts(types: Mapping[int, str]) -> list[Layout | None]:
+        return [
+            (any_layout if n in MATRICES else dense)(shapes[n], dtype=types.get(n, "float32")) if n in shapes else None
+            for n in order
+        ]
 
     direction = 3 if problem.directions == 2 else 1 + problem.reverse
-    arguments: list[Any] = [direction, *layouts, *layouts * (which == "backward"), 0]
+    arguments: list[Any] = [direction, *layouts(types), *(layouts({}) if forward else ()), 0]
     if kind == "vanilla_rnn":
         arguments = [ACTIVATIONS[problem.activation], *arguments, ctypes.c_float(0), ctypes.c_float(0)]
-    if which == "backward":
-        arguments.append(plan_for(problem, "training").primitive.description)
-    name = f"{kind}_{'backward' if which == 'backward' else 'forward'}"
-    primitive = Primitive(name, library().engine, _PROPAGATIONS[which], *arguments)
+    if forward:
+        arguments.append(forward.description)
+    name = f"{kind}_{'backward' if forward else 'forward'}"
+    return Primitive(name, library().engine, _PROPAGATIONS[which], *arguments, scales=scales)
 
-    reorders = {}
+
+@lru_cache(_PLANS_KEPT)
+def plan_for(problem: Problem, which: Pass) -> Plan:
+    forward = plan_for(problem, "training").primitive if which == "backward" else None
+    primitive, shapes, reorders = primitive_for(problem, which, {}, forward), problem.shapes(), {}
     for number in MATRICES.keys() & shapes.keys():
         reorders[number] = reorder(_as_pytorch_has_it(shapes[number]), primitive.layout(number))
         if which == "backward":
@@ -84,4 +108,4 @@ def plan_for(problem: Problem, which: Pass) -> Plan:
 
 
 def _as_pytorch_has_it(shape: tuple[int, ...]) -> Layout:
-    return dense(shape, (0, 1, *range(3, len(shape)), 2))
+    return dense(shape, [axis for axis in PYTORCH_ORDER if axis < len(shape)])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive
-from fusedrnn.backends.onednn.recurrent import BIAS, MATRICES, PEEPHOLES, Plan
+from fusedrnn.backends.onednn.recurrent import BIAS, MATRICES, PEEPHOLES, WEIGHTS_HH, WEIGHTS_IH, Plan
 from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.stack import Stack
 from fusedrnn.runtime.memory import Lease
@@ -38,6 +38,14 @@ class Weights:
             arrays[number] = leases[-1].memory
         return arrays
 
+    def plain(self) -> dict[int, Array]:
+        """Returns the bias and the gates' two matrices, by argument, with their axes as oneDNN orders them."""
+        arrays = {BIAS: np.array([[self._bias(direction) for direction in self._directions]])}
+        for number in (WEIGHTS_IH, WEIGHTS_HH):
+            gates = [_gates(self._stack, direction[MATRICES[number]]) for direction in self._directions]
+            arrays[number] = np.moveaxis(np.array([gates]), 4, 2)
+        return arrays
+
     def _bias(self, direction: Mapping[str, Array]) -> Array:
         stack = self._stack
         if not stack.bias:
@@ -63,6 +71,14 @@ class Weights:
         if self._keep:
             self._kept = [(number, layout, lease), *self._kept[: _LAYOUTS_KEPT - 1]]
         return lease
+
+
+def weights_by_layer(stack: Stack, arrays: Sequence[Array], keep: bool = False) -> list[Weights]:
+    """`arrays` are the stack's parameters, in their order."""
+    layers: list[list[dict[str, Array]]] = [[{} for _ in range(stack.directions)] for _ in range(stack.layers)]
+    for parameter, array in zip(stack.parameters(), arrays, strict=True):
+        layers[parameter.layer][parameter.direction][parameter.kind] = array
+    return [Weights(stack, directions, keep) for directions in layers]
 
 
 def gradient_of(stack: Stack, kind: str, direction: int, gradients: Mapping[int, Array]) -> Array:

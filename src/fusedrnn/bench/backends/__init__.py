@@ -2,12 +2,14 @@
 
 import importlib
 import runpy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fusedrnn.bench.backends import refusals
 from fusedrnn.bench.backends.base import Backend, Unsupported
+from fusedrnn.bench.problems.base import Problem
 
 
 class Entry(NamedTuple):
@@ -19,10 +21,19 @@ class Entry(NamedTuple):
     device: str = "cpu"
     variants: Sequence[str] = ()
     variant: str = ""
+    refusals: Callable[[Problem, str], Iterator[str]] | None = None
 
     @property
     def missing(self) -> list[str]:
         return [module for module in self.needs if not find_spec(module)]
+
+    def refusal(self, problem: Problem) -> str:
+        """Returns why this back end cannot do the problem on any machine, or nothing."""
+        return next(self.refusals(problem, self.variant), "") if self.refusals else ""
+
+    def check_installed(self) -> None:
+        if self.missing:
+            raise Unsupported(f"it needs {' and '.join(self.missing)}: pip install '.[{self.extra}]'")
 
     def with_variant(self, variant: str) -> "Entry":
         return self._replace(name=f"{self.name}-{variant}", variant=variant, variants=(), usual_for=())
@@ -33,18 +44,18 @@ class Entry(NamedTuple):
         return [self.with_variant(variant)] * (variant in self.variants)
 
     def start(self, threads: int) -> Backend:
-        if self.missing:
-            raise Unsupported(f"it needs {' and '.join(self.missing)}: pip install '.[{self.extra}]'")
+        self.check_installed()
         module, name = self.location.split(":")
         backend: Backend = getattr(importlib.import_module(module), name)(self.variant, threads)
         return backend
 
 
 def _own(name: str, location: str, **fields: Any) -> Entry:
+    fields["refusals"] = getattr(refusals, "gpu" if fields.get("device") == "gpu" else name.replace("-", "_"))
     return Entry(name, f"{__name__}.{location}", **fields)
 
 
-_DENSE = ("gemm", "conv", "rnn", "network")
+_DENSE = refusals.DENSE
 _ALL, _TWINS = (*_DENSE, "sparse"), ("unfused", "dense")
 _GPU = {"usual_for": _ALL, "needs": ["torch"], "device": "gpu", "variants": (*_TWINS, "profiled")}
 _ENTRIES = [

@@ -8,15 +8,6 @@ from fusedrnn.bench.problems.base import Problem
 from fusedrnn.bench.results.records import Device
 from fusedrnn.bench.timing import Work
 
-_TITLES = {
-    "gemm": "GEMM",
-    "conv": "convolution",
-    "rnn": "recurrent layer",
-    "sparse": "sparse product",
-    "network": "whole network, and of its layers at most convolutions,",
-}
-_ONLY_KIND = {"unfused": "rnn", "dense": "sparse"}  # that a variant has
-
 
 class Unsupported(Exception):
     """Its message says why a back end cannot do something."""
@@ -36,10 +27,12 @@ Prepared: TypeAlias = Mapping[str, Work | Difference | Unsupported]  # by part
 
 
 class Backend:
-    """It has a method for each kind of problem that it can do, named by `Problem.kind`, which returns `Prepared`."""
+    """It has a method for each kind of problem that it can do, named by `Problem.kind`, which returns `Prepared`.
+
+    It is given no problem that its function in `refusals.py` refuses.
+    """
 
     library: ClassVar[str]
-    precisions: ClassVar[tuple[str, ...]] = ("float32",)
     # Libraries that use every thread they are given are often faster on one, when the problem is small.
     tries_one_thread: ClassVar[bool] = False
 
@@ -53,6 +46,9 @@ class Backend:
 
     def gpu(self, precision: str) -> Device | None:
         return None
+
+    def apply_threads(self) -> None:
+        """Gives `threads` to a library that has one setting for the process, which another instance may change."""
 
     def synchronise(self) -> None:
         """Wait for the device."""
@@ -68,11 +64,6 @@ class Backend:
         return isinstance(error, MemoryError)
 
     def prepare(self, problem: Problem) -> Prepared:
-        method: Callable[[Problem], Prepared] | None = getattr(self, problem.kind, None)
-        if method is None:
-            raise Unsupported(f"the suite runs no {_TITLES.get(problem.kind, problem.kind)} on {self.library}")
-        if problem.kind != _ONLY_KIND.get(self.variant, problem.kind):
-            raise Unsupported(f"{problem.kind} has no {self.variant} form")
-        if problem.precision not in self.precisions:
-            raise Unsupported(f"{self.library} does not compute in {problem.precision} here")
+        method: Callable[[Problem], Prepared] = getattr(self, problem.kind)
+        self.apply_threads()
         return method(problem)

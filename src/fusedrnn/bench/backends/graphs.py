@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import helper, numpy_helper
@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from fusedrnn.bench.backends.base import Backend, Prepared, Unsupported
 from fusedrnn.bench.backends.streaming import streamed, zero
 from fusedrnn.bench.checking import Array
-from fusedrnn.bench.problems.base import FORWARD, Problem
+from fusedrnn.bench.problems.base import FORWARD
 from fusedrnn.bench.problems.conv import Conv
 from fusedrnn.bench.problems.network import Network
 from fusedrnn.bench.problems.plain import EPSILON
@@ -90,26 +90,18 @@ def _declared(arrays: Mapping[str, Array]) -> list[Any]:
 
 class GraphBackend(Backend, ABC):
     tries_one_thread = True
-    integer_operators: ClassVar[bool]  # if not, it fuses DequantizeLinear into the usual ones
 
     @abstractmethod
     def compile(self, graph: Graph, precision: str) -> Work: ...
 
-    def prepare(self, problem: Problem) -> Prepared:
-        if problem.training and problem.kind != "gemm":
-            raise Unsupported(f"{self.library} runs only inference")
-        if getattr(problem, "channels_last", False):
-            raise Unsupported("ONNX's operators take only NCHW")
-        if problem.precision == "int8" and problem.kind not in ("gemm", "conv", "rnn"):
-            raise Unsupported(f"the suite has no quantised {problem.kind} for {self.library}")
-        return super().prepare(problem)
+    @abstractmethod
+    def _integers(self, operator: str, x: Array, w: Array, shape: Sequence[int], **attributes: Any) -> Work:
+        """Compiles the int8 form of MatMul or Conv, whose result has this shape."""
 
     def gemm(self, problem: Gemm) -> Prepared:
         (m, n, _, a_t, b_t), (x, w) = problem.shape, problem.operands()
         if problem.precision == "int8":
-            if b_t:
-                raise Unsupported("ONNX's integer product takes no transposed input")
-            return self._integers("MatMul", x, w, (n, m))
+            return {FORWARD: self._integers("MatMul", x, w, (n, m))}
         x, w = (x.T if b_t else x), (w.T if a_t else w)
         graph = Graph({"x": x, "w": w} if problem.training else {"x": x}, (n, m))
         graph.add("Gemm", "x", "w" if problem.training else w, transA=int(b_t), transB=int(a_t))
@@ -119,24 +111,12 @@ class GraphBackend(Backend, ABC):
         x, w = problem.operands().values()
         geometry: dict[str, Any] = {"strides": problem.stride, "pads": problem.pad * 2}
         if problem.precision == "int8":
-            return self._integers("Conv", x, w, problem.shapes["y"], **geometry)
+            return {FORWARD: self._integers("Conv", x, w, problem.shapes["y"], **geometry)}
         graph = Graph({"x": x}, problem.shapes["y"])
         graph.add("Conv", "x", w, **geometry)
         return {FORWARD: self.compile(graph, problem.precision)}
 
-    def _integers(self, operator: str, x: Array, w: Array, shape: Sequence[int], **attributes: Any) -> Prepared:
-        graph = Graph({"x": x.view(np.uint8)}, shape, "int32" if self.integer_operators else "float32")
-        if self.integer_operators:
-            graph.add(f"{operator}Integer", "x", w, **attributes)
-        else:
-            one, given = np.ones((), np.float32), list[str | Array](["x", w])
-            graph.add(operator, *(graph.add("DequantizeLinear", operand, one) for operand in given), **attributes)
-        work = self.compile(graph, "int8")
-        return {FORWARD: work._replace(algorithm=work.algorithm or graph.nodes[-1].op_type)}
-
     def rnn(self, problem: Rnn) -> Prepared:
-        if problem.skip_input:
-            raise Unsupported("ONNX's operators cannot skip the input product")
         if problem.stream:
             return self._stream(problem)
         (hidden, batch, steps, _, _, layers, directions), layer = problem.shape, problem.layer("reference")
@@ -146,8 +126,8 @@ class GraphBackend(Backend, ABC):
                 y = graph.add("Transpose", y, perm=[0, 2, 1, 3]) if directions == 2 else y
                 y = graph.add("Reshape", y, np.array([steps, batch, -1]))
             y = self._add_layer(graph, problem, y, nodes.weights_of(layer, number), nodes.attributes_of(layer._stack))
-        work = self._compile_layers(graph, problem)
-        return {FORWARD: work._replace(results=lambda y: [y.swapaxes(1, 2).reshape(steps, batch, -1)])}
+        work = self.compile(graph, problem.precision)
+        return {FORWARD: work._replace(results=lambda y: [work.results(y)[0].swapaxes(1, 2).reshape(steps, batch, -1)])}
 
     def _stream(self, problem: Rnn) -> Prepared:
         """A layer's final h is its output too, so no other is asked for."""
@@ -158,8 +138,10 @@ class GraphBackend(Backend, ABC):
             old = [graph.carry(name, shape) for name in new]
             self._add_layer(graph, problem, y, nodes.weights_of(layer, number), nodes.attributes_of(layer._stack), old)
             graph.nodes[-1].output[:], y = ["", *new], new[0]
-        work = self._compile_layers(graph, problem)
-        work = work._replace(algorithm=f"{work.algorithm or problem.class_name}, on bound buffers")
+        work = self.compile(graph, problem.precision)
+        algorithm = f"{work.algorithm or problem.class_name}, on bound buffers"
+        algorithm += "; float32 input and states" * (problem.precision in ("float16", "bfloat16"))
+        work = work._replace(algorithm=algorithm, bytes=problem.bytes_with({}))
         return streamed(problem, work, partial(np.copyto, graph.inputs["x"]), partial(zero, graph.states.values()))
 
     def _add_layer(
@@ -171,12 +153,7 @@ class GraphBackend(Backend, ABC):
         attributes: Mapping[str, Any],
         states: Sequence[str] = (),
     ) -> str:
-        if problem.precision == "int8":
-            raise Unsupported(f"the suite has no quantised rnn for {self.library}")
         return graph.add(problem.class_name, x, *weights.values(), *(["", *states] if states else []), **attributes)
-
-    def _compile_layers(self, graph: Graph, problem: Rnn) -> Work:
-        return self.compile(graph, problem.precision)._replace(bytes=problem.bytes_with({}))
 
     def network(self, problem: Network) -> Prepared:
         graph, parameters = Graph(problem.inputs(), problem.nodes[-1].layer.output), problem.parameters()

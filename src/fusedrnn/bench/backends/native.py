@@ -1,15 +1,14 @@
 """fusedrnn's kernels on NumPy arrays."""
 
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 
 import fusedrnn
-from fusedrnn.bench.backends.base import Prepared, Unsupported
+from fusedrnn.bench.backends.base import Prepared
 from fusedrnn.bench.backends.recurrent import Recurrent
 from fusedrnn.bench.checking import Array
-from fusedrnn.bench.problems.base import DATA, FORWARD, WEIGHTS, Problem
+from fusedrnn.bench.problems.base import DATA, FORWARD, WEIGHTS
 from fusedrnn.bench.problems.conv import PASSES, Conv
 from fusedrnn.bench.problems.network import Network
 from fusedrnn.bench.problems.products import Gemm
@@ -20,18 +19,9 @@ class Native(Recurrent):
     """The variant "winograd" asks for that algorithm. Results go to arrays made beforehand, as oneDNN's do."""
 
     library, engine, algorithm = "fusedrnn", "native", "fused"
-    precisions = ("float32", "float16", "int8")
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError) or "can't allocate memory" in str(error)  # PyTorch's, in a network
-
-    def prepare(self, problem: Problem) -> Prepared:
-        if self.variant and problem.kind not in ("conv", "network"):
-            raise Unsupported(f"{problem.kind} has no {self.variant} form")
-        if problem.kind in ("gemm", "conv", "network") and problem.precision in self.precisions[1:]:
-            raise Unsupported(f"fusedrnn has {problem.precision} only for recurrent layers")
-        fusedrnn.set_num_threads(self.threads)
-        return super().prepare(problem)
 
     def gemm(self, problem: Gemm) -> Prepared:
         left, right = problem.operands()
@@ -39,9 +29,6 @@ class Native(Recurrent):
         return {FORWARD: Work(partial(fusedrnn.gemm, left, right, out=result), algorithm="direct")}
 
     def conv(self, problem: Conv) -> Prepared:
-        # A network's other convolutions still run, or its layers would not add up to it.
-        if self.variant and not (problem.suits_winograd or problem.network):
-            raise Unsupported("fusedrnn has Winograd's algorithm only for 3x3 filters with stride 1")
         winograd = problem.suits_winograd and (self.variant or problem.prefers_winograd)
         options, shapes = (problem.stride, problem.pad, "winograd" if winograd else "auto"), problem.shapes
         x, w, *dy = (_laid_out(array, problem.channels_last) for array in problem.operands().values())
@@ -58,12 +45,6 @@ class Native(Recurrent):
         }
 
     def network(self, problem: Network) -> Prepared:
-        if not problem.network:  # a layer of the user's own, where PyTorch's would pass for ours
-            kind = problem.nodes[0].layer.kind
-            if self.variant or kind != "linear":
-                raise Unsupported(f"{kind} has no winograd form" if self.variant else f"fusedrnn has no {kind} layer")
-        if not find_spec("torch"):
-            raise Unsupported("it needs torch to run a network's layers: pip install '.[torch]'")
         from fusedrnn.bench.backends.native_network import NativeNetwork
 
         backend = NativeNetwork(self.variant, self.threads)

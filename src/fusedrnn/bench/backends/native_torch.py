@@ -4,19 +4,15 @@ from typing import Any
 
 import fusedrnn
 import fusedrnn.torch
-from fusedrnn.bench.backends.base import Prepared, Unsupported
 from fusedrnn.bench.backends.torch import Torch
-from fusedrnn.bench.problems.base import Problem
 
 
 class NativeTorch(Torch):
-    library, precisions, tries_one_thread = "fusedrnn.torch", ("float32",), False
+    library, tries_one_thread = "fusedrnn.torch", False
 
-    def prepare(self, problem: Problem) -> Prepared:
-        if problem.kind != "rnn":
-            raise Unsupported("fusedrnn.torch has only recurrent layers")
+    def apply_threads(self) -> None:
+        super().apply_threads()
         fusedrnn.set_num_threads(self.threads)
-        return super().prepare(problem)
 
     def _module(self, name: str, **arguments: Any) -> Any:
         return getattr(fusedrnn.torch, name)(**arguments, backend="native")

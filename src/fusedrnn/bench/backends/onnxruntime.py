@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fusedrnn.bench.backends.base import Unsupported
 from fusedrnn.bench.backends.graphs import Buffers, Graph, GraphBackend
 from fusedrnn.bench.backends.streaming import in_turn
-from fusedrnn.bench.checking import Array
+from fusedrnn.bench.checking import LARGEST_INT8_WEIGHT, Array
 from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.timing import Work
 
@@ -17,11 +16,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before it is loaded
 import onnxruntime
 
 _QUANTISED_LSTM = "DynamicQuantizeLSTM"
-_LARGEST_WEIGHT = 63  # as with its quantiser's `reduce_range`: without VNNI, larger ones saturate
 
 
 class OnnxRuntime(GraphBackend):
-    library, precisions, integer_operators = "ONNX Runtime", ("float32", "int8"), True
+    library = "ONNX Runtime"
 
     def versions(self) -> dict[str, str]:
         return {self.library: onnxruntime.__version__}
@@ -38,6 +36,11 @@ class OnnxRuntime(GraphBackend):
         is_quantised = graph.nodes[-1].op_type == _QUANTISED_LSTM
         return Work(call, algorithm=f"{_QUANTISED_LSTM}, with 7-bit weights" * is_quantised)
 
+    def _integers(self, operator: str, x: Array, w: Array, shape: Sequence[int], **attributes: Any) -> Work:
+        graph = Graph({"x": x.view(np.uint8)}, shape, "int32")
+        graph.add(f"{operator}Integer", "x", w, **attributes)
+        return self.compile(graph, "int8")._replace(algorithm=f"{operator}Integer")
+
     def _add_layer(
         self,
         graph: Graph,
@@ -50,8 +53,6 @@ class OnnxRuntime(GraphBackend):
         """In int8, the node that `quantize_dynamic(per_channel=True)` makes."""
         if problem.precision != "int8":
             return super()._add_layer(graph, problem, x, weights, attributes, states)
-        if problem.class_name != "LSTM":
-            raise Unsupported(f"ONNX Runtime quantises only LSTM, and would run {problem.class_name} in float32")
         (w, *w_scaling), (r, *r_scaling) = _quantised(weights["W"]), _quantised(weights["R"])
         operands: list[str | Array] = [x, w, r, weights["B"], "", *(states or ("", "")), "", *w_scaling, *r_scaling]
         return graph.add(_QUANTISED_LSTM, *operands, domain="com.microsoft", **attributes)
@@ -73,6 +74,6 @@ def _bound(session: Any, buffers: Buffers, output: str) -> Callable[[], object]:
 
 def _quantised(weights: Array) -> tuple[Array, Array, Array]:
     """The transposed integers, and a scale and a zero point for each row."""
-    scales = np.abs(weights).max(axis=2) / _LARGEST_WEIGHT
+    scales = np.abs(weights).max(axis=2) / LARGEST_INT8_WEIGHT
     integers = np.rint(weights / scales[..., None]).astype(np.int8)
     return integers.swapaxes(1, 2), scales, np.zeros(scales.shape, np.int8)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import fusedrnn
-from fusedrnn.bench.backends.base import Backend, Prepared, Unsupported
+from fusedrnn.bench.backends.base import Backend, Prepared
 from fusedrnn.bench.backends.streaming import streamed
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.problems.base import BACKWARD, DATA, FORWARD, WEIGHTS
@@ -23,12 +23,12 @@ class Recurrent(Backend):
     engine: ClassVar[str]
     algorithm: ClassVar[str]
 
-    def rnn(self, problem: Rnn) -> Prepared:
+    def apply_threads(self) -> None:
         fusedrnn.set_num_threads(self.threads)
+
+    def rnn(self, problem: Rnn) -> Prepared:
         if not problem.training:
             return self._inference(problem)
-        if problem.precision != "float32":
-            raise Unsupported(f"fusedrnn has {problem.precision} only for frozen layers, which do not train")
         layer, x = problem.layer(self.engine), problem.x()
         forward = Work(partial(layer.forward, x), _output, algorithm=f"{self.algorithm}, with a tape")
         return {FORWARD: forward, **self._backward(layer, x, problem.dy())}
@@ -52,7 +52,7 @@ class Recurrent(Backend):
         tape = layer.forward(x)[2]
         deltas, work = layer.backward_data(tape, dy)[1], partial(Work, algorithm=self.algorithm)
         return {
-            BACKWARD: work(partial(layer.backward, tape, dy), gradients),
+            BACKWARD: work(partial(layer.backward, tape, dy), _gradients),
             DATA: work(partial(layer.backward_data, tape, dy), lambda found: [found[0].x]),
             WEIGHTS: work(partial(layer.backward_weights, deltas), lambda found: list(found.params.values())),
         }
@@ -66,5 +66,5 @@ def _output(results: tuple[Any, ...]) -> list[Array]:
     return [results[0]]
 
 
-def gradients(found: fusedrnn.Gradients) -> list[Array]:
+def _gradients(found: fusedrnn.Gradients) -> list[Array]:
     return [found.x, *found.params.values()]

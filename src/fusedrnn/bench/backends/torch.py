@@ -25,7 +25,6 @@ OWN_LOOP = "PyTorch's own loop"
 
 class Torch(Backend):
     library, tries_one_thread = "PyTorch", True
-    precisions: ClassVar[tuple[str, ...]] = ("float32", "float16", "bfloat16", "int8")
     device: ClassVar[str] = "cpu"
 
     def __init__(self, variant: str, threads: int) -> None:
@@ -39,11 +38,11 @@ class Torch(Backend):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
-    def prepare(self, problem: Problem) -> Prepared:
+    def apply_threads(self) -> None:
         torch.set_num_threads(self.threads)
+
+    def prepare(self, problem: Problem) -> Prepared:
         self._held.enter_context(torch.inference_mode(not problem.training))
-        if problem.precision == "int8" and problem.kind not in ("gemm", "rnn"):
-            raise Unsupported("PyTorch has int8 sums only in its GEMM")
         return super().prepare(problem)
 
     def tensor(self, array: Array, precision: str, channels_last: bool = False) -> Tensor:
@@ -106,8 +105,6 @@ class Torch(Backend):
         return operator_for(layer, training, *parameters)
 
     def rnn(self, problem: Rnn) -> Prepared:
-        if problem.skip_input:
-            raise Unsupported("PyTorch cannot skip the input product")
         module = self._rnn_module(problem)
         x = self.tensor(problem.x(), problem.precision.replace("int8", "float32"))
         if problem.stream:
@@ -151,8 +148,6 @@ class Torch(Backend):
         module.train(problem.training)
         if problem.precision != "int8":
             return module.to(self.device, getattr(torch, problem.precision))
-        if self.device != "cpu" or (not problem.stream and (name == "RNN" or self.variant == "unfused")):
-            raise Unsupported("PyTorch quantises only whole GRU and LSTM layers, on the CPU")
         return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module), dtype=torch.qint8)[0]
 
     def _rnn_algorithm(self, module: Any, x: Tensor) -> str:

@@ -67,7 +67,7 @@ def gemm(
     file: ShapeFile = None,
 ) -> None:
     """Dense matrix products."""
-    run("gemm", _Chosen(options, GemmShape, sets, shape, file).problems(Gemm), options)
+    run("gemm", _Chosen(options, GemmShape, sets, shape, file).problems(Gemm), options, explain=options.is_reduced)
 
 
 @benchmark
@@ -80,7 +80,7 @@ def conv(
 ) -> None:
     """Convolutions: forward, backward data and backward weights."""
     make = partial(Conv, channels_last=layout == "nhwc")
-    run("conv", _Chosen(options, ConvShape, sets, shape, file).problems(make), options)
+    run("conv", _Chosen(options, ConvShape, sets, shape, file).problems(make), options, explain=options.is_reduced)
 
 
 @benchmark
@@ -127,7 +127,7 @@ def rnn(
             found = f"{each.timesteps} and {each.directions}"
             raise ValueError(f"--stream needs timesteps and directions of 1, but {label!r} has {found}")
     problems = chosen.problems(partial(Rnn, skip_input=skip_input, stream=stream))
-    run("rnn", problems, options, "unfused" * unfused, explain=stream or options.precisions != ["float32"])
+    run("rnn", problems, options, "unfused" * unfused, explain=stream or options.is_reduced)
 
 
 @benchmark

@@ -73,6 +73,11 @@ class Options:
         return listed("--precision", self.precision, ELEMENT_BYTES) or ["float32"]
 
     @property
+    def is_reduced(self) -> bool:
+        """Whether a precision below float32 is asked for. Back ends differ in those, and their rows say how."""
+        return self.precisions != ["float32"]
+
+    @property
     def parts(self) -> Sequence[str]:
         return listed("--part", self.part, PARTS) or PARTS
 
