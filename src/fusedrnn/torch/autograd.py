@@ -1,12 +1,14 @@
 """The derivative: fused where that is enough, and unrolled where it must itself be transformed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from fusedrnn.torch import unrolled
+from fusedrnn.torch import modes, unrolled
 from fusedrnn.torch.bridge import Bridge, is_valid, recording
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.masks import Replayed
@@ -46,8 +48,9 @@ def gradients(
     if not given:
         return [None] * len(wanted)
     transformed = torch.is_grad_enabled() or not all(map(torch._C._has_storage, given))  # double backward, or batched
-    ticket, lengths, seed, *inputs = _saved(ctx, needs_x=transformed)
-    if transformed:
+    unfused = transformed or modes.dispatch_is_observed()
+    ticket, lengths, seed, *inputs = _saved(ctx, needs_x=unfused)
+    if unfused:
         found = iter(_unrolled_gradients(options, inputs, lengths, seed, ctx.dropout, arriving, wanted))
     else:
         found = iter(fused(inputs, lengths, seed, ctx.dropout, ticket, arriving, wanted))
@@ -63,9 +66,10 @@ def _unrolled_gradients(
     arriving: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> Sequence[Tensor | None]:
-    masks = Replayed(options.stack(), recording(options, seed, dropout))
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
+    # An observer is shown the backward pass, and not this repetition of the forward one.
+    with torch.enable_grad(), _disable_current_modes() if modes.dispatch_is_observed() else nullcontext():
+        masks = Replayed(options.stack(), recording(options, seed, dropout))
         # One input may be another, or be computed from it. New nodes keep their gradients apart.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
         results = unrolled.run(options, aliases, lengths, masks)

@@ -30,12 +30,15 @@ class FrozenModule(Fused):
     def _options(self, biased: bool = False) -> Options:
         return self._snapshot.options
 
-    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool) -> Route:
-        if self.training and self._fused_regularisers:
+    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:  # type: ignore[override]
+        if self._fused_regularisers and self.training:
             raise RuntimeError(
                 f"a frozen module cannot apply {' or '.join(self._fused_regularisers)}: call eval() on it"
             )
-        return self._snapshot.choose(options, inputs, simple)
+        return self._snapshot.choose(options, inputs, simple, mode)
+
+    def _torch_nn_can_run(self, x: Any, hx: Any) -> bool:
+        return False
 
     def _is_weight(self, name: str) -> bool:
         return name in vars(self).get("_flat_weights_names", ()) or bool(_WEIGHT.fullmatch(name))

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn.backends import backend_name
 from fusedrnn.layers import checks
-from fusedrnn.torch import padding, routes
+from fusedrnn.torch import modes, padding, routes
+from fusedrnn.torch.modes import OBSERVED
 from fusedrnn.torch.options import HISTORY, REGULARISERS, RESETS, Options
 from fusedrnn.torch.regularisers import Regulariser
 from fusedrnn.torch.rollback import all_or_nothing
@@ -27,6 +28,8 @@ class Fused(nn.Module):
 
     _state_count = 1
     _fused_backend: str
+    _fused_observed = False  # whether a mode observed the last call
+    _choose = staticmethod(routes.choose)
     _fused_regularisers: Mapping[str, str] = {}  # those that are on, as `Options` spells them
 
     def __init__(self, *arguments: Any, device: Any = None, backend: str | None = None, **options: Any) -> None:
@@ -61,10 +64,15 @@ class Fused(nn.Module):
                 if not isinstance(tensor, Tensor):
                     raise _bad_state(hx, count)
         own: dict[str, Any] = self._parameters
-        return state, [own[name] if name in own else getattr(self, name) for name in names]
+        parameters = []
+        for name in names:  # a comprehension would cost a call
+            parameters.append(own[name] if name in own else getattr(self, name))
+        return state, parameters
 
-    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool) -> routes.Route | None:
-        return routes.choose(options, inputs, simple)
+    def _torch_nn_can_run(self, x: Any, hx: Any) -> bool:
+        """If so, an observer gets torch.nn's `forward` at once, and sees nothing of ours before it."""
+        tensors = [value for value in (*modes.leaves(x, hx), *self.parameters()) if isinstance(value, Tensor)]
+        return not routes.torch_nn_would_fail(tensors)
 
     def _as_a_leaf(self, *arguments: Any, **options: Any) -> Any:
         """torch.fx traces into every module that is not torch.nn's own."""
@@ -113,13 +121,22 @@ class Layer(Fused):
         """
         if history is not None and not isinstance(history, (bool, np.bool_)):
             raise TypeError(f"history must be True or False, got {history!r:.80}")
-        if isinstance(input, PackedSequence):
-            if resets is not None or history:
-                raise InputError("resets and history cannot go with a PackedSequence: pad it, and give lengths=")
-            return self._forward_packed(input, hx, lengths)
         if isinstance(input, Proxy):
             given = {"lengths": lengths, "resets": resets, "history": history}
             return self._as_a_leaf(input, hx, **{name: value for name, value in given.items() if value is not None})
+        mode = modes.of_call(self, input, hx)
+        if (
+            mode == OBSERVED
+            and lengths is None
+            and resets is None
+            and not history
+            and self._torch_nn_can_run(input, hx)
+        ):
+            return super().forward(input, hx)
+        if isinstance(input, PackedSequence):
+            if resets is not None or history:
+                raise InputError("resets and history cannot go with a PackedSequence: pad it, and give lengths=")
+            return self._forward_packed(input, hx, lengths, mode)
         state, parameters = self._tensors(input, hx, self._flat_weights_names)
         dimensions = input.dim()
         if dimensions == 3:
@@ -139,7 +156,7 @@ class Layer(Fused):
             options = options.adding(RESETS)
         if history:
             options = options.adding(HISTORY)
-        route = self._choose(options, inputs, simple=lengths is None and not dropout)
+        route = self._choose(options, inputs, lengths is None and not dropout, mode)
         if route is not None:
             y, *states = route(options, inputs, lengths, dropout)
         elif lengths is not None:
@@ -155,12 +172,12 @@ class Layer(Fused):
             return y, *states
         return (y, tuple(states[:count]), tuple(states[count:])) if history else (y, tuple(states))
 
-    def _forward_packed(self, input: PackedSequence, hx: Any, lengths: Any) -> tuple[Any, Any]:
+    def _forward_packed(self, input: PackedSequence, hx: Any, lengths: Any, mode: str) -> tuple[Any, Any]:
         x, batch_sizes, order, inverse = input
         if lengths is not None:
             raise InputError("lengths must be None for a PackedSequence, which has its own")
         state, parameters = self._tensors(x, hx, self._flat_weights_names)
-        route = self._choose(self._options(), [x, *state, *parameters], simple=False)
+        route = self._choose(self._options(), [x, *state, *parameters], simple=False, mode=mode)
         if route is None:
             return super().forward(input, hx)  # type: ignore[no-any-return]
         if x.dim() != 2:
@@ -175,12 +192,15 @@ class Layer(Fused):
         final = _reordered(final, inverse)
         return PackedSequence(y, batch_sizes, order, inverse), tuple(final) if self._state_count > 1 else final[0]
 
+    def _torch_nn_can_run(self, x: Any, hx: Any) -> bool:
+        return self._options().is_plain and super()._torch_nn_can_run(x, hx)
+
     def _options(self) -> Options:
         options = layer_options(self, self._fused_backend)
         return options.regularised(self._fused_regularisers, self.training) if self._fused_regularisers else options
 
     def _dropout(self) -> float:
-        return float(self.dropout) if self.training and self.num_layers > 1 else 0.0
+        return float(self.dropout) if self.num_layers > 1 and self.training else 0.0
 
     def extra_repr(self) -> str:
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in self._fused_regularisers)
@@ -240,6 +260,9 @@ class _Cell(Fused, nn.RNNCellBase):
         """As torch.nn's."""
         if isinstance(input, Proxy):
             return self._as_a_leaf(input, hx)
+        mode = modes.of_call(self, input, hx)
+        if mode == OBSERVED and self._torch_nn_can_run(input, hx):
+            return super().forward(input, hx)
         state, parameters = self._tensors(input, hx, CELL_PARAMETERS)
         biased = bool(parameters) and parameters[2] is not None  # a frozen cell has none
         if parameters and biased == (parameters[3] is None):  # only one was removed
@@ -250,7 +273,7 @@ class _Cell(Fused, nn.RNNCellBase):
             inputs[: 1 + len(state)] = [tensor.unsqueeze(0) for tensor in (input, *state)]
         elif dimensions != 2:
             raise InputError(f"input must have 1 or 2 dimensions, got shape {tuple(input.shape)}")
-        route = self._choose(options, inputs, simple=True)
+        route = self._choose(options, inputs, simple=True, mode=mode)
         if route is None:
             return super().forward(input, hx)
         _, *final = route(options, inputs, None, 0.0)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, shapes, unrolled
+from fusedrnn.torch import autograd, modes, shapes, unrolled
 from fusedrnn.torch.bridge import DTYPES, Bridge, bridge_for
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.options import RANDOM, Options
@@ -36,7 +36,12 @@ def needs_gradient(inputs: Sequence[Tensor]) -> bool:
 @torch.library.impl("fusedrnn::rnn", "CompositeImplicitAutograd", lib=_library)
 @never_traced
 def _rnn(inputs: list[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, *options: Any) -> Any:
-    if unrolled.is_needed(inputs) or not inputs[0].is_cpu or inputs[0].dtype not in DTYPES:
+    if (
+        unrolled.is_needed(inputs)
+        or not inputs[0].is_cpu
+        or inputs[0].dtype not in DTYPES
+        or modes.dispatch_is_observed()
+    ):
         return unrolled.route(_options(options), inputs, lengths, dropout)
     if dropout or _options(options).has(RANDOM) or needs_gradient(inputs):
         return torch.ops.fusedrnn._forward(inputs, lengths, seed, dropout, *options)[:-1]

@@ -5,24 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fusedrnn.torch import autograd, shortcut, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.modes import ALONE, OBSERVED, PLAIN, TRACED
 from fusedrnn.torch.operators import needs_gradient
 from fusedrnn.torch.options import RANDOM, Options
 
 # From the inputs of shapes.py, lengths and the dropout probability, to its results
 Route = Callable[[Options, list[Tensor], Tensor | None, float], Sequence[Tensor]]
 
-PLAIN = (Tensor, torch.nn.Parameter)
 
+def choose(options: Options, inputs: Sequence[Any], simple: bool, mode: str) -> Route | None:
+    """A `simple` call has neither lengths nor dropout, and `mode` is one of modes.py.
 
-def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | None:
-    """A `simple` call has neither lengths nor dropout. None stands for torch.nn's own `forward`."""
-    recorded = torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
-    if simple and not recorded and (found := shortcut.find(options, inputs)):
+    None stands for torch.nn's own `forward`.
+    """
+    if simple and mode == ALONE and (found := shortcut.find(options, inputs)):
         return found
     x = inputs[0]
     if unrolled.is_needed(inputs):
@@ -31,14 +31,18 @@ def choose(options: Options, inputs: Sequence[Any], simple: bool) -> Route | Non
         return _fallback(options)
     if torch.is_autocast_enabled("cpu"):
         return _fallback(options) if _onednn_can_autocast() else unrolled.route
-    if recorded:
+    if mode == TRACED:
         return _fallback(options) if torch.onnx.is_in_onnx_export() else _dispatched
-    if torch._C._get_tracing_state():
+    if mode == OBSERVED or torch._C._get_tracing_state():
         return _fallback(options)
     for tensor in inputs:
         if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg():
             return _fallback(options)
     return _direct
+
+
+def torch_nn_would_fail(tensors: Sequence[Tensor]) -> bool:
+    return unrolled.is_needed(tensors) or (torch.is_autocast_enabled("cpu") and not _onednn_can_autocast())
 
 
 def _fallback(options: Options) -> Route | None:

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.kernels.quantising import Quantised
@@ -15,9 +14,10 @@ from fusedrnn.layers.precisions import check_stored, checked_precision, lowered
 from fusedrnn.torch import shortcut, unrolled
 from fusedrnn.torch.bridge import Bridge
 from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.modes import ALONE, PLAIN, in_dispatch_mode
 from fusedrnn.torch.operators import needs_gradient
 from fusedrnn.torch.options import Options
-from fusedrnn.torch.routes import PLAIN, Route
+from fusedrnn.torch.routes import Route
 from fusedrnn.torch.shapes import InputError, split_resets
 
 RESTORE_FIRST = "call fusedrnn.torch.restore(model) first"
@@ -49,12 +49,10 @@ class Snapshot:
         """By the stack's names. The caller may not change them."""
         return dict(self.frozen._saved().parameters)
 
-    def choose(self, options: Options, inputs: Sequence[Tensor], simple: bool) -> Route:
-        if torch.compiler.is_compiling():
-            return self._outside_the_graph
-        if simple and not is_in_torch_dispatch_mode():
+    def choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:
+        if simple and mode == ALONE:
             return shortcut.find(options, inputs, self._shortcuts) or self._run
-        return self._run
+        return self._outside_the_graph if torch.compiler.is_compiling() else self._run
 
     @_disable_dynamo  # which, unlike `torch.compiler.disable`, imports the compiler only when it is called
     def _outside_the_graph(self, *arguments: Any) -> Any:
@@ -64,8 +62,9 @@ class Snapshot:
     def _run(self, options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
         if dropout:
             raise RuntimeError(f"a frozen module cannot apply its dropout of {dropout}: call eval() on it")
-        if is_in_torch_dispatch_mode() or torch._C._get_tracing_state() or unrolled.is_needed(inputs):
-            raise RuntimeError(f"a frozen module cannot be traced, exported or transformed: {RESTORE_FIRST}")
+        if in_dispatch_mode() or torch._C._get_tracing_state() or unrolled.is_needed(inputs):
+            tools = "traced, exported, transformed or run under a dispatch mode"
+            raise RuntimeError(f"a frozen module cannot be {tools}: {RESTORE_FIRST}")
         others, resets = split_resets(options, inputs)
         given = [self._usable("hx" if index else "input", tensor) for index, tensor in enumerate(others)]
         given += [] if resets is None else [resets]

@@ -107,6 +107,7 @@ def restore(model: Model) -> Model:
             elif parametrize.type_before_parametrizations(module) in _PLAIN:
                 _change_class(module, _PLAIN.__getitem__)
                 del module._fused_backend
+                vars(module).pop("_fused_observed", None)
             elif isinstance(module, Fused):
                 skipped.append(name)
         if skipped:

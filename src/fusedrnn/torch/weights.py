@@ -16,9 +16,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fusedrnn.torch.bridge import DTYPES
+from fusedrnn.torch.modes import PLAIN
 from fusedrnn.torch.modules import CELL_PARAMETERS, Fused, cell_options, layer_options
 from fusedrnn.torch.options import Options
-from fusedrnn.torch.routes import PLAIN
 from fusedrnn.torch.snapshots import Snapshot, widened
 
 

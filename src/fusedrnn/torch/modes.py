@@ -1,0 +1,59 @@
+"""Tells who else takes part in a call: nobody, one of PyTorch's tracers, or an observer.
+
+An *observer* is a dispatch mode such as `FlopCounterMode`, a function mode, or a tensor-like argument. It expects to
+see torch.nn's operators, and would learn nothing from ours.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch._C import _len_torch_function_stack
+from torch.compiler import is_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import _get_current_function_mode_stack, is_tensor_like
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
+from torch.utils.module_tracker import ModuleTracker
+
+PLAIN = (Tensor, nn.Parameter)
+ALONE, TRACED, OBSERVED = "alone", "traced", "observed"
+
+
+def of_call(module: Any, x: Any, hx: Any) -> str:
+    """Every call pays for this, so the usual ones leave early."""
+    if is_compiling():
+        return TRACED
+    if _len_torch_function_stack() or is_in_torch_dispatch_mode() or module._fused_observed:
+        if _mode_observes(module):
+            return OBSERVED
+        if in_dispatch_mode() and not dispatch_is_observed():
+            return TRACED
+    if type(x) is Tensor and (hx is None or type(hx) is Tensor):
+        return ALONE
+    if type(hx) is tuple and len(hx) == 2 and type(x) is type(hx[0]) is type(hx[1]) is Tensor:
+        return ALONE
+    return OBSERVED if any(type(value) not in PLAIN and is_tensor_like(value) for value in leaves(x, hx)) else ALONE
+
+
+def _mode_observes(module: Any) -> bool:
+    # PyTorch's own function modes set the default device, or help a tracer.
+    foreign = any(not type(mode).__module__.startswith("torch.") for mode in _get_current_function_mode_stack())
+    observed = foreign or dispatch_is_observed()
+    # Checkpointing repeats a call during backward, perhaps under other modes. It has to take the same route again.
+    if observed != module._fused_observed and not ModuleTracker().is_bw:
+        vars(module)["_fused_observed"] = observed
+    return bool(module._fused_observed)
+
+
+def in_dispatch_mode() -> bool:
+    """PyTorch's flag is shared by all threads, and a tracer that runs ahead of autograd is not on the stack."""
+    return is_in_torch_dispatch_mode() and bool(_get_current_dispatch_mode_stack() or get_proxy_mode())
+
+
+def dispatch_is_observed() -> bool:
+    """The modes that PyTorch calls its infrastructure are those of its tracers."""
+    return not is_compiling() and not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+
+
+def leaves(x: Any, hx: Any) -> tuple[Any, ...]:
+    """A PackedSequence and an LSTM's state are tuples."""
+    return (*(x if isinstance(x, tuple) else (x,)), *(hx if isinstance(hx, (tuple, list)) else (hx,)))
