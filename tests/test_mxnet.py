@@ -49,6 +49,19 @@ def test_projection_lengths_and_clipping():
     assert_same_bits(arrays_of(as_a_layer), arrays_of(layer.backward(their_tape, *case.arriving())))
 
 
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_clipping_nan_is_ignored_without_bounds(cell):
+    case = Case(cell)
+    layer, (x, state, _) = case.layer(), case.inputs()
+    x[2, 0] = np.nan
+    parameters, attributes = mxnet.from_layer(layer)
+    attributes["lstm_state_clip_nan"] = True
+    y = mxnet.rnn(x, parameters, *flat(state), **attributes)
+    assert np.isnan(y[2:, 0]).all()
+    assert_same_bits(y, layer(x, state)[0])
+    assert repr(mxnet.to_layer(parameters, case.width, **attributes)) == repr(layer)
+
+
 @pytest.mark.parametrize("turn", range(3))
 def test_a_request_for_each(backend, turn):
     case, _, inputs, attributes, _ = problem()
@@ -80,7 +93,7 @@ def test_the_vector_is_read_at_every_call_and_copied_by_to_layer():
         ({"mode": "gru", "projection_size": 2}, "only for mode 'lstm'"),
         ({"p": 2}, "p must be from 0 to 1"),
         ({"size": 2}, "the RNN operator got an unexpected keyword"),
-        ({"lstm_state_clip_nan": True}, "needs lstm_state_clip_min"),
+        ({"lstm_state_clip_nan": "yes"}, "lstm_state_clip_nan must be"),
     ],
 )
 def test_bad_attributes(changes, message):

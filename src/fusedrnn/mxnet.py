@@ -137,13 +137,12 @@ def to_layer(
         raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max must be given together, got {bounds}")
     if mode != "lstm" and clips:
         raise ValueError(f"lstm_state_clip_min and lstm_state_clip_max are only for mode 'lstm', got mode {mode!r}")
-    if checks.flag("lstm_state_clip_nan", lstm_state_clip_nan) and not clips:
-        raise ValueError("lstm_state_clip_nan needs lstm_state_clip_min and lstm_state_clip_max")
+    clips_nan = checks.flag("lstm_state_clip_nan", lstm_state_clip_nan) and clips  # MXNet ignores it without bounds
     if not isinstance(parameters, np.ndarray):
         raise TypeError(f"parameters must be a NumPy array, got {type(parameters).__name__}")
 
     sizes = (input_size, hidden, output, num_layers, 1 + checks.flag("bidirectional", bidirectional))
-    clipping = {"state_clip": bounds if clips else None, "state_clip_nan": lstm_state_clip_nan}
+    clipping = {"state_clip": bounds if clips else None, "state_clip_nan": clips_nan}
     stack = checked_stack(cell, *sizes, True, parameters.dtype, **clipping)
     flat = checks.array("parameters", parameters, np.dtype(stack.dtype), (_length(stack),))
     dropout = checks.probability("p", p) * (stack.layers > 1)
