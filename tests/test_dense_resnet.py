@@ -15,21 +15,35 @@ URL = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetenso
 SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"
 
 
+def fetched(url, sha256, path):
+    """The file's bytes, which are kept at `path`. Only a file that cannot be reached skips the test."""
+    if path.exists() and hashlib.sha256(data := path.read_bytes()).hexdigest() == sha256:
+        return data
+    try:
+        with urlopen(url, timeout=30) as response:
+            data = response.read()
+    except (OSError, HTTPException) as error:
+        pytest.skip(f"cannot fetch {url}: {error}")
+    if (found := hashlib.sha256(data).hexdigest()) != sha256:
+        pytest.fail(f"{url} has the SHA-256 {found}, and not {sha256}")
+    path.write_bytes(data)
+    return data
+
+
+def test_a_download_with_the_wrong_hash_fails(tmp_path):
+    source, kept = tmp_path / "source", tmp_path / "kept"
+    source.write_bytes(b"other weights")
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception)) as outcome:
+        fetched(source.as_uri(), SHA256, kept)
+    assert outcome.type is pytest.fail.Exception
+    assert not kept.exists()
+
+
 @pytest.fixture(scope="module")
 def weights(pytestconfig, tmp_path_factory):
     cache = getattr(pytestconfig, "cache", None)
-    path = (cache.mkdir("resnet18") if cache else tmp_path_factory.mktemp("resnet18")) / "model.safetensors"
-    if path.exists() and hashlib.sha256(data := path.read_bytes()).hexdigest() == SHA256:
-        return load(data)
-    try:
-        with urlopen(URL, timeout=30) as response:
-            data = response.read()
-    except (OSError, HTTPException) as error:
-        pytest.skip(f"cannot fetch {URL}: {error}")
-    if hashlib.sha256(data).hexdigest() != SHA256:
-        pytest.skip(f"{URL} gave other bytes than the known weights")
-    path.write_bytes(data)
-    return load(data)
+    folder = cache.mkdir("resnet18") if cache else tmp_path_factory.mktemp("resnet18")
+    return load(fetched(URL, SHA256, folder / "model.safetensors"))
 
 
 def resnet18(weights, x, convolve):
