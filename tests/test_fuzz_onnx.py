@@ -76,6 +76,7 @@ def damaged_model(rng, original):
     return model.SerializeToString()
 
 
+@pytest.mark.filterwarnings("ignore:no layer was loaded")
 def test_damaged_models(tmp_path):
     trials, models, path = Trials(ValueError), originals(), tmp_path / "model.onnx"
     for rng in seeded(150):

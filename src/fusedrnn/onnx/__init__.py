@@ -1,5 +1,7 @@
 """ONNX's RNN, GRU and LSTM nodes: loaded as layers, run alone or in their model, and written."""
 
+from typing import TYPE_CHECKING, Any
+
 try:
     import onnx as _onnx  # noqa: F401
 except ModuleNotFoundError as error:
@@ -10,6 +12,21 @@ except ModuleNotFoundError as error:
 from fusedrnn.onnx.backend import Backend
 from fusedrnn.onnx.exporting import export
 from fusedrnn.onnx.loading import load
-from fusedrnn.onnx.session import InferenceSession
+
+if TYPE_CHECKING:
+    from fusedrnn.onnx.session import InferenceSession
 
 __all__ = ["Backend", "InferenceSession", "export", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """The session is imported late, since the rest of the package works without ONNX Runtime."""
+    if name != "InferenceSession":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fusedrnn.onnx.session import InferenceSession
+
+    return InferenceSession
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

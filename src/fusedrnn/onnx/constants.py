@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.onnx.budget import Budget, cost
+from fusedrnn.onnx.external import is_external
 from fusedrnn.onnx.graphs import as_graph, subgraphs
 
 LONGEST_CHAIN = 128  # of the operators that compute one value
@@ -47,6 +48,8 @@ class Scope:
                 self._known[name] = self._stored(self._initializers[name])
             elif name in self._producers:
                 self._evaluate(self._producers[name], depth + 1)
+            elif any(sparse.values.name == name for sparse in self._graph.sparse_initializer):
+                raise ValueError(f"it depends on {name!r}, a sparse initializer, which is not read")
             elif self._outer and name not in self._inputs:
                 return self._outer.value(name, depth)
             else:
@@ -54,6 +57,8 @@ class Scope:
         return self._known[name]
 
     def _stored(self, tensor: onnx.TensorProto) -> Array:
+        if is_external(tensor):
+            raise ValueError(f"the initializer {tensor.name!r} is in another file: give the model's path")
         try:
             array: Array = numpy_helper.to_array(tensor)
         except Exception as error:  # of many kinds, from onnx's tables and from NumPy

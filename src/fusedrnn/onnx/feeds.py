@@ -1,6 +1,6 @@
 """Checks of a run's arguments, against the inputs and outputs that ONNX Runtime reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,19 @@ class Interface:
             for name, element in elements.items()
             if element not in (None, onnx.TensorProto.STRING)
         }
-        self._outputs = [value.name for value in outputs]
+        self.outputs = [value.name for value in outputs]
+        # Those that the model fixes, or the options by overriding its free dimensions
+        self.fixed_shapes = {v.name: (*v.shape,) for v in inputs if v.shape and {*map(type, v.shape)} == {int}}
 
-    def check_outputs(self, names: Any) -> None:
-        if names is not None and not isinstance(names, list | tuple):
+    def checked_outputs(self, names: Any) -> list[str]:
+        """No names mean all."""
+        if names is not None and (not isinstance(names, Iterable) or (isinstance(names, str | bytes) and names)):
             raise TypeError(f"output_names must be a list of names or None, got {names!r}")
-        for name in names or ():
-            if name not in self._outputs:
-                raise ValueError(f"output_names must be among {self._outputs}, got {name!r}")
+        names = [name.decode() if isinstance(name, bytes) else name for name in (() if names is None else names)]
+        for name in names:
+            if name not in self.outputs:
+                raise ValueError(f"output_names must be among {self.outputs}, got {name!r}")
+        return names or self.outputs
 
     def checked(self, feed: Any) -> dict[str, Any]:
         """Lists and OrtValues become arrays. Inputs that are not of numbers are left for ONNX Runtime to check."""
@@ -56,4 +61,4 @@ class Interface:
         sizes = zip(shape, value.shape, strict=False)
         if shape and (value.ndim != len(shape) or any(isinstance(want, int) and want != got for want, got in sizes)):
             raise ValueError(f"{label} must have shape {tuple(shape)}, got {value.shape}")
-        return value
+        return np.asarray(value)

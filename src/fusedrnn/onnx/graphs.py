@@ -13,6 +13,11 @@ def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from every_node(graph.node)
 
 
+def nodes_of(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """With those of its subgraphs and functions."""
+    return every_node(node for owner in [model.graph, *model.functions] for node in owner.node)
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for a in node.attribute for graph in [*a.graphs, *[a.g] * a.HasField("g")]]
 

@@ -1,15 +1,16 @@
 """ONNX Runtime's sessions: of the whole model, of its parts, and those that only infer shapes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import onnx
+import onnx.parser
 
 CPU = "CPUExecutionProvider"
-_STOP_SPINNING = "session.force_spinning_stop"
 FATAL = 4  # a level of logging
 _NUMPYS_TYPES = "float double float16 bool string int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+IDLE_MODEL = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 14]> idle () => (float y) <float y = {0}> {}')
 
 
 def library() -> Any:
@@ -19,29 +20,37 @@ def library() -> Any:
     return onnxruntime
 
 
-def options_for_parts(copy: Any) -> Any:
-    """Changes and returns `copy`, which must not be the user's own options."""
-    copy.optimized_model_filepath = ""  # the whole model is there
-    try:
-        copy.get_session_config_entry(_STOP_SPINNING)
-    except RuntimeError:
-        # Each part has its own pool, whose idle threads would spin through our turn and the other parts'.
-        copy.add_session_config_entry(_STOP_SPINNING, "1")
+def copy_of(options: Any, **changes: Any) -> Any:
+    """A copy of SessionOptions, without their providers and their libraries of custom operators.
+
+    They have no method for it. A session has a copy, which keeps the supplied weights only until it is initialised.
+    """
+    session = library().capi._pybind_state.InferenceSession
+    copy = session(options, IDLE_MODEL.SerializeToString(), False, False).session_options
+    for name, value in changes.items():
+        setattr(copy, name, value)
     return copy
 
 
-def start(model: onnx.ModelProto, options: Any) -> Any:
+def plain_options() -> Any:
+    """For a session that starts no threads and prints nothing."""
+    options = library().SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, FATAL
+    return options
+
+
+def start(model: onnx.ModelProto, options: Any, disabled_optimizers: Collection[str] = ()) -> Any:
     """Raises ValueError if ONNX Runtime refuses the model."""
+    keywords = {"enable_fallback": False, "read_config_from_model": False, "disabled_optimizers": disabled_optimizers}
     try:
-        return library().InferenceSession(model.SerializeToString(), options, [CPU], enable_fallback=False)
+        return library().InferenceSession(model.SerializeToString(), options, [CPU], **keywords)
     except Exception as error:  # its exceptions have no base of their own
         raise ValueError(f"ONNX Runtime refuses a part of the model: {error}") from None
 
 
 def known_shapes(model: onnx.ModelProto) -> dict[str, Sequence[int]]:
     """Of its outputs. Unlike onnx's inference, ONNX Runtime's sees through computed shapes."""
-    options = library().SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, FATAL
+    options = plain_options()
     options.graph_optimization_level = library().GraphOptimizationLevel.ORT_ENABLE_BASIC
     outputs = start(model, options).get_outputs()
     return {value.name: value.shape for value in outputs if all(isinstance(size, int) for size in value.shape)}

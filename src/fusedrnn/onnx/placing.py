@@ -54,7 +54,8 @@ class Placer:
         self._reasons |= dict.fromkeys(self.movable, reason)
         self.movable = {}
 
-    def place(self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str]) -> dict[str, Placement]:
+    def place(self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str], handicap: str) -> dict[str, Placement]:
+        """`handicap` is why our kernels would have fewer threads than ONNX Runtime, which the costs do not foresee."""
         reasons, free = dict(self._reasons), {}
         for name, node in self.movable.items():
             if overridden := node.defaults.intersection(fed):
@@ -64,7 +65,7 @@ class Placer:
         # ONNX Runtime's kernels abort the process on an empty input, which can also hide the nodes' sizes.
         is_empty = any(0 in shapes.get(name, ()) for name in self.open_inputs)
         if free and not (self.forced or is_empty):
-            reasons |= self._unprofitable(free, self._sizes.of(shapes))
+            reasons |= dict.fromkeys(free, handicap) if handicap else self._unprofitable(free, self._sizes.of(shapes))
         return {name: Placement(not reason, reason) for name, reason in reasons.items()}
 
     def _unprofitable(self, free: Mapping[str, _Movable], workload: Workload) -> dict[str, str]:

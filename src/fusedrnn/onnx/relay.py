@@ -9,7 +9,8 @@ import onnx
 from fusedrnn.backends import backend_name
 from fusedrnn.onnx import host, nodes, running
 from fusedrnn.onnx.dataflow import Dataflow
-from fusedrnn.runtime.threads import may_borrow
+from fusedrnn.onnx.takeover import Terms
+from fusedrnn.runtime.threads import limit, may_borrow
 
 Values = dict[str, Any]
 _BY_ROW = "{} as (T, N, D, H)"  # the name of a Y that is handed over as we wrote it
@@ -24,12 +25,12 @@ class _Turn(NamedTuple):
 
 
 class _Part:
-    def __init__(self, model: onnx.ModelProto, options: Any, by_row: Collection[str]) -> None:
+    def __init__(self, model: onnx.ModelProto, terms: Terms, by_row: Collection[str]) -> None:
         for value in model.graph.input:
             if (name := value.name) in by_row:
                 value.name = _BY_ROW.format(name)
                 model.graph.node.insert(0, onnx.helper.make_node("Transpose", [value.name], [name], perm=[0, 2, 1, 3]))
-        self.session = host.start(model, options)
+        self.session = terms.start(model)
         inputs = (*self.session.get_inputs(), *self.session.get_overridable_initializers())
         self.reads = [value.name for value in inputs]
         self.writes = [value.name for value in model.graph.output]
@@ -42,17 +43,15 @@ class _Part:
 
 
 class _Layer:
-    def __init__(self, flow: Dataflow, index: int, options: Any, precision: str) -> None:
+    def __init__(self, flow: Dataflow, index: int, terms: Terms, precision: str) -> None:
         node = flow.nodes[index]
         self._title, self._paired = f"{node.op_type} node {nodes.name_of(node)!r}", node.op_type == "LSTM"
         self._roles = nodes.inputs_of(node, nodes.OPERANDS)
         self.reads, self.writes = list(self._roles.values()), list(node.output)
 
-        # ONNX Runtime is asked for the weights, since its options can replace initializers.
         roles = nodes.inputs_of(node, nodes.WEIGHTS)
-        names = sorted(set(roles.values()))
-        arrays = host.start(flow.part(flow.needed(names), names, {}), options).run(names, {})
-        weights = {role: arrays[names.index(name)] for role, name in roles.items()}
+        arrays = terms.constants(flow, roles.values())
+        weights = {role: arrays[name] for role, name in roles.items()}
         layer = nodes.to_layer(node, weights, backend_name(None))
         self._layer = layer.freeze(None if precision == "float32" else precision)  # float64 stays as it is
 
@@ -82,8 +81,8 @@ class _Layer:
 class Relay:
     """Raises ValueError if the model cannot be cut there. A run changes nothing in it."""
 
-    def __init__(self, flow: Dataflow, moved: Collection[int], options: Any, precision: str) -> None:
-        turns, self._outputs = list(_turns(flow, moved)), flow.outputs
+    def __init__(self, flow: Dataflow, moved: Collection[int], terms: Terms, precision: str) -> None:
+        turns, self._threads = list(_turns(flow, moved)), terms.threads
         self._runners: list[_Part | _Layer] = []
         types, by_row = dict[str, onnx.TypeProto](), set[str]()
         for number, turn in enumerate(turns):
@@ -91,14 +90,14 @@ class Relay:
             made = {name for index in turn.theirs for name in flow.nodes[index].output} - flow.constants
             wanted = {name for after in turns[number:] for index in after.ours for name in flow.reads[index]}
             if results := sorted({*turn.results, *made & {*later, *wanted, *flow.outputs}}):
-                self._runners.append(part := _Part(flow.part(turn.theirs, results, types), options, by_row))
+                self._runners.append(part := _Part(flow.part(turn.theirs, results, types), terms, by_row))
                 for value in part.session.get_outputs():
                     if value.name in later & made:
                         if (kind := host.type_of(value)) is None:
                             raise ValueError(f"{value.name!r}, of type {value.type}, cannot be handed over")
                         types[value.name] = kind
             for index in turn.ours:
-                self._runners.append(layer := _Layer(flow, index, options, precision))
+                self._runners.append(layer := _Layer(flow, index, terms, precision))
                 types |= layer.types
                 if layer.by_row:
                     by_row.add(flow.nodes[index].output[0])
@@ -107,16 +106,17 @@ class Relay:
         spent = {name: runner for name, runner in last_use.items() if name not in flow.outputs}
         self._steps = [(runner, [name for name in spent if spent[name] is runner]) for runner in self._runners]
 
-    def run(self, output_names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any) -> list[Any]:
-        values, before = dict(feed), may_borrow.set(False)
+    def run(self, output_names: Sequence[str], feed: Mapping[str, Any], run_options: Any) -> list[Any]:
+        values, borrowing, limited = dict(feed), may_borrow.set(False), limit.set(self._threads)
         try:
             for runner, spent in self._steps:
                 values.update(zip(runner.writes, runner.run(values, run_options), strict=False))
                 for name in spent:
                     values.pop(name, None)
         finally:
-            may_borrow.reset(before)
-        return [values[name] for name in output_names or self._outputs]
+            may_borrow.reset(borrowing)
+            limit.reset(limited)
+        return [values[name] for name in output_names]
 
 
 def _turns(flow: Dataflow, moved: Collection[int]) -> Iterator[_Turn]:

@@ -1,29 +1,46 @@
-"""A whole model behind ONNX Runtime's interface, with its recurrent nodes on our kernels where that pays."""
+"""ONNX Runtime's session, with the model's recurrent nodes on our kernels where that pays."""
 
 import os
-import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
 from graphlib import CycleError
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import onnx
+import onnxruntime
 
 from fusedrnn.layers import checks
-from fusedrnn.onnx import host, loading
+from fusedrnn.onnx import loading, takeover
 from fusedrnn.onnx.dataflow import Dataflow
 from fusedrnn.onnx.feeds import Interface
 from fusedrnn.onnx.placing import Placement, Placer
-from fusedrnn.onnx.relay import Relay
+from fusedrnn.onnx.routing import Router
 
-_MOST_ROUTES, _MOST_RELAYS = 4096, 16
-_IDLE_PROVIDERS = {"AzureExecutionProvider"}  # it is in ONNX Runtime's CPU build, and takes no standard node
+_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")  # ONNX Runtime's
+_UNREAD = "the whole model"  # stands for the nodes of one that we cannot read
 
 
-class InferenceSession:
-    """Like `onnxruntime.InferenceSession`, and as safe to run from several threads.
+class _Reading(NamedTuple):
+    flow: Dataflow
+    placer: Placer
+    options: Any  # that suit the model as it was read
+
+
+def _on_the_whole_model(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For the ways to run that belong to ONNX Runtime's own memory or threads."""
+
+    @wraps(method)
+    def run(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
+        self._bypass(method.__name__)
+        return method(self, *arguments, **keywords)
+
+    return run
+
+
+class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+    """An `onnxruntime.InferenceSession`, and as safe to run from several threads.
 
     precision: of the weights of the nodes that move, as for `freeze`.
     move: "auto" moves the nodes that are large enough to repay the hand-over, by the shapes of each run's inputs.
@@ -39,134 +56,113 @@ class InferenceSession:
         *,
         precision: Literal["float32", "float16", "int8"] = "float32",
         move: Literal["auto", "all"] = "auto",
+        **kwargs: Any,
     ) -> None:
         self._precision = checks.choice("precision", precision, ("float32", "float16", "int8"))
-        everything, runtime = checks.choice("move", move, ("auto", "all")) == "all", host.library()
+        self._move = checks.choice("move", move, ("auto", "all"))
         source = path_or_bytes.SerializeToString() if isinstance(path_or_bytes, onnx.ModelProto) else path_or_bytes
         if not isinstance(source, str | os.PathLike | bytes):
             raise TypeError(f"path_or_bytes must be a path, bytes or a ModelProto, got {type(source).__name__}")
-        if not isinstance(sess_options, runtime.SessionOptions | None):
+        if not isinstance(sess_options, onnxruntime.SessionOptions | None):
             raise TypeError(f"sess_options must be onnxruntime.SessionOptions, got {type(sess_options).__name__}")
+        for name in sorted(kwargs.keys() - _KEYWORDS):
+            warnings.warn(f"the argument {name!r} is not known, and is only passed on to ONNX Runtime", stacklevel=2)
+        self._source, self._given_options = source if isinstance(source, bytes) else checks.path(source), sess_options
+
+        reading = self._read()
+        # Where ONNX Runtime cannot run the whole model, its session only describes it.
+        self._is_outline = isinstance(reading, _Reading) and reading.placer.beyond_host
+        if isinstance(reading, _Reading) and self._is_outline:
+            source, sess_options = reading.flow.outline().SerializeToString(), reading.options
+            if sess_options and sess_options.optimized_model_filepath:
+                raise ValueError("optimized_model_filepath cannot be written, since ONNX Runtime lacks some nodes")
         try:
-            self._flow = flow = Dataflow(loading.read(source))
-        except CycleError:
-            raise ValueError("the model's graph has a cycle") from None
-        self._placer = placer = Placer(flow, precision, everything)
+            super().__init__(source, sess_options, providers, provider_options, **kwargs)
+        except Exception as error:  # its exceptions have no base of their own
+            if isinstance(reading, _Reading | loading.DeclinedError):
+                raise
+            raise reading from error
+        self._take_over(reading, kwargs.get("disabled_optimizers"))
 
-        # Where ONNX Runtime cannot run the whole model, this session only describes it.
-        source = flow.outline().SerializeToString() if placer.beyond_host else source
-        self._whole = whole = runtime.InferenceSession(source, sess_options, providers, provider_options)
-        self._inputs = [value for value in whole.get_inputs() if value.name in flow.inputs]
-        self._interface = Interface(self._inputs, whole.get_overridable_initializers(), whole.get_outputs())
-        self._options = sess_options or runtime.SessionOptions()
-        self._options_for_parts = host.options_for_parts(whole.get_session_options())
-        self._respect_options()
-
-        self._lock, self._routes = threading.Lock(), dict[object, Relay | None]()
-        self._relay = lru_cache(_MOST_RELAYS)(self._cut)
-        self._open = placer.open_inputs if placer.movable else []
-        self._may_move = bool(self._open) or self._route({}) is not None
-
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> list[Any]:
+    def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """The outputs of these names, or all of them."""
-        if self._may_move:
-            try:
-                relay = self._routes[(*input_feed, *[input_feed[name].shape for name in self._open])]
-            except (LookupError, AttributeError, TypeError):
-                relay = self._meet(self._interface.checked(input_feed))
-            if relay:
-                self._interface.check_outputs(output_names)
-                return relay.run(output_names, self._interface.checked(input_feed), run_options)
+        if (router := self._router) and router.may_move and (relay := router.route(input_feed)):
+            if not takeover.needs_whole_model(run_options):
+                names = self._interface.checked_outputs(output_names)
+                return relay.run(names, self._interface.checked(input_feed), run_options)
+            self._bypass("a run with these run_options")
         try:
-            results: list[Any] = self._whole.run(output_names or self._flow.outputs, input_feed, run_options)
+            return super().run(output_names or self._interface.outputs, input_feed, run_options)
         except Exception as error:
             failure = error
-        else:
-            return results
         # Only now, so that good calls pay nothing, and a mistake still raises the same wherever the nodes are.
-        self._interface.check_outputs(output_names)
+        self._interface.checked_outputs(output_names)
         self._interface.checked(input_feed)
         raise failure
+
+    run_async = _on_the_whole_model(onnxruntime.InferenceSession.run_async)
+    run_with_iobinding = _on_the_whole_model(onnxruntime.InferenceSession.run_with_iobinding)
+    run_with_ort_values = _on_the_whole_model(onnxruntime.InferenceSession.run_with_ort_values)
+    run_with_ortvaluevector = _on_the_whole_model(onnxruntime.InferenceSession.run_with_ortvaluevector)
 
     def placements(self, input_feed: Mapping[str, Any] | None = None) -> dict[str, Placement]:
         """For each recurrent node, by name: whether it is `moved` in a run on this feed, and if not the `reason`.
 
         The feed may be left out if the choice does not depend on its shapes.
         """
-        if input_feed is None and self._open:
-            raise ValueError(f"input_feed is needed, since which nodes move depends on the shapes of {self._open}")
-        return self._plan({} if input_feed is None else self._interface.checked(input_feed))[0]
+        return self._router.placements(input_feed) if self._router else {_UNREAD: Placement(False, self._why_unread)}
 
     def get_inputs(self) -> list[Any]:
         return list(self._inputs)
 
-    def get_outputs(self) -> list[Any]:
-        return list(self._whole.get_outputs())
-
-    def get_overridable_initializers(self) -> list[Any]:
-        return list(self._whole.get_overridable_initializers())
-
-    def get_modelmeta(self) -> Any:
-        return self._whole.get_modelmeta()
-
-    def get_providers(self) -> list[str]:
-        return list(self._whole.get_providers())
-
-    def get_provider_options(self) -> dict[str, Any]:
-        return dict(self._whole.get_provider_options())
-
-    def get_session_options(self) -> Any:
-        return self._options
-
-    def end_profiling(self) -> str:
-        return str(self._whole.end_profiling())
-
-    def _respect_options(self) -> None:
-        others = [name for name in self.get_providers() if name not in (host.CPU, *_IDLE_PROVIDERS)]
-        if others or self._options.enable_profiling:
-            reason = f"the session uses {others[0]}" if others else "ONNX Runtime is profiling the whole model"
-            if self._placer.forced and self._placer.movable:
-                raise ValueError(f"the recurrent nodes must move, and cannot, since {reason}")
-            self._placer.forbid(reason)
-
-    def _meet(self, feed: Mapping[str, Any]) -> Relay | None:
-        """A feed of new shapes, or one that was not all arrays."""
-        key = (*feed, *[np.shape(feed[name]) for name in self._open])
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        """Opens the model again, as ONNX Runtime does, and chooses anew which nodes move."""
+        reading, options = self._read(), self.get_provider_options()
+        before = [(name, options.get(name, {})) for name in self.get_providers()]
         try:
-            return self._routes[key]
-        except KeyError:
-            relay = self._route(feed)
-        if len(self._routes) >= _MOST_ROUTES:
-            self._routes.clear()
-        self._routes[key] = relay
-        return relay
+            super().set_providers(providers, provider_options)
+            self._take_over(reading)
+        except Exception:  # a call that fails changes nothing
+            super().set_providers(before)
+            raise
 
-    def _route(self, feed: Mapping[str, Any]) -> Relay | None:
-        placements, relay = self._plan(feed)
-        if relay is None and self._precision != "float32":
-            reasons = "; ".join(sorted({placement.reason for placement in placements.values()})) or "there is none"
-            message = f"precision={self._precision!r} has no effect, since no recurrent node moves: {reasons}"
-            warnings.warn(message, stacklevel=4 if feed else 3)
-        return relay
-
-    def _plan(self, feed: Mapping[str, Any]) -> tuple[dict[str, Placement], Relay | None]:
-        shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
-        with self._lock:
-            placements = self._placer.place(shapes, feed)
-            moved = tuple(name for name, placement in placements.items() if placement.moved)
-            relay = self._relay(moved) if moved or self._placer.beyond_host else None
-        if not isinstance(relay, str):
-            return placements, relay
-        if self._placer.forced:
-            raise ValueError(f"the recurrent nodes must move, and cannot: {relay}")
-        return placements | dict.fromkeys(moved, Placement(False, relay)), None
-
-    def _cut(self, names: tuple[str, ...]) -> Relay | str:
-        """Or why it cannot be done."""
-        numbers = {self._placer.movable[name].number for name in names}
+    def _read(self) -> _Reading | ValueError:
+        """Or why we cannot, which need not keep ONNX Runtime from running the model."""
+        source, options = self._source, self._given_options
         try:
-            return Relay(self._flow, numbers, self._options_for_parts, self._precision)
+            model = loading.parse(source)
+            if loading.has_recurrent_node(model):  # or its weights, which may be huge, are of no use to us
+                options = takeover.load_weights(model, source if isinstance(source, Path) else None, options)
+            flow = Dataflow(loading.normalised(model, source))
+        except CycleError:
+            return ValueError("the model's graph has a cycle")
         except ValueError as error:
-            return str(error)
+            return error.with_traceback(None)
+        return _Reading(flow, Placer(flow, self._precision, self._move == "all"), options)
+
+    def _take_over(self, reading: _Reading | ValueError, disabled_optimizers: Iterable[str] | None = None) -> None:
+        inputs = super().get_inputs()
+        if isinstance(reading, _Reading):
+            inputs = [value for value in inputs if value.name in reading.flow.inputs]  # an outline has more
+        interface, router = Interface(inputs, self.get_overridable_initializers(), self.get_outputs()), None
+        if isinstance(reading, _Reading):
+            terms = takeover.Terms(self, reading.flow.model, disabled_optimizers)
+            router = Router(reading.flow, reading.placer, terms, interface, self._precision)
+        else:
+            self._why_unread = str(reading)
+            self._warn(f"no node moves: {reading}")
+        self._inputs, self._interface, self._router = inputs, interface, router
+
+    def _bypass(self, what: str) -> None:
+        """Call before ONNX Runtime runs the whole model, where nodes might have moved."""
+        if self._is_outline:
+            raise ValueError(f"{what} needs ONNX Runtime to run the whole model, and it lacks some of the nodes")
+        if self._router and self._router.may_move:
+            self._warn(f"{what} leaves the whole model to ONNX Runtime")
+
+    def _warn(self, reason: str) -> None:
+        if self._precision != "float32" or self._move != "auto":
+            asked = "move='all'" if self._precision == "float32" else f"precision={self._precision!r}"
+            warnings.warn(f"{asked} has no effect, since {reason}", stacklevel=4)

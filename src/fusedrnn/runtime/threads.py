@@ -11,6 +11,7 @@ MOST_THREADS = 1024
 
 # For calls that take turns with another library's threads, against which PyTorch's would spin for milliseconds
 may_borrow = ContextVar("may_borrow", default=True)
+limit = ContextVar("limit", default=0)  # on the threads of one caller's calls, if it is not 0
 
 _requested: int | None = None
 effective = ctypes.c_int64()  # 0 until it is first needed; generated code reads it too
@@ -32,7 +33,7 @@ def get_num_threads() -> int:
     count = effective.value
     if not count:
         count = effective.value = min(_requested or _from_environment(), system.usable_cpus(), MOST_THREADS)
-    return count
+    return min(count, most) if (most := limit.get()) else count
 
 
 def _from_environment() -> int:

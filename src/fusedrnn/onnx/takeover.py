@@ -1,0 +1,170 @@
+"""Whether a model may be taken over from ONNX Runtime with these options, and with which weights.
+
+Anything that runs a model, or some of it, in place of ONNX Runtime's session asks here. Most options cannot be read
+back from Python, so ONNX Runtime is made to apply them itself, in small sessions that have a copy of them.
+"""
+
+import ctypes
+import os
+from collections.abc import Collection, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from fusedrnn.backends.protocol import Array
+from fusedrnn.onnx import external, host
+from fusedrnn.onnx.dataflow import Dataflow
+from fusedrnn.onnx.graphs import every_node
+from fusedrnn.onnx.loading import DeclinedError
+
+_IDLE_PROVIDERS = {"AzureExecutionProvider"}  # it is in ONNX Runtime's CPU build, and takes no standard node
+_BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "com.ms.")  # and those that begin so
+_FOLDER = "session.model_external_initializers_file_folder_path"
+_STOP_SPINNING = "session.force_spinning_stop"
+# Config entries with which ONNX Runtime writes or keeps a record of every node
+_RECORDS = ("ep.context_enable", "session.collect_node_memory_stats_to_file", "session.record_ep_graph_assignment_info")
+
+
+def load_weights(model: onnx.ModelProto, path: Path | None, options: Any) -> Any:
+    """Reads the model's external data into it: what the options supply, and the rest from files beside `path`.
+
+    Returns options for a session of the result, since those that supply external data accept no model without it.
+    The weights of `add_initializer` are not written in, as ONNX Runtime applies them later: see `Terms.constants`.
+    """
+    constants = (node for node in model.graph.node if node.op_type == "Constant")
+    stored = {name: a.t for node in constants for name, a in zip(node.output, node.attribute, strict=False)}
+    stored |= {tensor.name: tensor for tensor in model.graph.initializer}  # options reach no other tensor
+    wanted = {name: tensor for name, tensor in stored.items() if external.is_external(tensor)}
+    folder = _entry(options, _FOLDER) if options else ""
+    if options and wanted:
+        if reason := _recording(options):
+            raise DeclinedError(reason)
+        options = _ask_for(wanted, model, None if folder else path, options)
+    external.load(model, path if path and not folder else Path(folder, path.name if path else "the model"))
+    return options
+
+
+def _ask_for(wanted: dict[str, onnx.TensorProto], model: onnx.ModelProto, path: Path | None, options: Any) -> Any:
+    """Fills these tensors from a session that only returns them."""
+    probe = onnx.ModelProto(ir_version=max(model.ir_version, 4), opset_import=model.opset_import)
+    for name, tensor in wanted.items():
+        probe.graph.output.add(name=name)
+        probe.graph.initializer.append(tensor)
+        probe.graph.initializer[-1].name = name
+    quiet = {"optimized_model_filepath": "", "log_severity_level": host.FATAL}
+    copy, attempts = host.copy_of(options, **quiet), [probe]
+    if path:
+        # The probe has no folder of its own, so it names real paths. But files in memory go by the written names.
+        # Versions that have no such files may ignore the folder, and would look for those names in the working one.
+        located = onnx.ModelProto.FromString(probe.SerializeToString())
+        attempts = [located, probe] if hasattr(copy, "add_external_initializers_from_files_in_memory") else [located]
+        copy.add_session_config_entry(_FOLDER, root := path.resolve().anchor)
+        for tensor in located.graph.initializer:
+            for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+                try:
+                    entry.value = os.path.relpath(external.file_of(tensor, path), root)
+                except ValueError as error:
+                    raise DeclinedError(f"its external data is not read, since {error}") from None
+    failures = []
+    for attempt in attempts:
+        try:
+            session = host.start(attempt, copy)
+            for tensor, value in zip(wanted.values(), session.run_with_ort_values(list(wanted), {}), strict=True):
+                external.fill(tensor, _bytes_of(value))
+            return host.copy_of(session.get_session_options(), **{name: getattr(options, name) for name in quiet})
+        except Exception as error:  # its exceptions have no base of their own
+            failures.append(error)
+    raise DeclinedError(f"its external data, with these options, is not known: {failures[0]}")
+
+
+def _bytes_of(value: Any) -> bytes:
+    if host.element_type(value.data_type()):
+        return bytes(value.numpy().tobytes())
+    return ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+
+
+class Terms:
+    """What the providers and options of one of ONNX Runtime's sessions ask of whatever runs in its place.
+
+    obstacle: why nothing may, or an empty string. If there is one, the methods must not be called.
+    threads: the most that our kernels may use, or 0 for no limit.
+    handicap: why that is fewer than ONNX Runtime has, or an empty string.
+    """
+
+    def __init__(self, session: Any, model: onnx.ModelProto, disabled_optimizers: Iterable[str] | None = None) -> None:
+        options = session.get_session_options()
+        self.obstacle = _obstacle(session.get_providers(), options, model)
+        self.handicap = "" if options.intra_op_num_threads == 1 else _rule_for_threads(options)
+        self.threads: int = 1 if self.handicap else max(options.intra_op_num_threads, 0)
+
+        self._disabled = set(disabled_optimizers or ())
+        if self.obstacle:
+            return
+        self._options = host.copy_of(options, optimized_model_filepath="")  # the whole model is there
+        if not _entry(options, _STOP_SPINNING):
+            # Each part has its own pool, whose idle threads would spin through our turn and the other parts'.
+            self._options.add_session_config_entry(_STOP_SPINNING, "1")
+
+    def start(self, part: onnx.ModelProto) -> Any:
+        """A session for a part of the model, with the options. Raises ValueError if ONNX Runtime refuses it."""
+        return host.start(part, self._options, self._disabled)
+
+    def constants(self, flow: Dataflow, names: Collection[str]) -> dict[str, Array]:
+        """The values that ONNX Runtime has for these constants, whose initializers the options may replace."""
+        names = sorted(set(names))
+        return dict(zip(names, self.start(flow.part(flow.needed(names), names, {})).run(names, {}), strict=True))
+
+
+def needs_whole_model(run_options: Any) -> bool:
+    """Whether these RunOptions add to the feed, as an active LoRA adapter does, or are refused.
+
+    Neither can be read from them, but both fail a run of a model with no inputs. The caller must obey `terminate`.
+    """
+    if run_options is None or getattr(run_options, "terminate", False):
+        return False
+    try:
+        _idle_session().run(None, {}, run_options)
+    except Exception:
+        return True
+    return False
+
+
+@cache
+def _idle_session() -> Any:
+    return host.start(host.IDLE_MODEL, host.plain_options())
+
+
+def _obstacle(providers: Iterable[str], options: Any, model: onnx.ModelProto) -> str:
+    for name in providers:
+        if name not in (host.CPU, *_IDLE_PROVIDERS):
+            return f"the session uses {name}"
+    for node in every_node(model.graph.node):
+        if node.domain and not node.domain.startswith(_BUILT_IN_DOMAINS):  # a copy of the options has no libraries
+            return f"the model has the custom operator {node.domain}.{node.op_type}, which only the whole session knows"
+    return _recording(options)
+
+
+def _recording(options: Any) -> str:
+    if options.enable_profiling:
+        return "ONNX Runtime is profiling the whole model"
+    keys = [key for key in _RECORDS if _entry(options, key) not in ("", "0")]
+    return f"ONNX Runtime is recording the whole model, for {keys[0]}" if keys else ""
+
+
+def _rule_for_threads(options: Any) -> str:
+    """One that our workers cannot follow, and that the calling thread alone does not break."""
+    rules = {
+        "session.intra_op_thread_affinities": _entry(options, "session.intra_op_thread_affinities"),
+        "session.intra_op.allow_spinning": _entry(options, "session.intra_op.allow_spinning") == "0",
+        "use_per_session_threads": not getattr(options, "use_per_session_threads", True),
+    }
+    return next((f"{name} leaves our kernels one thread" for name, is_set in rules.items() if is_set), "")
+
+
+def _entry(options: Any, key: str) -> str:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return ""
