@@ -22,12 +22,15 @@ class Ours(Native):
 
     def node(self, problem: Node) -> Prepared:
         frozen = problem.layer(self._layers_backend).freeze(problem.frozen_as)
-        return {FORWARD: Work(partial(frozen, problem.x()), problem.like_onnx)}
+        return {FORWARD: Work(partial(frozen, problem.x(), problem.state()), problem.like_onnx)}
 
     def whole(self, problem: Whole) -> Prepared:
         return {FORWARD: problem.work(problem.our_session())}
 
 
 class Theirs(OnnxRuntime):
+    def node(self, problem: Node) -> Prepared:
+        return {FORWARD: self.compile(problem.graph, problem.precision)._replace(results=problem.as_computed)}
+
     def whole(self, problem: Whole) -> Prepared:
         return {FORWARD: problem.work(problem.their_session())}

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from fusedrnn.bench.backends import Entry
+from fusedrnn.bench.model.extents import extents
 from fusedrnn.bench.model.feeds import CannotGuessError, Wishes, make_feed
 from fusedrnn.bench.model.node import MOST_ELEMENTS, alone
 from fusedrnn.bench.model.whole import Whole
@@ -29,6 +30,8 @@ class Outcome(NamedTuple):
     description: str
     fault: str = ""
     rows: tuple[Row, ...] = ()  # ours and ONNX Runtime's, if there is no fault
+    extent: str = ""  # a node's T and N
+    note: str = ""  # on how it was checked
 
 
 class Comparison:
@@ -38,7 +41,7 @@ class Comparison:
         model = loading.read(path)
         self._found = list(loading.find(model, backend))
         if not self._found:
-            raise ValueError(f"{path} has no RNN, GRU or LSTM node")
+            raise ValueError(loading.why_no_node(path))
         self._wishes, self._backend, self._threads, self._precision = wishes, backend, threads, precision
         self._whole: Whole | None = None
         self.placements: dict[str, Placement] = {}
@@ -49,6 +52,7 @@ class Comparison:
             if wishes.shapes or wishes.values:
                 raise ValueError(f"cannot run the whole model: {error}") from None
             self.left_out = str(error)
+        self._extents = extents(model, self._whole.feed if self._whole else None)
 
     def __len__(self) -> int:
         return len(self._found) + (self._whole is not None)
@@ -60,12 +64,16 @@ class Comparison:
         with closing(Runner(entries, Settings("model", self._threads, seconds=_NODE_SECONDS), "float32")) as runner:
             for name, fault in runner.absent.items():
                 raise ValueError(f"{name} cannot run: {fault.reason}")
-            for item in self._found:
-                yield self._node(runner, item)
+            for item, (steps, batch) in zip(self._found, self._extents, strict=True):
+                yield self._node(runner, item, steps or self._wishes.steps, batch or self._wishes.batch)
             if self._whole:
                 runner.settings = runner.settings._replace(seconds=_WHOLE_SECONDS)
                 shapes = ", ".join(f"{name} {array.shape}" for name, array in self._whole.feed.items())
-                yield _measured(runner, self._whole, "the whole model", shapes)
+                outcome = _measured(runner, self._whole, "the whole model", shapes)
+                if outcome.rows and outcome.rows[0].error and (chaos := self._whole.chaos):
+                    note = f"rounding its inputs moves ONNX Runtime's own outputs by {chaos:.0e}"
+                    outcome = outcome._replace(note=f"{note}, so only its nodes alone were checked closely")
+                yield outcome
 
     def _tried(self, model: onnx.ModelProto, blank: Whole) -> Whole:
         try:
@@ -83,16 +91,20 @@ class Comparison:
             raise CannotGuessError("its outputs are not finite numbers on these inputs, which --value changes")
         return whole
 
-    def _node(self, runner: Runner, item: loading.Found) -> Outcome:
+    def _node(self, runner: Runner, item: loading.Found, steps: int, batch: int) -> Outcome:
         if (layer := item.layer) is None:
             return Outcome(item.name, item.node.op_type, item.fault)
-        steps, batch = self._wishes.steps, self._wishes.batch
         description = f"{item.node.op_type} {layer.input_size}>{layer.hidden_size}" + " x2" * layer.bidirectional
         if steps * batch * max(layer.input_size, (1 + layer.bidirectional) * layer.hidden_size) > MOST_ELEMENTS:
             return Outcome(
                 item.name, description, f"its input or output would have more than {MOST_ELEMENTS:,} elements"
             )
-        return _measured(runner, alone(item, steps, batch, self._precision), item.name, description)
+        problem = alone(item, steps, batch, self._precision)
+        outcome = _measured(runner, problem, item.name, description)._replace(extent=f"T={steps}, N={batch}")
+        if outcome.rows and (compared := problem.compared_steps) < steps:
+            note = f"it amplifies rounding, in ONNX Runtime too, so only its first {compared} steps were compared"
+            return outcome._replace(note=note)
+        return outcome
 
 
 def _measured(runner: Runner, problem: Problem, name: str, description: str) -> Outcome:

@@ -1,8 +1,10 @@
 """A whole model as a problem, with ONNX Runtime's outputs as the right answer."""
 
+import math
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 
 import fusedrnn.onnx
 from fusedrnn.bench.checking import Array, probe_of
-from fusedrnn.bench.model.node import TOLERANCES
+from fusedrnn.bench.model.chaos import MARGIN, TOLERANCES, TRIALS, nudged
 from fusedrnn.bench.problems.base import FORWARD, Expected, Problem
 from fusedrnn.bench.timing import Work
 from fusedrnn.onnx import host
@@ -56,7 +58,27 @@ class Whole(Problem):
         arrays, allowed = self.right_answers(), TOLERANCES[self.frozen_as]
         if any(array.dtype == np.float16 for array in (*arrays, *self.feed.values())):
             allowed = max(allowed, TOLERANCES["float16"])
-        return {FORWARD: [probe_of(array, allowed) for array in arrays]}
+        probes = [probe_of(array, allowed) for array in arrays]
+        excess = (max(1, MARGIN * drift / TOLERANCES["float32"]) for drift in self._drifts)
+        return {FORWARD: [p._replace(tolerance=p.tolerance * times) for p, times in zip(probes, excess, strict=True)]}
+
+    @property
+    def chaos(self) -> float:
+        """How far rounding moves ONNX Runtime's outputs, if that is so far that more must be allowed. Otherwise 0."""
+        return drift if MARGIN * (drift := max(self._drifts)) > TOLERANCES["float32"] else 0
+
+    @cached_property
+    def _drifts(self) -> list[float]:
+        """For each output, the most that rounding the inputs moves it, over its largest value."""
+        session = self.their_session()
+        probes = [probe_of(array, 0) for array in _numbers(session.run(None, self.feed))]
+        drifts = [0.0] * len(probes)
+        for seed in range(TRIALS):
+            with suppress(Exception):  # the model may need its inputs exactly as they are
+                others = _numbers(session.run(None, nudged(self.feed, "float32", seed)))
+                errors = [probe.error(other) for probe, other in zip(probes, others, strict=True)]
+                drifts = [max(a, b) if math.isfinite(b) else a for a, b in zip(drifts, errors, strict=True)]
+        return drifts
 
     def _options(self) -> Any:
         options = host.library().SessionOptions()

@@ -20,14 +20,15 @@ if TYPE_CHECKING:
     from fusedrnn.bench.model.comparison import Outcome
     from fusedrnn.onnx.placing import Placement
 
-_LEGEND = """Each node ran alone, with its own weights, on random input from a zero state.
-The difference is the largest one, over the largest value. Ours is a frozen layer."""
+_LEGEND = """Each node ran alone, with its own weights, on random inputs and states.
+T and N are the model's own where known, and otherwise --steps and --batch-size.
+The difference is the largest, over the largest value. Ours is a frozen layer."""
 
 
 def model(
     file: Annotated[Path, typer.Argument(help="An ONNX model.")],
-    batch_size: Annotated[int, typer.Option(min=1, help="Sequences in a call.")] = 1,
-    steps: Annotated[int, typer.Option(min=1, help="Steps in a call.")] = 100,
+    batch_size: Annotated[int, typer.Option(min=1, help="Sequences in a call, where the model leaves that open.")] = 1,
+    steps: Annotated[int, typer.Option(min=1, help="Steps in a call, where the model leaves that open.")] = 100,
     precision: Annotated[Literal["float32", "float16", "int8"], typer.Option(help="Of our weights.")] = "float32",
     move: Annotated[
         Literal["auto", "all"],
@@ -53,13 +54,15 @@ def model(
         comparison = Comparison(file, wishes, backend, threads, precision, move)
         outcomes = list(track(comparison, "Checking and timing", console=errors, transient=True, auto_refresh=False))
 
-    table = _table(outcomes if comparison.left_out else outcomes[:-1], backend)
-    console.print(f"T={steps}, N={batch_size}, {precision}, threads: {threads}", table, _LEGEND, "", sep="\n")
+    extents = {outcome.extent for outcome in outcomes} - {""}
+    title = ", ".join([*(extents if len(extents) == 1 else ()), precision, f"threads: {threads}"])
+    table = _table(outcomes if comparison.left_out else outcomes[:-1], backend, len(extents) > 1)
+    console.print(title, table, _LEGEND, "", sep="\n")
     if comparison.left_out:
         lines = [f"The whole model was not run: {comparison.left_out}"]
     else:
         lines = _whole(outcomes[-1], comparison.placements)
-    for line in lines:
+    for line in (*lines, *(f"{outcome.name}: {outcome.note}" for outcome in outcomes if outcome.note)):
         console.print(printable(line), soft_wrap=True)
     for outcome in outcomes:
         if outcome.fault:
@@ -68,14 +71,15 @@ def model(
         raise typer.Exit(1)
 
 
-def _table(outcomes: Sequence["Outcome"], backend: str) -> Table:
+def _table(outcomes: Sequence["Outcome"], backend: str, with_extents: bool) -> Table:
     table = compact_table()
     table.add_column("node", overflow="fold")
     table.add_column("input>hidden", no_wrap=True)
     for heading in ["difference", f"{backend}\nµs", "ONNX Runtime\nµs", "gain"]:
         table.add_column(heading, justify="right", no_wrap=True)
     for outcome in outcomes:
-        table.add_row(printable(outcome.name), outcome.description, *_figures(outcome) or ["failed"])
+        description = f"{outcome.description}\n{outcome.extent}".strip() if with_extents else outcome.description
+        table.add_row(printable(outcome.name), description, *_figures(outcome) or ["failed"])
     return table
 
 
