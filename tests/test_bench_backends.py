@@ -18,12 +18,13 @@ from fusedrnn.bench.backends.native import Native
 from fusedrnn.bench.backends.streaming import streamed
 from fusedrnn.bench.checking import judge
 from fusedrnn.bench.problems.base import ELEMENT_BYTES
+from fusedrnn.bench.problems.conv import Conv
 from fusedrnn.bench.problems.products import Gemm
 from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.results.records import Device
 from fusedrnn.bench.rows import Settings
 from fusedrnn.bench.runner import Runner
-from fusedrnn.bench.shapes.kinds import GemmShape, RnnShape
+from fusedrnn.bench.shapes.kinds import ConvShape, GemmShape, RnnShape
 from fusedrnn.bench.timing import Work
 
 pytestmark = needs_onednn
@@ -71,9 +72,16 @@ def test_float32(runner, name):
     assert timed(measure(runner, PROBLEMS[name])) == set(ABLE[name].split())
 
 
-@pytest.mark.parametrize(("name", "others"), [("gemm", "torch"), ("gemm TN", "torch"), ("conv", ""), ("conv 3x3", "")])
-def test_int8(runner, name, others):
-    problem = replace(PROBLEMS[name], precision="int8")
+@pytest.mark.parametrize(
+    ("problem", "others"),
+    [
+        *((PROBLEMS[name], "torch") for name in ("gemm", "gemm TN")),
+        *((PROBLEMS[name], "") for name in ("conv", "conv 3x3")),
+        *((Conv(ConvShape(9, 7, 16, 2, 8, 1, 1, pad, 2 * pad, 2, 3)), "") for pad in (0, 1)),
+    ],
+)
+def test_int8(runner, problem, others):
+    problem = replace(problem, precision="int8")
     rows = {row.backend: row for row in measure(runner, problem)}
     assert timed(rows.values()) == set(f"onednn {GRAPHS} {others}".split())
     assert all(row.error == 0 for row in rows.values() if row.samples)

@@ -52,9 +52,14 @@ class OpenVino(GraphBackend):
         """OpenVINO runs an int8 kernel only on an input that it has quantised itself."""
         if w.size // shape[1] > _MOST_EXACT_TERMS:
             raise Unsupported("OpenVINO returns float32, which cannot hold such long sums exactly")
-        graph = Graph({"x": x.astype(np.float32)}, shape)
+        graph, source = Graph({"x": x.astype(np.float32)}, shape), "x"
+        if w.shape[2:] == (1, 1) and max(attributes["strides"]) > 1:
+            # It turns such a stride into a pool. Its own would follow the quantiser and lose both int8 and the padding.
+            if any(pads := attributes.pop("pads")):
+                source = graph.add("Pad", source, np.array([0, 0, *pads[:2]] * 2))
+            source = graph.add("MaxPool", source, kernel_shape=[1, 1], strides=attributes.pop("strides"))
         scale, zero = np.ones((), np.float32), np.zeros((), np.uint8)
-        rounded = graph.add("DequantizeLinear", graph.add("QuantizeLinear", "x", scale, zero), scale, zero)
+        rounded = graph.add("DequantizeLinear", graph.add("QuantizeLinear", source, scale, zero), scale, zero)
         graph.add(operator, rounded, graph.add("DequantizeLinear", w, scale), **attributes)
         work, size = self.compile(graph, "int8"), graph.inputs["x"].nbytes + w.nbytes + graph.output.nbytes
         return work._replace(algorithm=f"{work.algorithm}; float32 in and out, so quantising x is timed", bytes=size)
