@@ -178,7 +178,10 @@ def error(got, want):
     """The largest in nested arrays, each over its largest value."""
     if isinstance(want, tuple | list):
         return np.max([error(*pair) for pair in zip(got, want, strict=True)])
-    return np.abs(got - want).max() / max(1, np.abs(want).max()) if got.shape == want.shape else np.inf
+    if got.shape != want.shape:
+        return np.inf
+    difference = np.abs(got - want).max()
+    return difference and difference / np.abs(want).max()
 
 
 def compare(python, pieces, compile_there):

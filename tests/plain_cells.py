@@ -154,7 +154,7 @@ def assert_matches_loop(function, layer, steps=5, batch=3, ragged=False, resets=
         for got, want in zip(ours, theirs, strict=True):
             want = want.detach().numpy()
             assert got.shape == want.shape
-            assert abs(got - want).max() <= tolerance * max(1, abs(want).max())
+            assert abs(got - want).max() <= tolerance * abs(want).max()
 
     leaves = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in (x, *states, *layer.params.values())]
     tensors = (dict(zip(layer.params, leaves[1 + len(states) :], strict=True)), leaves[0], leaves[1 : 1 + len(states)])

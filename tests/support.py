@@ -54,6 +54,13 @@ class Case(NamedTuple):
         """Less what that back end lacks."""
         return self._replace(ragged=False, dtype="float32") if backend == "onednn" else self
 
+    @property
+    def least_scale(self):
+        """For `assert_close` on drawn cases. With very few units, a whole array can be what is left when terms of
+        about 1 cancel, as in 1 - tanh(x)**2. Its error is then relative to those terms, in any library.
+        """
+        return 1 if self.hidden <= 4 else 0
+
     def arguments(self):
         options = {"num_layers": self.layers, "bias": self.bias, "bidirectional": self.directions == 2}
         options |= {
@@ -150,11 +157,12 @@ def doubled(value):
     return each(lambda array: array.astype("float64"), value)
 
 
-def assert_close(got, want, dtype="float32"):
+def assert_close(got, want, dtype="float32", least_scale=0):
+    """Each array's error is relative to its own largest value, or to `least_scale` if that is larger."""
     for a, b in zip(flat(got), flat(want), strict=True):
         assert a.shape == b.shape
         assert a.dtype == dtype
-        assert np.abs(a - b).max(initial=0) <= TOLERANCE[dtype] * max(1, np.abs(b).max(initial=0))
+        assert np.abs(a - b).max(initial=0) <= TOLERANCE[dtype] * np.abs(b).max(initial=least_scale)
 
 
 def assert_same_bits(got, want):
@@ -172,10 +180,10 @@ def assert_matches_reference(case):
     layer, (x, state, lengths) = case.layer(), case.inputs()
     expected = case.oracle(layer)(doubled(x), doubled(state), lengths)
     with weights_read("in place"):
-        assert_close(layer(x, state, lengths), expected, case.dtype)
+        assert_close(layer(x, state, lengths), expected, case.dtype, case.least_scale)
     with weights_read("packed"):
         result = case.layer()(x, state, lengths)
-    assert_close(result, expected, case.dtype)
+    assert_close(result, expected, case.dtype, case.least_scale)
     assert_same_bits(layer.freeze()(x, state, lengths), result)
 
 
@@ -202,11 +210,11 @@ def assert_gradients_match_reference(case, recompute=False, dropout=0, backend="
     with weights_read("in place" if case.seed % 2 else "packed"):
         *results, tape = layer.forward(x, state, lengths, recompute=recompute, seed=case.seed)
     *expected, their_tape = oracle.forward(doubled(x), doubled(state), lengths, recompute=recompute, seed=case.seed)
-    assert_close(results, expected, case.dtype)
+    assert_close(results, expected, case.dtype, case.least_scale)
     expected = arrays_of(oracle.backward(their_tape, *map(doubled, arriving)))
-    assert_close(arrays_of(layer.backward(tape, *arriving)), expected, case.dtype)
+    assert_close(arrays_of(layer.backward(tape, *arriving)), expected, case.dtype, case.least_scale)
     grads, deltas = layer.backward_data(tape, *arriving)
-    assert_close(arrays_of(layer.backward_weights(deltas, into=grads)), expected, case.dtype)
+    assert_close(arrays_of(layer.backward_weights(deltas, into=grads)), expected, case.dtype, case.least_scale)
 
 
 def call_torch(module, x, state=None, lengths=None):

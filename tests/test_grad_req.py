@@ -56,7 +56,7 @@ def test_a_word_for_each(backend, case, plan, data):
         grads = layer.backward(tape, *arriving, into=filled(plain, 1), grad_req=request)
     for word, got, want in zip(words, arrays_of(grads), arrays_of(plain), strict=True):
         if word == "add":
-            assert_close(got, 1 + want, case.dtype)
+            assert_close(got, 1 + want, case.dtype, least_scale=1)  # the sum's first term
         else:
             assert_same_bits(got, want if word == "write" else np.ones_like(want))
 

@@ -69,6 +69,16 @@ def test_any_split_of_the_work(case, recompute, plan):
         assert_gradients_match_reference(case, recompute, dropout=0.3)
 
 
+def test_small_gradients_are_held_to_a_relative_tolerance():
+    case = Case("lstm", layers=2)
+    layer, (x, state, _), dy = case.layer(), case.inputs(), case.arriving()[0] * 1e-12
+    expected = torch_gradients(case.torch_module(layer), x, state, None, dy)
+    got = arrays_of(layer.backward(layer.forward(x, state)[2], dy))
+    assert_close(got, expected)
+    with pytest.raises(AssertionError):
+        assert_close([array * 1.0001 for array in got], expected)
+
+
 def test_chunks_shorter_than_a_products_depth_unit():
     with forced_plan(together=False, slices=1, shares=1, chunk_steps=1):
         assert_gradients_match_reference(Case(batch=1, directions=2))

@@ -37,7 +37,8 @@ def test_matches_pytorch(backend, case):
     layer, (x, state, lengths) = case.layer(backend=backend), case.inputs()
     if case.ragged:
         x, lengths = np.nan_to_num(x), np.maximum(lengths, 1)
-    assert_close(layer(x, state, lengths), run_torch(case.torch_module(layer), x, state, lengths), case.dtype)
+    expected = run_torch(case.torch_module(layer), x, state, lengths)
+    assert_close(layer(x, state, lengths), expected, case.dtype, case.least_scale)
 
 
 def test_reset_before_gru_matches_onnx_runtime(backend):

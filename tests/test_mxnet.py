@@ -23,7 +23,7 @@ def test_against_mxnets_own_results(backend, mode, directions):
     assert len(grads) == len(results) + 1
     pairs = [*zip(results, outputs, strict=True), *((f"grad_{name}", array) for name, array in grads.items())]
     for name, got in [*pairs, ("output", mxnet.rnn(**arguments))]:
-        np.testing.assert_allclose(got, data[name], rtol=0, atol=1e-5)
+        np.testing.assert_allclose(got, data[name], rtol=0, atol=1e-5 * min(1, abs(data[name]).max()))
 
 
 def problem(**changes):

@@ -36,7 +36,7 @@ def test_every_cell_depth_and_direction(case, dropout, changed):
     case = case._replace(changes=(changes[case.cell],)) if changed and case.cell in changes else case
     layer, (x, state, _) = case.layer(backend="onednn"), case.inputs()
     expected = case.oracle(layer)(doubled(x), doubled(state))
-    assert_close([layer(x, state), layer.freeze()(x, state)], [expected, expected])
+    assert_close([layer(x, state), layer.freeze()(x, state)], [expected, expected], least_scale=case.least_scale)
     assert_gradients_match_reference(case, dropout=dropout, backend="onednn")
 
 

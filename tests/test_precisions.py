@@ -136,7 +136,7 @@ def test_float16_is_float32_on_rounded_weights(case, split, bands):
         for array in layer.params.values():
             array[...] = array.astype("float16") if array.ndim == 2 else array
         assert_same_bits(result, layer.freeze()(x, state, lengths))
-    assert_close(result, case.oracle(layer)(doubled(x), doubled(state), lengths))
+    assert_close(result, case.oracle(layer)(doubled(x), doubled(state), lengths), least_scale=case.least_scale)
 
 
 def test_every_float16_tile(target):
@@ -157,7 +157,7 @@ def test_int8_has_the_same_bits_in_any_split_and_batch(case, split):
         assert_same_bits(layer.freeze("int8")(x, state, lengths), result)
     expected = case.oracle(layer)(doubled(x), doubled(state), lengths)[0]
     sums = max(1, (case.width / case.hidden) ** 0.5)  # their usual size, of which 1% is the usual error
-    assert abs(result[0] - expected).max() <= 0.05 * sums * max(1, abs(expected).max())
+    assert abs(result[0] - expected).max() <= 0.05 * sums * abs(expected).max(initial=case.least_scale)
 
 
 @pytest.mark.parametrize("cell", CELLS)
