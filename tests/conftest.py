@@ -8,7 +8,7 @@ from support import ONEDNN_LACKS, needs_onednn
 import fusedrnn
 from fusedrnn.backends import native
 from fusedrnn.jit.targets import TARGETS, host_target
-from fusedrnn.kernels import job
+from fusedrnn.kernels.parallel import job
 from fusedrnn.runtime import memory
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 import textwrap
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fusedrnn
-from fusedrnn.kernels import backward_pass, forward_pass, job, layout, planner
+from fusedrnn.kernels.parallel import plan
+from fusedrnn.kernels.rnn import backward_plan, forward_plan, layout, planner
 
 ROOT = Path(__file__).parent.parent
 CELLS = ["gru", "gru_reset_before", "lstm", "lstm_projected", "rnn_tanh", "rnn_relu"]
@@ -173,7 +174,7 @@ def assert_same_bits(got, want):
 
 def weights_read(how):
     """By live layers, whatever the call's size."""
-    return mock.patch.object(forward_pass, "packing_pays", return_value=how == "packed")
+    return mock.patch.object(forward_plan, "packing_pays", return_value=how == "packed")
 
 
 def assert_matches_reference(case):
@@ -246,34 +247,36 @@ def torch_gradients(module, x, state, lengths, dy, dstate=None):
     return [g.numpy() for g in torch.autograd.grad(results, flat(x, state, [*module.parameters()]), [*seeds])]
 
 
+def pausing_after_every_item():
+    """Plans that are linked meanwhile do, as if each item took very long."""
+    return mock.patch.multiple(plan, LONG_CYCLES=-1, _PAUSE_AFTER_NS=1, _CYCLES_BETWEEN_PAUSES=300)
+
+
 @contextmanager
-def forced_plan(together, slices, shares, items_per_share=1, leg_cycles=job.LEG_CYCLES, **fields):
+def forced_plan(concurrent_directions, slices, partitions, items_per_partition=1, pauses=False, **fields):
     """Splits that the planner would keep for large problems or many cores, on any problem."""
+    fields["items"] = partitions * items_per_partition
 
-    def refine(format, machine, work, _, original=planner._refine):
-        split = planner.Split(together and work.directions > 1, min(slices, work.batch), shares)
-        return original(format, machine, work, split)._replace(items=shares * items_per_share, **fields)
+    def refine(format, machine, layer, _, original=planner._refine):
+        split = planner.Split(concurrent_directions and layer.directions > 1, min(slices, layer.batch), partitions)
+        return original(format, machine, layer, split)._replace(**fields)
 
-    def plan_backward(*arguments):
-        return planner.backward_plan(*arguments)._replace(items=shares * items_per_share, **fields)
-
-    uncached = planner._best_plans.__wrapped__
     with (
-        mock.patch.multiple(planner, _refine=refine, _best_plans=uncached),
-        mock.patch.object(backward_pass, "backward_plan", plan_backward),
+        mock.patch.multiple(planner, _refine=refine, _best_plans=planner._best_plans.__wrapped__),
+        mock.patch.object(backward_plan, "plan_backward", lambda *how: planner.plan_backward(*how)._replace(**fields)),
         mock.patch.object(layout, "plan_pipeline", return_value=None),
-        mock.patch.object(job, "LEG_CYCLES", leg_cycles),
+        pausing_after_every_item() if pauses else nullcontext(),
     ):
         yield
 
 
 plans = st.fixed_dictionaries(
     {
-        "together": st.booleans(),
+        "concurrent_directions": st.booleans(),
         "slices": st.integers(1, 3),
-        "shares": st.integers(1, 3),
-        "items_per_share": st.integers(1, 3),
-        "leg_cycles": st.sampled_from([300, 5000, 1e9]),
+        "partitions": st.integers(1, 3),
+        "items_per_partition": st.integers(1, 3),
+        "pauses": st.booleans(),
         "chunk_steps": st.integers(1, 5),
         "block": st.integers(1, 3),
     }

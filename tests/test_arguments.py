@@ -7,7 +7,7 @@ import pytest
 from support import assert_same_bits, flat, linux_only, run_python
 
 import fusedrnn
-from fusedrnn.kernels.job import Job
+from fusedrnn.kernels.parallel.job import Job
 
 X, H = np.zeros((5, 2, 13), "f"), np.zeros((1, 2, 4), "f")
 Y = np.zeros((5, 2, 4), "f")
@@ -15,7 +15,7 @@ Y = np.zeros((5, 2, 4), "f")
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(Job, "run", lambda *_: pytest.fail("generated code ran"))
+    monkeypatch.setattr(Job, "run", lambda *_, **__: pytest.fail("generated code ran"))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from support import (
 )
 
 import fusedrnn
-from fusedrnn.kernels import planner
+from fusedrnn.kernels.rnn import planner
 
 ONE_STAGE = cases(["gru", "lstm", "rnn_tanh", "rnn_relu"], ragged=st.just(False), batch=st.integers(1, 7))
 
@@ -24,7 +24,7 @@ ONE_STAGE = cases(["gru", "lstm", "rnn_tanh", "rnn_relu"], ragged=st.just(False)
 @settings(max_examples=60)
 @given(ONE_STAGE, plans, st.sampled_from([2, 4, 8]), st.booleans())
 def test_any_bands_of_any_split(case, split, bands, recompute):
-    with forced_plan(**split, bands=bands, band_items=split["shares"] * split["items_per_share"]):
+    with forced_plan(**split, bands=bands, band_items=split["partitions"] * split["items_per_partition"]):
         assert_matches_reference(case)
         assert_gradients_match_reference(case, recompute)
 

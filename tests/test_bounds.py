@@ -10,8 +10,9 @@ import pytest
 from support import CELLS, Case, arrays_of, assert_close, assert_same_bits, each, linux_only, run_python, weights_read
 
 import fusedrnn
-from fusedrnn.kernels import batch, job
-from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.parallel import job
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.kernels.rnn import batch
 from fusedrnn.layers import base, gradients, parameters, training
 from fusedrnn.runtime import memory
 

@@ -15,10 +15,10 @@ CALL = "print(fusedrnn.GRU(3, 4, seed=0)(np.ones((2, 1, 3), 'f'))[0].tobytes().h
 
 def _answer(module):
     with module.function(Signature("answer", (), INT)) as code:
-        code.leave(42)
+        code.ret(42)
 
 
-UNIT = library.Unit("answer", host_target(), _answer)
+LIBRARY = library.Library("answer", host_target(), _answer)
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_new_sizes_compile_nothing(monkeypatch):
         layer.backward(layer.forward(*case.inputs(), recompute=case.ragged)[2], *case.arriving())
 
     run(Case())
-    monkeypatch.setattr(library.Unit, "_object_code", lambda unit: pytest.fail(f"{unit.name} was needed"))
+    monkeypatch.setattr(library.Library, "_object_code", lambda found: pytest.fail(f"{found.name} was needed"))
     for case in [Case(steps=1, batch=1), Case(steps=90, batch=70, hidden=300, layers=2, directions=2, ragged=True)]:
         run(case)
 
@@ -63,10 +63,10 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_rebuilt(compilations, damage):
-    code = UNIT._object_code()
+    code = LIBRARY._object_code()
     (entry,) = cache.directory().iterdir()
     entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
-    assert UNIT._object_code() == UNIT._object_code() == code
+    assert LIBRARY._object_code() == LIBRARY._object_code() == code
     assert len(compilations) == 2
 
 
@@ -77,13 +77,13 @@ def test_an_entry_under_another_name_is_refused(compilations):
 
 
 def test_the_key_holds_the_source_llvm_the_cpu_and_the_specialisation(compilations, monkeypatch):
-    UNIT._object_code()
-    UNIT._replace(name="other")._object_code()
-    UNIT._replace(target=UNIT.target._replace(features=""))._object_code()
+    LIBRARY._object_code()
+    LIBRARY._replace(name="other")._object_code()
+    LIBRARY._replace(target=LIBRARY.target._replace(features=""))._object_code()
     monkeypatch.setattr(compiler, "LLVM_VERSION", "99")
-    UNIT._object_code()
+    LIBRARY._object_code()
     monkeypatch.setattr(library, "_GENERATOR", "edited")
-    UNIT._object_code()
+    LIBRARY._object_code()
     assert len(compilations) == len(cache.entry_sizes()) == 5
 
 
@@ -96,7 +96,7 @@ def test_sources_replaced_after_import_do_not_poison_the_cache(tmp_path):
 
 def test_an_unwritable_folder_only_costs_time(compilations, capsys):
     cache.directory().write_text("a file is in the way")
-    assert UNIT._object_code() == UNIT._object_code()
+    assert LIBRARY._object_code() == LIBRARY._object_code()
     assert len(compilations) == 2
     assert capsys.readouterr() == ("", "")
 
@@ -107,12 +107,12 @@ def test_a_failed_write_leaves_nothing_behind(compilations, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(cache.Path, "replace", fill_the_disk)
-    assert UNIT._object_code()
+    assert LIBRARY._object_code()
     assert list(cache.directory().iterdir()) == []
 
 
 def test_debug_level_two_dumps_ir_and_assembly(compilations, monkeypatch):
     monkeypatch.setenv("FUSEDRNN_DEBUG", "2")
-    UNIT._object_code()
+    LIBRARY._object_code()
     assert "ret i64 42" in (cache.directory() / "answer.ll").read_text()
     assert "answer:" in (cache.directory() / "answer.s").read_text()

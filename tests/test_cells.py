@@ -15,7 +15,7 @@ import fusedrnn
 from fusedrnn import CellLayer, cells
 from fusedrnn.backends.reference.dropout import LaneMasks
 from fusedrnn.cells import exp, linear, log, sigmoid, sqrt, tanh, vector
-from fusedrnn.kernels import planner
+from fusedrnn.kernels.rnn import planner
 
 NOISE = {"recurrent_dropout": 0.3, "weight_dropout": 0.2, "zoneout": 0.25, "dropout": 0.2}
 READY = {

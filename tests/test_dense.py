@@ -7,16 +7,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, linux_only
+from support import assert_same_bits, linux_only, pausing_after_every_item
 from test_bounds import guarded
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 import fusedrnn
 from fusedrnn.jit.targets import host_target
-from fusedrnn.kernels import job
-from fusedrnn.kernels.dense import direct_job, gemm_job, planning, tasks
-from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.conv import direct_plan, planning
+from fusedrnn.kernels.matmul import gemm_plan
+from fusedrnn.kernels.parallel import job, parallel_for
+from fusedrnn.kernels.parallel.plan import LONG_CYCLES
 from fusedrnn.layers import dense
+from fusedrnn.runtime import system
 
 pytestmark = linux_only
 
@@ -44,16 +46,17 @@ def _guarded_scratch_and_fresh_plans(monkeypatch):
 
 
 def with_plans(threads, call):
-    """With `threads`, even a tiny problem gets that many, and several blocks and legs."""
+    """With `threads`, even a tiny problem gets that many, and several blocks and pauses."""
     if not threads:
         return call()
     with (
-        mock.patch.multiple(tasks, _THREAD_CYCLES=1, LEG_CYCLES=3000),
-        mock.patch.multiple(gemm_job, _THIN_ROWS=6, _FEW_ROWS=9, _LARGEST_SIDE=40, LEG_CYCLES=3000),
-        mock.patch.object(direct_job, "_PIXELS", 20),
+        mock.patch.multiple(parallel_for, _THREAD_CYCLES=1, LONG_CYCLES=3000),
+        mock.patch.multiple(gemm_plan, _GEMV_ROWS=6, _FEW_ROWS=9, _LARGEST_SIDE=40, LONG_CYCLES=3000),
+        mock.patch.object(direct_plan, "_PIXELS", 20),
+        pausing_after_every_item(),
         mock.patch.object(planning, "_LARGE_SUMS", 9000),
         mock.patch.object(dense, "get_num_threads", return_value=threads),
-        mock.patch.object(dense.system, "l2_bytes", return_value=8000),
+        mock.patch.object(system, "l2_bytes", return_value=8000),
     ):
         return call()
 
@@ -136,12 +139,11 @@ def test_a_repeated_gemm_is_still_checked():
 
 
 @pytest.mark.parametrize("sizes", [(2, 2, 10**9), (1500, 1500, 40000), (9000, 11000, 2500), (17 * 1536, 1536, 2800)])
-def test_a_long_gemm_returns_to_python_about_every_half_second(sizes, monkeypatch):
-    (rows, columns, depth), legs = sizes, []
-    monkeypatch.setattr(job.Job, "run", lambda self, *arrays: legs.extend([self.threads] * len(self.legs)))
-    fusedrnn.gemm(*(np.broadcast_to(np.float32(1), shape) for shape in [(rows, depth), (depth, columns)]))
-    cycles = tasks.multiply_add_cycles(Format(host_target(), "float32"), rows * max(columns, 4) * depth)
-    assert cycles / sum(legs) < 2.5 * job.LEG_CYCLES
+def test_a_long_gemm_can_pause_about_every_half_second(sizes, monkeypatch):
+    (rows, columns, k), tasks = sizes, []
+    monkeypatch.setattr(gemm_plan, "Job", lambda plan: tasks.extend(plan.regions[0]) or mock.Mock())
+    fusedrnn.gemm(*(np.broadcast_to(np.float32(1), shape) for shape in [(rows, k), (k, columns)]))
+    assert max(task.cycles / task.items for task in tasks) < 2.5 * LONG_CYCLES
 
 
 @pytest.mark.parametrize(
@@ -263,7 +265,9 @@ def test_nan_reaches_only_what_depends_on_it(channels, algorithm):
 @pytest.mark.parametrize("algorithm", ["direct", "winograd_4x4"])
 def test_scratch_memory_does_not_grow_with_the_batch(algorithm, monkeypatch):
     sizes = []
-    monkeypatch.setattr(job.Job, "run", lambda self, *arrays: sizes.append(self.scratch_bytes + arrays[-1].nbytes))
+    monkeypatch.setattr(
+        job.Job, "run", lambda self, **_: sizes.append(self.linked.scratch_bytes + self.linked.words.nbytes)
+    )
     for batch in (64, 4096):
         x, w = np.empty((batch, 16, 14, 14), "float32"), np.empty((16, 16, 3, 3), "float32")
         fusedrnn.conv2d(x, w, 1, 1, algorithm)
@@ -275,7 +279,7 @@ def test_scratch_memory_does_not_grow_with_the_batch(algorithm, monkeypatch):
 @pytest.mark.parametrize(("taps", "stride"), [(128, 1), (1, 128), (3, (2**20, 1))])
 def test_nor_does_it_where_windows_are_few(taps, stride, monkeypatch):
     sizes = []
-    monkeypatch.setattr(job.Job, "run", lambda self, *arrays: sizes.append(self.scratch_bytes / self.threads))
+    monkeypatch.setattr(job.Job, "run", lambda self, **_: sizes.append(self.linked.scratch_bytes / self.threads))
     x, w = np.empty((200, 8, 128, 128), "float32"), np.empty((8, 8, taps, taps), "float32")
     y = fusedrnn.conv2d(x, w, stride)
     fusedrnn.conv2d_backward_data(y, w, x.shape, stride)

@@ -40,7 +40,7 @@ def test_one_seed_gives_one_output_on_any_threads():
     case = Case(steps=20, batch=16, hidden=64, layers=3, directions=2, ragged=True)
     fusedrnn.set_num_threads(1)
     expected = case.layer(dropout=0.5).forward(*case.inputs())[:2]
-    with forced_plan(together=True, slices=3, shares=2):
+    with forced_plan(concurrent_directions=True, slices=3, partitions=2):
         assert_same_bits(case.layer(dropout=0.5).forward(*case.inputs())[:2], expected)
 
 

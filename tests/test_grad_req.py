@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import Case, arrays_of, as_state, assert_close, assert_same_bits, cases, flat, forced_plan, plans
 
 from fusedrnn import Gradients
-from fusedrnn.kernels import backward_pass
+from fusedrnn.kernels.rnn.backward import Backward, BackwardLinear
 
 WORDS = ["write", "add", "null"]
 
@@ -74,14 +74,11 @@ def test_what_is_not_wanted_is_not_made(backend):
 def test_null_skips_the_work(monkeypatch):
     layer, tape, arriving, _ = prepared(Case(layers=3, directions=2))
     seen = []
-    for record in (backward_pass.Backward, backward_pass.BackwardOperation):
-        monkeypatch.setattr(record, "pack", lambda pack=record.pack, **fields: seen.append(fields) or pack(**fields))
+    for record in (Backward, BackwardLinear):
+        monkeypatch.setattr(record, "of", lambda of=record.of, **fields: seen.append(fields) or of(**fields))
     layer.backward(tape, *arriving, grad_req={"x": "null", "state": "null", "params": "null", "weight_hh_l1": "write"})
-    assert [fields["dx"][-1] for fields in seen if "dx" in fields] == [
-        14,
-        14,
-        0,
-    ]  # the top layer, and one direction below
+    # These are the top layer's two directions, and one direction below.
+    assert [fields["dx"].fields["width"] for fields in seen if "dx" in fields] == [14, 14, 0]
     assert [fields["wants_weight"] for fields in seen if "sums" in fields] == [False] * 5 + [True]
 
 

@@ -25,14 +25,14 @@ from support import (
 )
 
 import fusedrnn
-from fusedrnn.kernels.job import Job
+from fusedrnn.kernels.parallel.job import Job
 from fusedrnn.runtime import memory
 
 
 @pytest.fixture
 def kernels_run(monkeypatch):
     runs, run = [], Job.run
-    monkeypatch.setattr(Job, "run", lambda job, *arrays: runs.append(arrays) or run(job, *arrays))
+    monkeypatch.setattr(Job, "run", lambda job, **buffers: runs.append(buffers) or run(job, **buffers))
     return runs
 
 
@@ -52,7 +52,7 @@ def test_against_pytorch(backend, kernels_run, cell, layers, dtype):
             assert_close(
                 arrays_of(grads), torch_gradients(case.torch_module(layer), x, state, lengths, *arriving), dtype
             )
-            written_by_kernels = {id(array) for arrays in kernels_run for array in arrays}
+            written_by_kernels = {id(array) for buffers in kernels_run for array in flat(*buffers.values())}
             assert (set(map(id, arrays_of(grads)[-len(layer.params) :])) <= written_by_kernels) == (backend == "native")
 
 
@@ -80,7 +80,7 @@ def test_small_gradients_are_held_to_a_relative_tolerance():
 
 
 def test_chunks_shorter_than_a_products_depth_unit():
-    with forced_plan(together=False, slices=1, shares=1, chunk_steps=1):
+    with forced_plan(concurrent_directions=False, slices=1, partitions=1, chunk_steps=1):
         assert_gradients_match_reference(Case(batch=1, directions=2))
 
 
@@ -153,7 +153,7 @@ def test_every_route_gives_the_same_bits(case):
 
 @pytest.mark.parametrize("cell", CELLS)
 def test_sums_long_enough_to_be_done_in_two_levels(cell):
-    with forced_plan(together=True, slices=2, shares=2, chunk_steps=1):
+    with forced_plan(concurrent_directions=True, slices=2, partitions=2, chunk_steps=1):
         assert_gradients_match_reference(Case(cell, steps=150, directions=2, dtype="float64", ragged=True))
 
 

@@ -16,7 +16,7 @@ from fusedrnn.cli.bench import running
 from fusedrnn.cli.bench.table import Table
 from fusedrnn.jit import compiler
 from fusedrnn.jit.targets import TARGETS, host_target
-from fusedrnn.kernels.peak import peak_loops, peak_rate
+from fusedrnn.kernels.matmul.peak import peak_loops, peak_rate
 
 ZEN_5, AMX = ",+avx512vnni,+avxvnni,+avx512bf16", ",+amx-tile,+amx-int8,+amx-bf16"
 PARENTS = {"launcher": 1, "suite": 10, "back end": 20, "its child": 30, "sibling": 10}
@@ -113,7 +113,7 @@ def test_a_system_that_does_not_say_has_no_load(tmp_path, monkeypatch, stat):
 )
 def test_a_peak_loop_does_what_is_counted_and_no_more(name, features, precision, instruction, multiply_adds):
     loop = peak_loops(target := target_with(name, features), precision)[0]
-    assembly = compiler.assembly(loop.unit.ir(), target)
+    assembly = compiler.assembly(loop.function.library.ir(), target)
     body = re.search(r"^(\.LBB\w+):\n(.*?)\s\1$", assembly, re.MULTILINE | re.DOTALL)[2]
     vectors = [line for line in body.splitlines() if re.search(r"%[xyz]mm|\b[vq]\d", line) and "vpaddw" not in line]
     assert len(vectors) == len(re.findall(instruction, body)) == loop.sums

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import fusedrnn
 from fusedrnn.cli.main import app
-from fusedrnn.kernels import team
+from fusedrnn.kernels.parallel import openmp
 from fusedrnn.onnx import Backend, InferenceSession, export, host
 
 node = helper.make_node
@@ -516,7 +516,7 @@ def test_moved_nodes_keep_off_pytorchs_threads(tmp_path, monkeypatch):
     """They would spin against ONNX Runtime's."""
     export(layer := fusedrnn.GRU(128, 128, seed=0), tmp_path / "gru.onnx")
     session, asked = InferenceSession(tmp_path / "gru.onnx", move="all"), []
-    monkeypatch.setattr(team._borrowed, "team", asked.append)
+    monkeypatch.setattr(openmp, "_pool", lambda: asked.append(True))
     x = np.ones((50, 16, 128), "float32")
     session.run(None, {"x": x})
     assert not asked

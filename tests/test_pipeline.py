@@ -1,29 +1,37 @@
 """A pipeline over chunks of time gives the bits of layers that run one after another."""
 
 import itertools
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Case, assert_gradients_match_reference, assert_matches_reference, assert_same_bits, cases, two_cpus
+from support import (
+    Case,
+    assert_gradients_match_reference,
+    assert_matches_reference,
+    assert_same_bits,
+    cases,
+    pausing_after_every_item,
+    two_cpus,
+)
 
 import fusedrnn
-from fusedrnn.kernels import forward_pass, job, layout
-from fusedrnn.kernels.planner import Pipeline
+from fusedrnn.kernels.rnn import forward_plan, layout
+from fusedrnn.kernels.rnn.planner import Pipeline
 
 
 @contextmanager
-def forced_pipeline(cuts, chunk_steps, leg_cycles=job.LEG_CYCLES):
-    """`cuts` says of each station after the first whether it begins a new item."""
+def forced_pipeline(cuts, chunk_steps, pauses=False):
+    """`cuts` says of each pipeline stage after the first whether it begins a new item."""
 
-    def plan(format, machine, works, plans):
-        items = tuple(itertools.accumulate(cuts[: 2 * len(works) - 1], initial=0))
-        return Pipeline(items, min(chunk_steps, works[0].steps))
+    def plan(format, machine, layers, plans):
+        items = tuple(itertools.accumulate(cuts[: 2 * len(layers) - 1], initial=0))
+        return Pipeline(items, min(chunk_steps, layers[0].steps))
 
-    with mock.patch.object(layout, "plan_pipeline", plan), mock.patch.object(job, "LEG_CYCLES", leg_cycles):
+    with mock.patch.object(layout, "plan_pipeline", plan), pausing_after_every_item() if pauses else nullcontext():
         yield
 
 
@@ -31,7 +39,7 @@ pipelines = st.fixed_dictionaries(
     {
         "cuts": st.lists(st.booleans(), min_size=7, max_size=7),
         "chunk_steps": st.integers(1, 5),
-        "leg_cycles": st.sampled_from([300, 5000, 1e9]),
+        "pauses": st.booleans(),
     }
 )
 one_way_cases = cases(directions=st.just(1), batch=st.integers(1, 5))
@@ -91,6 +99,6 @@ def test_long_sequences_whose_stations_really_overlap(precision):
 @two_cpus
 def test_a_narrow_stack_gets_one_unasked():
     case = Case(steps=500, batch=1, width=16, hidden=16, layers=4)
-    with mock.patch.object(forward_pass, "pipelined", wraps=forward_pass.pipelined) as pipelined:
+    with mock.patch.object(forward_plan, "pipelined", wraps=forward_plan.pipelined) as pipelined:
         assert_matches_reference(case)
     assert pipelined.called

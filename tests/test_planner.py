@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusedrnn.jit.targets import TARGETS
-from fusedrnn.kernels.costs import Machine, Split, Work
-from fusedrnn.kernels.planner import plan_layers, plan_pipeline
-from fusedrnn.kernels.strips import Format
-from fusedrnn.kernels.weights import WeightShape
+from fusedrnn.kernels.matmul.weights import WeightShape
+from fusedrnn.kernels.parallel.costs import Machine
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.kernels.rnn.costs import LayerShape, Split
+from fusedrnn.kernels.rnn.planner import plan_layers, plan_pipeline
 
 
 def plan(steps, batch, hidden, directions=1, threads=2, target="avx512"):
-    work = Work(steps, batch, directions, (WeightShape(4, hidden, hidden),) * 2)
-    return plan_layers(Format(TARGETS[target], "float32"), Machine(threads, 1 << 20), [work])[0]
+    work = LayerShape(steps, batch, directions, (WeightShape(4, hidden, hidden),) * 2)
+    return plan_layers(Format(TARGETS[target], "float32"), Machine(threads, 1 << 20, 24 << 20), [work])[0]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -36,13 +37,13 @@ def test_many_cores_are_used_as_far_as_the_work_allows(threads, target):
     assert plan(10, 1, 32, threads=threads, target=target).threads == 1
     single = plan(100, 1, 1024, threads=threads, target=target)
     assert single.split.slices == 1
-    assert single.split.shares >= min(threads, 16)  # enough for the weights to fit their L2 caches
+    assert single.split.partitions >= min(threads, 16)  # enough for the weights to fit their L2 caches
 
 
 def pipeline(steps, batch, hidden, layers, threads, directions=1):
-    format, machine = Format(TARGETS["avx2"], "float32"), Machine(threads, 1 << 20)
-    works = [Work(steps, batch, directions, (WeightShape(4, hidden, hidden),) * 2)] * layers
-    return plan_pipeline(format, machine, works, plan_layers(format, machine, works))
+    format, machine = Format(TARGETS["avx2"], "float32"), Machine(threads, 1 << 20, 24 << 20)
+    shapes = [LayerShape(steps, batch, directions, (WeightShape(4, hidden, hidden),) * 2)] * layers
+    return plan_pipeline(format, machine, shapes, plan_layers(format, machine, shapes))
 
 
 def test_pipelines_are_for_long_narrow_stacks():
@@ -72,7 +73,7 @@ def test_every_plan_is_valid(steps, batch, hidden, directions, threads, target):
     chosen = plan(steps, batch, hidden, directions, threads, target)
     assert 1 <= chosen.threads <= threads
     assert 1 <= chosen.split.slices <= batch
-    assert 1 <= chosen.split.shares <= chosen.items
+    assert 1 <= chosen.split.partitions <= chosen.items
     assert 1 <= chosen.chunk_steps <= steps
     assert chosen.block >= 1
 

@@ -25,10 +25,10 @@ from fusedrnn.backends import native
 from fusedrnn.jit import dots
 from fusedrnn.jit.builder import Code
 from fusedrnn.jit.targets import TARGETS
-from fusedrnn.kernels import byte_tiles, quantising, snapshot
-from fusedrnn.kernels.product import tiles_for
-from fusedrnn.kernels.quantising import Quantised, quantised
-from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.matmul import int8
+from fusedrnn.kernels.matmul.precisions import matmul_kernel
+from fusedrnn.kernels.matmul.quantisation import Quantised, quantised
+from fusedrnn.kernels.primitives.panels import Format
 
 SINGLE = {"dtype": st.just("float32")}
 
@@ -37,7 +37,7 @@ def relative_error(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
-def product(weights, x, precision):
+def matmul(weights, x, precision):
     """x times the weights' transpose, by way of a layer that does nothing else."""
     layer = fusedrnn.RNN(weights.shape[1], len(weights), bias=False, activations=["affine"])
     layer.load_state_dict({"weight_ih_l0": weights, "weight_hh_l0": np.zeros((len(weights),) * 2)})
@@ -55,27 +55,27 @@ def rounded_operand(x):
     return (np.rint(padded / scales) * scales)[:, : x.shape[1]], (abs(padded / scales % 1 - 0.5) < 1e-4).any(1)
 
 
-def assert_int8_product(weights, x):
+def assert_int8_matmul(weights, x):
     rounded, doubtful = rounded_operand(x := x.astype("float32"))
     expected = rounded @ quantised(weights := weights.astype("float32")).widened().T.astype("float64")
-    difference = abs(product(weights, x, "int8") - expected)[~doubtful]
+    difference = abs(matmul(weights, x, "int8") - expected)[~doubtful]
     assert (difference <= 1e-6 * (abs(x) @ abs(weights).T)[~doubtful]).all()
     return np.count_nonzero(~doubtful)
 
 
 def test_every_int8_tile(target):
-    tiles, rng, checked = tiles_for(Format(target, "float32"), "int8"), np.random.default_rng(0), 0
-    for strips in range(1, max(tiles.tallest) + 2):
-        for rows in [*range(1, max(tiles.tallest.values()) + 2), 25]:
-            weights = rng.standard_normal((strips * tiles.format.lanes - rows % 2, 70))
-            checked += assert_int8_product(weights, rng.standard_normal((rows, 70)))
+    kernel, rng, checked = matmul_kernel(Format(target, "float32"), "int8"), np.random.default_rng(0), 0
+    for panels in range(1, max(kernel.tallest) + 2):
+        for rows in [*range(1, max(kernel.tallest.values()) + 2), 25]:
+            weights = rng.standard_normal((panels * kernel.format.lanes - rows % 2, 70))
+            checked += assert_int8_matmul(weights, rng.standard_normal((rows, 70)))
     assert checked > 300
 
 
-def test_int8_depths_around_a_group_and_a_block(target):
-    block, rng = tiles_for(Format(target, "float32"), "int8").depth_block, np.random.default_rng(0)
-    for depth in (1, 3, 31, 32, 33, 64, block, block * 3 // 2 + 1, 3 * block + 5):
-        assert assert_int8_product(rng.standard_normal((20, depth)), rng.standard_normal((30, depth)))
+def test_int8_ks_around_a_group_and_a_block(target):
+    block, rng = matmul_kernel(Format(target, "float32"), "int8").kc, np.random.default_rng(0)
+    for k in (1, 3, 31, 32, 33, 64, block, block * 3 // 2 + 1, 3 * block + 5):
+        assert assert_int8_matmul(rng.standard_normal((20, k)), rng.standard_normal((30, k)))
 
 
 def test_int8_sums_neither_saturate_nor_wrap(target):
@@ -84,9 +84,9 @@ def test_int8_sums_neither_saturate_nor_wrap(target):
     masks = np.tril(np.ones((32, 32)))
     patterns = np.vstack([masks, -masks, masks * rng.choice([-1, 1], (32, 32)), rng.permuted(masks, axis=1)])
     patterns = np.vstack([patterns, rng.uniform(0.5, 1, (128, 32)) * patterns])
-    assert assert_int8_product(patterns, patterns) > 200
+    assert assert_int8_matmul(patterns, patterns) > 200
     exact = patterns @ patterns.T
-    assert (abs(product(patterns, patterns, "int8") - exact) <= 0.03 * abs(patterns) @ abs(patterns).T).all()
+    assert (abs(matmul(patterns, patterns, "int8") - exact) <= 0.03 * abs(patterns) @ abs(patterns).T).all()
 
 
 @pytest.mark.parametrize("dot", [dots._Vnni, dots._Neon])
@@ -96,23 +96,22 @@ def test_the_operands_suit_vnni_and_sdot(dot, monkeypatch):
     def by_the_manual(code, name, result, *operands, original=Code.intrinsic):
         if "vpdpbusd" not in name and "sdot" not in name:
             return original(code, name, result, *operands)
-        total, first, second = (operand.viewed_as("i32") for operand in operands)
+        total, first, second = (operand.reinterpret("i32") for operand in operands)
         for shift in (24, 16, 8, 0):
-            left = (first << shift) >> 24 if "vpdpbusd" in name else (first << shift).shifted_keeping_sign(24)
-            total += left * (second << shift).shifted_keeping_sign(24)
+            left = (first << shift) >> 24 if "vpdpbusd" in name else (first << shift).ashr(24)
+            total += left * (second << shift).ashr(24)
         return total
 
     monkeypatch.setattr(Code, "intrinsic", by_the_manual)
     monkeypatch.setattr(native, "host_target", lambda: TARGETS["neon"].on_host()._replace(name=dot.__name__))
-    for module in (byte_tiles, quantising, snapshot):
-        monkeypatch.setattr(module, "byte_dot", lambda target: dot())
+    monkeypatch.setattr(int8, "byte_dot", lambda target: dot())
     rng = np.random.default_rng(0)
-    assert assert_int8_product(rng.standard_normal((21, 100)), rng.standard_normal((30, 100))) > 20
+    assert assert_int8_matmul(rng.standard_normal((21, 100)), rng.standard_normal((30, 100))) > 20
 
 
 @given(st.integers(0, 1000), st.integers(-30, 37), st.integers(1, 100), st.sampled_from([0, 0.3, 1, 3]))
-def test_any_weights_round_within_their_limits(seed, exponent, depth, power):
-    values = np.random.default_rng(seed).uniform(-1, 1, (50, depth))
+def test_any_weights_round_within_their_limits(seed, exponent, k, power):
+    values = np.random.default_rng(seed).uniform(-1, 1, (50, k))
     weights = (np.sign(values) * abs(values) ** power * 10.0**exponent).astype("float32")
     rounded = quantised(weights)
     assert rounded.is_sound()
@@ -123,7 +122,7 @@ def test_any_weights_round_within_their_limits(seed, exponent, depth, power):
 def test_every_finite_float16_is_widened_exactly(target):
     halves = np.arange(1 << 16).astype("uint16").view("float16")
     weights = np.where(np.isfinite(halves), halves, 0).astype("float32").reshape(256, 256)
-    np.testing.assert_array_equal(product(weights, np.eye(256), "float16"), weights.T)
+    np.testing.assert_array_equal(matmul(weights, np.eye(256), "float16"), weights.T)
 
 
 @settings(max_examples=50)
@@ -131,7 +130,7 @@ def test_every_finite_float16_is_widened_exactly(target):
 def test_float16_is_float32_on_rounded_weights(case, split, bands):
     layer, (x, state, lengths) = case.layer(), case.inputs()
     bands = 1 if case.ragged or case.cell in ("gru_reset_before", "lstm_projected") else bands
-    with forced_plan(**split, bands=bands, band_items=split["shares"]):
+    with forced_plan(**split, bands=bands, band_items=split["partitions"]):
         result = layer.freeze("float16")(x, state, lengths)
         for array in layer.params.values():
             array[...] = array.astype("float16") if array.ndim == 2 else array
@@ -140,12 +139,12 @@ def test_float16_is_float32_on_rounded_weights(case, split, bands):
 
 
 def test_every_float16_tile(target):
-    tiles, rng = tiles_for(Format(target, "float32"), "float16"), np.random.default_rng(0)
-    for strips in range(1, max(tiles.tallest) + 2):
-        for rows in range(1, max(tiles.tallest.values()) + 2):
-            weights = rng.standard_normal((strips * tiles.format.lanes, 21)).astype("float16")
+    kernel, rng = matmul_kernel(Format(target, "float32"), "float16"), np.random.default_rng(0)
+    for panels in range(1, max(kernel.tallest) + 2):
+        for rows in range(1, max(kernel.tallest.values()) + 2):
+            weights = rng.standard_normal((panels * kernel.format.lanes, 21)).astype("float16")
             x = rng.standard_normal((rows, 21), "float32")
-            assert_close(product(weights, x, "float16"), doubled(x) @ weights.T)
+            assert_close(matmul(weights, x, "float16"), doubled(x) @ weights.T)
 
 
 @settings(max_examples=60)
@@ -278,8 +277,8 @@ def test_what_has_no_lower_precision():
             fusedrnn.GRU(3, 4).freeze(precision)
 
 
-def test_snapshots_shrink():
+def test_packed_weights_shrink():
     layer = fusedrnn.LSTM(512, 512)
-    full, half, quarter = (layer.freeze(p)._engine._snapshot.nbytes for p in ("float32", "float16", "int8"))
+    full, half, quarter = (layer.freeze(p)._engine._frozen._memory.nbytes for p in ("float32", "float16", "int8"))
     assert half < 0.51 * full
     assert quarter < 0.29 * full

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from support import CELLS, Case, assert_close, assert_same_bits, cases, each, flat, forced_plan, plans
 
 import fusedrnn
-from fusedrnn.kernels import job
+from fusedrnn.kernels.parallel import job
 
 
 def _zero_by_slice(layer, name):

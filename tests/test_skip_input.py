@@ -27,10 +27,11 @@ import fusedrnn.mxnet
 import fusedrnn.onnx
 from fusedrnn.backends import native
 from fusedrnn.jit.targets import TARGETS
-from fusedrnn.kernels.costs import Machine, Work
-from fusedrnn.kernels.planner import plan_layers
-from fusedrnn.kernels.strips import Format
-from fusedrnn.kernels.weights import WeightShape
+from fusedrnn.kernels.matmul.weights import WeightShape
+from fusedrnn.kernels.parallel.costs import Machine
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.kernels.rnn.costs import LayerShape
+from fusedrnn.kernels.rnn.planner import plan_layers
 
 FIRST_WEIGHTS = ("weight_ih_l0", "weight_ih_l0_reverse")
 both_backends = pytest.mark.parametrize("backend", ["native", "reference"])
@@ -104,7 +105,7 @@ def test_any_plan_against_the_reference(case, plan):
 
 
 def test_a_long_sum_of_the_bias_gradient():
-    with forced_plan(together=False, slices=1, shares=2, chunk_steps=1):
+    with forced_plan(concurrent_directions=False, slices=1, partitions=2, chunk_steps=1):
         assert_gradients_match_reference(skipping("gru", steps=140, batch=1, layers=1, directions=1))
 
 
@@ -134,10 +135,10 @@ def test_the_ordinary_kernels_are_used(cell):
 
 def test_the_planner_knows_that_the_product_is_gone():
     def plan(input_depth):
-        work = Work(512, 4, 1, (WeightShape(4, 1024, input_depth), WeightShape(4, 1024, 1024)))
-        return plan_layers(Format(TARGETS["avx2"], "float32"), Machine(1, 1 << 20), [work])[0]
+        work = LayerShape(512, 4, 1, (WeightShape(4, 1024, input_depth), WeightShape(4, 1024, 1024)))
+        return plan_layers(Format(TARGETS["avx2"], "float32"), Machine(1, 1 << 20, 24 << 20), [work])[0]
 
-    assert plan(0).chain_cycles < plan(1024).chain_cycles
+    assert plan(0).cycles < plan(1024).cycles
     assert plan(0).chunk_steps < plan(1024).chunk_steps
 
 

@@ -27,7 +27,8 @@ from support import (
 )
 
 import fusedrnn
-from fusedrnn.kernels import job, planner, step_pass
+from fusedrnn.kernels.parallel import job
+from fusedrnn.kernels.rnn import planner, step_plan
 
 ONE_WAY = {"directions": st.just(1), "ragged": st.just(False), "stateful": st.just(True)}
 PRECISIONS = st.sampled_from(["float32", "float16", "int8"])
@@ -43,12 +44,12 @@ def started(frozen, state):
     return stream
 
 
-def forced_split(slices, shares, block):
+def forced_split(slices, partitions, block):
     def plan_steps(format, machine, works):
-        split = planner.Split(False, min(slices, works[0].batch), shares)
-        return [planner._refine(format, machine, work, split)._replace(items=shares, block=block) for work in works]
+        split = planner.Split(False, min(slices, works[0].batch), partitions)
+        return [planner._refine(format, machine, work, split)._replace(items=partitions, block=block) for work in works]
 
-    return mock.patch.object(step_pass, "plan_steps", plan_steps)
+    return mock.patch.object(step_plan, "plan_steps", plan_steps)
 
 
 @pytest.mark.parametrize("cell", ["gru", "lstm", "lstm_projected", "rnn_relu"])
@@ -235,7 +236,7 @@ def test_nor_do_large_steps_or_changing_strides(hidden, batch):
 
 def test_a_call_from_within_a_call_is_refused():
     stream, x = fusedrnn.GRU(4, 4).freeze().stream(2), np.ones((2, 4), "float32")
-    for inner in (lambda *_: stream.reset([1]), lambda *_: stream.step(x)):
+    for inner in (lambda *_, **__: stream.reset([1]), lambda *_, **__: stream.step(x)):
         with mock.patch.object(job.Job, "run", inner), pytest.raises(RuntimeError, match="signal handler"):
             stream.step(x)
     assert stream.step(x).any()
@@ -248,9 +249,8 @@ def test_a_stream_follows_the_thread_setting():
         stream.step(x)
         fusedrnn.set_num_threads(threads)
         stream.step(x)
-        assert {s.run.__self__._job.threads for s in stream._steppers.values() if s.refuses is stream._refuses} == {
-            threads
-        }
+        (stepper,) = (stepper for stepper in stream._steppers.values() if stepper.try_step is stream._try_step)
+        assert stepper.step.__self__._job.threads == threads
 
 
 @pytest.mark.parametrize("hidden", [8, 200])

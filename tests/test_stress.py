@@ -2,7 +2,6 @@
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from support import Case, arrays_of, assert_same_bits, cases, forced_plan, linux
 
 import fusedrnn
 from fusedrnn.jit import cache
-from fusedrnn.kernels import job
 
 pytestmark = linux_only
 
@@ -116,35 +114,27 @@ def test_ctrl_c_at_any_moment_leaves_the_layer_usable(tmp_path):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_only_a_huge_step_may_be_broken_off(threads):
+def test_only_a_long_call_may_pause(threads):
     engine = fusedrnn.GRU(256, 256).freeze()._engine
 
-    def may_break_off(steps, batch):
+    def may_pause(steps, batch):
         strides = (batch * 1024, 1024, 4)
-        return engine._forward((steps, batch, "full", False), threads, None, strides, strides, False, False)[
-            1
-        ].may_break_off
+        _, job = engine._forward((steps, batch, "full", False), threads, None, strides, strides)
+        return job.linked.may_pause
 
-    assert may_break_off(1, 100_000)
-    assert not may_break_off(100_000, 16)
+    assert [may_pause(*sizes) for sizes in [(1, 100_000), (100_000, 1), (100, 16)]] == [True, True, False]
 
 
 @given(cases(layers=st.just(2)), plans)
 @settings(max_examples=15)
-def test_breaking_off_after_every_item_changes_no_bit(case, plan):
-    def results():
+def test_pausing_after_every_item_changes_no_bit(case, plan):
+    def results(pauses):
         layer = case.layer()
-        with forced_plan(**plan | {"items_per_share": 2}):
+        with forced_plan(**plan | {"pauses": pauses}):
             *outputs, tape = layer.forward(*case.inputs())
             return outputs, arrays_of(layer.backward(tape, *case.arriving()))
 
-    expected = results()
-    with (
-        mock.patch.multiple(job, _may_break_off=lambda _: True, _BREAK_AFTER_NS=1),
-        mock.patch.object(job, "_resumed", wraps=job._resumed) as resumed,
-    ):
-        assert_same_bits(results(), expected)
-    assert resumed.called
+    assert_same_bits(results(pauses=True), results(pauses=False))
 
 
 def test_memory_stays_flat_over_changing_shapes():

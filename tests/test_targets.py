@@ -9,18 +9,19 @@ from fusedrnn import cells
 from fusedrnn.cells.staging import Regularisers, staged
 from fusedrnn.cells.tracing import trace
 from fusedrnn.jit import compiler, targets
-from fusedrnn.jit.targets import TARGETS
-from fusedrnn.kernels.backward import backward_unit
-from fusedrnn.kernels.dense.moving import moving_unit
-from fusedrnn.kernels.dense.thin import thin_unit
-from fusedrnn.kernels.forward import forward_unit
-from fusedrnn.kernels.product import STREAMING, product_unit, tiles_for
-from fusedrnn.kernels.quantising import quantiser_unit
-from fusedrnn.kernels.shared_units import movement_unit, training_unit
-from fusedrnn.kernels.step import step_unit
-from fusedrnn.kernels.strips import Format
-from fusedrnn.kernels.team import team_unit
-from fusedrnn.kernels.tiles import depth_block
+from fusedrnn.jit.targets import TARGETS, Target
+from fusedrnn.kernels.matmul.floats import StreamingKernel
+from fusedrnn.kernels.matmul.gemm import gemm_function
+from fusedrnn.kernels.matmul.gemv import Gemv
+from fusedrnn.kernels.matmul.packing import packer, reverse_packer, unpacker
+from fusedrnn.kernels.matmul.precisions import matmul_kernel
+from fusedrnn.kernels.parallel.pool import pool_library
+from fusedrnn.kernels.primitives.copy import StridedCopy
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.kernels.primitives.sequences import addition_function
+from fusedrnn.kernels.rnn.backward import backward_function
+from fusedrnn.kernels.rnn.forward import forward_function
+from fusedrnn.kernels.rnn.step import step_function
 
 
 def around(size):
@@ -29,11 +30,11 @@ def around(size):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_tile(target, dtype):
-    """A plain RNN has one gate, so its width gives any number of strips."""
-    tallest, lanes = tiles_for(Format(target, dtype)).tallest, Format(target, dtype).lanes
-    for strips in range(1, max(tallest) + 2):
+    """A plain RNN has one gate, so its width gives any number of panels."""
+    tallest, lanes = matmul_kernel(Format(target, dtype)).tallest, Format(target, dtype).lanes
+    for panels in range(1, max(tallest) + 2):
         for batch in [*range(1, max(tallest.values()) + 1), *around(max(tallest.values()))[2:], 25, 37]:
-            assert_matches_reference(Case("rnn_tanh", 2, batch, hidden=strips * lanes, dtype=dtype))
+            assert_matches_reference(Case("rnn_tanh", 2, batch, hidden=panels * lanes, dtype=dtype))
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -46,7 +47,7 @@ def test_widths_around_a_vector(target, cell):
 
 @pytest.mark.parametrize(("cell", "dtype"), [*((cell, "float32") for cell in CELLS), ("gru", "float64")])
 def test_gradients_around_a_vector(target, cell, dtype):
-    """The tokens are a product's depth here, and are transposed in squares."""
+    """The tokens are a matmul's K here, and are transposed in squares."""
     sizes = [size for size in around(Format(target, dtype).lanes) if size > 1]
     for index, hidden in enumerate(sizes):
         for tokens in sizes:
@@ -55,8 +56,8 @@ def test_gradients_around_a_vector(target, cell, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_depths_around_a_block(target, dtype):
-    block = depth_block(Format(target, dtype))
+def test_ks_around_a_block(target, dtype):
+    block = matmul_kernel(Format(target, dtype)).kc
     for width in [*around(block), *around(block * 3 // 2)]:
         assert_matches_reference(Case("lstm", 2, 9, width, hidden=width // 3, dtype=dtype))
 
@@ -73,7 +74,7 @@ _FLOAT_INSTRUCTIONS = {
     ("name", "features", "precision", "instruction"),
     [
         *((name, "", "", instruction) for name, instruction in _FLOAT_INSTRUCTIONS.items()),
-        *((name, "", STREAMING, instruction) for name, instruction in _FLOAT_INSTRUCTIONS.items()),
+        *((name, "", "streaming", instruction) for name, instruction in _FLOAT_INSTRUCTIONS.items()),
         ("avx512", "", "float16", "vcvtph2ps.*%zmm"),
         ("avx2", "", "float16", "vcvtph2ps.*%ymm"),
         ("neon", "", "float16", "fcvtl"),
@@ -87,9 +88,10 @@ _FLOAT_INSTRUCTIONS = {
 def test_no_tile_spills_a_vector(name, features, precision, instruction):
     target = TARGETS[name]._replace(features=TARGETS[name].features + features)
     format = Format(target, "float32")
-    assembly = compiler.assembly(product_unit(format, precision).ir(), target)
-    tiles = dict(re.findall(r"^(tile_\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL))
-    assert len(tiles) == sum(tiles_for(format, precision).tallest.values())
+    kernel = StreamingKernel(format) if precision == "streaming" else matmul_kernel(format, precision)
+    assembly = compiler.assembly(kernel.library().ir(), target)
+    tiles = dict(re.findall(r"^(micro_kernel_\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL))
+    assert len(tiles) == sum(kernel.tallest.values())
     spill = r"(st|ld)[rp]\s+q.*\[sp" if name == "neon" else r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)"
     for symbol, body in tiles.items():
         assert re.search(instruction, body), symbol
@@ -108,15 +110,36 @@ def inner_loops(assembly):
                 yield symbol, body[begin:end]
 
 
+def libraries_of(format, *staged_cells):
+    """Those of the cells' kernels, with all that they call, and those that plans choose by address."""
+    functions = [
+        packer(format),
+        reverse_packer(format),
+        unpacker(format),
+        addition_function(format),
+        gemm_function(format),
+    ]
+    for cell in staged_cells:
+        functions += [forward_function(cell, format, training=True), backward_function(cell, format)]
+        functions += [] if cell.masks else [forward_function(cell, format), step_function(cell, format)]
+    found, pending = {}, [Gemv(format, dots=False).library(), *(function.library for function in functions)]
+    while pending:
+        library = pending.pop()
+        found[library.name] = library
+        pending += library.needs
+    return list(found.values())
+
+
 @pytest.mark.parametrize("name", ["avx512", "neon"])
 def test_no_inner_loop_spills_a_vector(name):
     """The equations' loops may still read some of their many constants from memory."""
     target = TARGETS[name]
     format = Format(target, "float32")
-    units = [movement_unit(format), training_unit(format), *(thin_unit(format, dots) for dots in (False, True))]
-    for cell in (staged(trace(cell), Regularisers()) for cell in (cells.gru, cells.lstm, cells.rnn)):
-        units += [forward_unit(cell, format), forward_unit(cell, format, training=True), backward_unit(cell, format)]
-    loops = [loop for unit in units for loop in inner_loops(compiler.assembly(unit.ir(), target))]
+    libraries = libraries_of(
+        format, *(staged(trace(cell), Regularisers()) for cell in (cells.gru, cells.lstm, cells.rnn))
+    )
+    libraries = [library for library in libraries if not library.name.startswith(("matmul", "transposing", "step"))]
+    loops = [loop for library in libraries for loop in inner_loops(compiler.assembly(library.ir(), target))]
     assert sum("stage0" in symbol for symbol, _ in loops) == 3 * 3 * 2
     spill = r"st[rp]\s+q.*\[sp" if name == "neon" else r"%[xyz]mm\d+, -?\d*\(%rsp\)"
     assert [symbol for symbol, body in loops if re.search(spill, body)] == []
@@ -133,12 +156,14 @@ def test_arm_uses_only_the_features_that_linux_reports(monkeypatch, dot_product)
         host = targets.host_target.__wrapped__()
 
     def uses_sve(target):
-        assembly = compiler.assembly(movement_unit(Format(target, "float32")).ir(), target)
+        assembly = compiler.assembly(StridedCopy(Format(target, "float32"), False).library().ir(), target)
         return bool(re.search(r"\b[zp]\d+[./]", assembly))
 
     assert uses_sve(host._replace(tune_only=False))
     assert not uses_sve(host)
-    assert ("sdot" in compiler.assembly(product_unit(Format(host, "float32"), "int8").ir(), host)) == dot_product
+    assert (
+        "sdot" in compiler.assembly(matmul_kernel(Format(host, "float32"), "int8").library().ir(), host)
+    ) == dot_product
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -146,14 +171,24 @@ def test_kernels_call_nothing_outside_themselves(name):
     """A call of fmaf or memcpy would be slow, or fail to link."""
     target = TARGETS[name]
     cell, format = staged(trace(cells.layer_norm_lstm), Regularisers(True, (1, 1), True)), Format(target, "float32")
-    units = [team_unit(target), forward_unit(cell, format, training=True), backward_unit(cell, format)]
-    units += [step_unit(staged(trace(cells.layer_norm_lstm), Regularisers()), format)]
-    units += [product_unit(format), movement_unit(format), training_unit(format)]
-    units += [product_unit(format, "float16"), quantiser_unit(format)]
-    units += [moving_unit(format), thin_unit(format, dots=False), thin_unit(format, dots=True)]
-    ours = {symbol for unit in units for symbol in re.findall(r"define \S+ @(\w+)", unit.ir())}
-    for unit in units:
-        called = re.findall(
-            r"(?:movabsq\s+\$|\tbl\t|:abs_g0_nc:|:got:)([a-z_]\w*)", compiler.assembly(unit.ir(), target)
+    libraries = [pool_library(target), *libraries_of(format, cell), matmul_kernel(format, "float16").library()]
+    libraries += [step_function(staged(trace(cells.layer_norm_lstm), Regularisers()), format).library]
+    libraries += [matmul_kernel(format, "int8").a_packer().library]
+    ours = {symbol for library in libraries for symbol in re.findall(r"define \S+ @(\w+)", library.ir())}
+    for library in libraries:
+        assembly = compiler.assembly(library.ir(), target)
+        assert set(re.findall(r"(?:movabsq\s+\$|\tbl\t|:abs_g0_nc:|:got:)([a-z_]\w*)", assembly)) <= ours
+
+
+@pytest.mark.parametrize("triple", ["armv7-unknown-linux-gnueabihf", "wasm32-unknown-unknown"])
+def test_pointers_have_the_targets_width(triple):
+    """Inference compiles for these, with its tables of buffers and micro-kernels indexed by four bytes."""
+    format = Format(Target("plain", 16, 12, triple, "generic", "+neon" if "arm" in triple else "+simd128"), "float32")
+    forward = forward_function(staged(trace(cells.rnn), Regularisers()), format).library
+    for library in (forward, matmul_kernel(format).library()):
+        ir = library.ir()
+        assert compiler.assembly(ir, format.target)
+        scaled = re.findall(
+            r"mul i64 %\w+, (\d+)\n.* = getelementptr i8, ptr [%@]\w+, .*\n(?:.*getelementptr.*\n)*.* = load ptr", ir
         )
-        assert set(called) <= ours
+        assert set(scaled) == {"4"}

@@ -1,4 +1,4 @@
-"""A good neighbour. Much of this runs in fresh processes, where PyTorch's team is not there to be borrowed."""
+"""A good neighbour. Much of this runs in fresh processes, where PyTorch's pool is not there to be borrowed."""
 
 import ctypes
 import os
@@ -14,8 +14,11 @@ from hypothesis import strategies as st
 from support import Case, arrays_of, assert_same_bits, cases, forced_plan, linux_only, plans, run_python, two_cpus
 
 import fusedrnn
-from fusedrnn.kernels import job, team
-from fusedrnn.kernels.race import Race
+from fusedrnn.jit.targets import host_target
+from fusedrnn.kernels.parallel import job, openmp, pool
+from fusedrnn.kernels.parallel.autotuner import Autotuner
+from fusedrnn.kernels.parallel.plan import Plan, Task
+from fusedrnn.kernels.parallel.pool import pool_library
 from fusedrnn.runtime import system
 
 pytestmark = linux_only
@@ -54,7 +57,7 @@ def test_idle_workers_sleep():
 
 
 @two_cpus
-def test_the_borrowed_team_does_not_hang_pytorch_in_a_forked_child():
+def test_the_borrowed_pool_does_not_hang_pytorch_in_a_forked_child():
     source = """
         import torch
         layer(x)
@@ -68,7 +71,7 @@ def test_the_borrowed_team_does_not_hang_pytorch_in_a_forked_child():
 
 
 @two_cpus
-def test_a_team_larger_than_the_cpus_is_not_borrowed():
+def test_a_pool_larger_than_the_cpus_is_not_borrowed():
     source = """
         import torch
         torch.set_num_threads(os.cpu_count() + 8)
@@ -97,7 +100,7 @@ def test_a_forked_child_runs_on_threads_of_its_own(prelude):
 
 
 @two_cpus
-def test_pytorchs_team_is_borrowed():
+def test_pytorchs_pool_is_borrowed():
     source = """
         import torch
         torch.set_num_threads(2); torch.ones(500, 500) @ torch.ones(500, 500)
@@ -124,7 +127,7 @@ def test_openmp_is_found_through_pytorchs_own_library(tmp_path):
     assert {run_python(source, PYTHONHASHSEED=seed).stdout for seed in "12"} == {"3\n"}
 
 
-def test_many_python_threads_share_one_layer():
+def test_many_python_threads_partition_one_layer():
     case = Case("lstm", 20, 16, 64, 96, layers=2, directions=2, ragged=True)
     live = case.layer()
     inputs = [case._replace(seed=seed, batch=10 + seed).inputs() for seed in range(8)]
@@ -167,13 +170,13 @@ def test_ctrl_c_stops_a_long_call_and_leaves_the_layer_usable():
     assert run_python(SET_UP + source).stdout == "False True\n"
 
 
-def test_one_thread_finishes_when_no_helper_turns_up(monkeypatch):
+def test_one_thread_finishes_when_no_worker_turns_up(monkeypatch):
     case = Case("lstm_projected", batch=6, hidden=70, layers=2, directions=2)
     expected = case.layer()(*case.inputs())
-    absent = team.Team()
-    absent.words[team._WORDS["workers"]] = 64
-    monkeypatch.setattr(job, "team_for", lambda _: absent)
-    with forced_plan(together=True, slices=2, shares=3, items_per_share=2):
+    absent = pool.Pool()
+    absent["workers"], absent["fork_join"] = 64, pool_library(host_target()).function("fork_join").address()
+    monkeypatch.setattr(job, "pool_for", lambda _: absent)
+    with forced_plan(concurrent_directions=True, slices=2, partitions=3, items_per_partition=2):
         assert_same_bits(case.layer()(*case.inputs()), expected)
 
 
@@ -187,98 +190,97 @@ def test_a_job_run_alone_gives_the_same_bits(case, plan):
             return outputs, layer(*case.inputs()), arrays_of(layer.backward(tape, *case.arriving()))
 
     expected = results()
-    with mock.patch.object(job, "team_for", return_value=team.Team()):  # which has no workers
+    with mock.patch.object(job, "pool_for", return_value=pool.Pool()):  # which has no workers
         assert_same_bits(results(), expected)
 
 
-def test_the_race_follows_the_faster_way_and_spends_little_on_trials():
-    race = Race()
+def test_the_autotuner_follows_the_faster_way_and_spends_little_on_trials():
+    autotuner = Autotuner("a job")
     for seconds in ({False: 1, True: 1.3}, {False: 2, True: 1.3}, {False: 1, True: 3}):
         spent = []
         for _ in range(4000):
-            spent.append(seconds[race.alone])
-            if race.wants_sample():
-                race.record(spent[-1])
+            spent.append(seconds[autotuner.alone])
+            if autotuner.wants_sample():
+                autotuner.record(spent[-1])
         assert np.mean(spent[1000:]) < 1.015 * min(seconds.values())
 
 
-def test_the_race_waits_for_helpers_to_warm_up():
-    race, spent, together = Race(), [], 0
-    race.alone = True
+def test_the_autotuner_waits_for_workers_to_warm_up():
+    autotuner, spent, threaded = Autotuner("a job"), [], 0
+    autotuner.alone = True
     for _ in range(4000):
-        together = 0 if race.alone else together + 1
-        spent.append(1e-4 if race.alone else 2e-4 if together < 10 else 0.6e-4)
-        if race.wants_sample():
-            race.record(spent[-1])
+        threaded = 0 if autotuner.alone else threaded + 1
+        spent.append(1e-4 if autotuner.alone else 2e-4 if threaded < 10 else 0.6e-4)
+        if autotuner.wants_sample():
+            autotuner.record(spent[-1])
     assert np.mean(spent[1000:]) < 0.65e-4
 
 
-def test_the_race_counts_the_backward_pass_which_follows_it():
-    race, spent = Race(), []
+def test_the_autotuner_counts_the_backward_pass_which_follows_it():
+    autotuner, spent = Autotuner("a job"), []
     for _ in range(2000):
-        forward, backward = (1.2, 2) if race.alone else (1, 3)
+        forward, backward = (1.2, 2) if autotuner.alone else (1, 3)
         spent.append(forward + backward)
-        if race.wants_sample():
-            race.record(forward)
-        race.followers_seconds = 2 if race.alone else 3
+        if autotuner.wants_sample():
+            autotuner.record(forward)
+        autotuner.followers_seconds = 2 if autotuner.alone else 3
     assert np.mean(spent[100:]) < 3.25
 
 
 @two_cpus
-def test_a_short_backward_pass_runs_as_the_forward_passes_race_says():
+def test_a_short_backward_pass_runs_as_the_forward_passes_autotuner_says():
     layer, x = fusedrnn.GRU(64, 64), np.ones((20, 8, 64), "f")
     tape = layer.forward(x)[2]
     for alone in (False, True):
-        tape._recorded.race.alone = alone
-        with mock.patch.object(job, "team_for", wraps=job.team_for) as team_for:
+        tape._recorded.autotuner.alone = alone
+        with mock.patch.object(job, "pool_for", wraps=job.pool_for) as pool_for:
             layer.backward(tape, x)
-        assert team_for.called != alone
-    assert tape._recorded.race.followers_seconds > 0
+        assert pool_for.called != alone
+    assert tape._recorded.autotuner.followers_seconds > 0
 
 
 @two_cpus
 @pytest.mark.parametrize("sizes", [(10, 16, 64, 64, 2, 2), (500, 1, 16, 16, 4), (50, 1, 128, 128), (4, 1, 8, 400)])
 def test_a_short_call_that_runs_alone_keeps_its_bits(sizes):
     """Split by slices, in a pipeline and by units; the last may have bands only on one thread."""
-    case, race = Case("lstm", *sizes), Race()
+    case, autotuner = Case("lstm", *sizes), Autotuner("a job")
     layer = case.layer().freeze()
-    with mock.patch.object(job, "Race", return_value=race) as made:
+    with mock.patch.object(job, "Autotuner", return_value=autotuner) as made:
         expected = layer(*case.inputs())
     assert made.call_count == 1
-    race.alone = True
+    autotuner.alone = True
     assert_same_bits(layer(*case.inputs()), expected)
 
 
-def _run_slow_items(phases, helper_seconds):
-    """Runs two items in each phase, and returns how many of them a helper did."""
+def _run_slow_items(phases, worker_seconds):
+    """Runs two items in each phase, and returns how many of them a worker did."""
     caller, log = threading.get_ident(), []
 
     @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)
     def task(_arguments, _arrays, phase, _end, item, _items, _workspace):
         helping = threading.get_ident() != caller
-        time.sleep(helper_seconds if helping else 0.002)
+        time.sleep(worker_seconds if helping else 0.002)
         log.append((phase, item, helping))
 
-    chain = job.Chain(ctypes.cast(task, ctypes.c_void_p).value, [0], cycles=0, phases=phases, items=2, shares=2)
-    job.Job([[chain]], 2, job.Scratch()).run()
+    function = mock.Mock(address=lambda: ctypes.cast(task, ctypes.c_void_p).value)
+    job.Job(Plan([[Task(function, np.zeros(1, int), cycles=0, phases=phases, items=2, partitions=2)]], 2)).run()
     assert sorted(entry[:2] for entry in log) == [(phase, item) for phase in range(phases) for item in range(2)]
     return sum(helping for *_, helping in log)
 
 
 @two_cpus
 @pytest.mark.parametrize("borrowed", [False, True])
-def test_helpers_take_items_until_they_keep_stalling(monkeypatch, borrowed):
-    crew = team.Team(system.pytorch_openmp() if borrowed else None)
-    assert (crew.openmp is not None) == borrowed
-    crew.grow(0 if borrowed else 1)
-    monkeypatch.setattr(job, "team_for", lambda _: crew)
-    assert 1 <= _run_slow_items(phases=50, helper_seconds=0.1) <= 3
+def test_workers_take_items_until_they_keep_stalling(monkeypatch, borrowed):
+    crew = openmp.OpenMpPool(system.pytorch_openmp()) if borrowed else pool.Pool()
+    crew.grow(1)
+    monkeypatch.setattr(job, "pool_for", lambda _: crew)
+    assert 1 <= _run_slow_items(phases=50, worker_seconds=0.1) <= 3
 
 
 @two_cpus
 @pytest.mark.parametrize("prelude", ["", "import torch"])
-def test_a_helper_that_steps_aside_keeps_its_affinity(prelude):
-    """The caller hops between two CPUs, and so often lands on its helper's. A thread started meanwhile inherits one."""
+def test_a_worker_that_steps_aside_keeps_its_affinity(prelude):
+    """The caller hops between two CPUs, and so often lands on its worker's. A thread started meanwhile inherits one."""
     source = f"""
         {prelude}
         layer(x)
@@ -292,13 +294,13 @@ def test_a_helper_that_steps_aside_keeps_its_affinity(prelude):
     run_python(SET_UP + source)
 
 
-def test_pytorchs_team_is_avoided_only_while_it_keeps_stalling(monkeypatch):
-    borrowed, crew, answers = team._Borrowed(), team.Team(), []
+def test_pytorchs_pool_is_avoided_only_while_it_keeps_stalling(monkeypatch):
+    crew, answers = openmp.OpenMpPool(system.pytorch_openmp()), []
     for seconds, stalled in [(10, False), (11, True), (11.1, True), (11.2, False), (15, False), (20, True)]:
-        monkeypatch.setattr(team, "time", mock.Mock(monotonic_ns=lambda now=int(seconds * 1e9): now))
+        monkeypatch.setattr(openmp, "time", mock.Mock(monotonic_ns=lambda now=int(seconds * 1e9): now))
         if stalled:
-            crew.words[team._WORDS["alone_until"]] = seconds * 1e9
-        answers.append(borrowed._keeps_stalling(crew))
+            crew["alone_until"] = seconds * 1e9
+        answers.append(crew._keeps_stalling())
     assert answers == [False, False, True, True, False, False]
 
 

@@ -384,10 +384,10 @@ def test_a_parameter_of_the_wrong_shape_or_without_memory_is_refused():
 def test_threads_are_pytorchs(environment):
     source = """
         import os, torch, fusedrnn.torch
-        from fusedrnn.kernels import job
+        from fusedrnn.kernels.parallel import job
         def threads(): return len(os.listdir("/proc/self/task"))
         used, run = [], job.Job.run
-        job.Job.run = lambda self, *arrays: (used.append(self.threads), run(self, *arrays))
+        job.Job.run = lambda self, **buffers: (used.append(self.threads), run(self, **buffers))
         module, x = fusedrnn.torch.GRU(128, 128), torch.ones(50, 32, 128)
         torch.ones(1, requires_grad=True).backward()  # where there is a GPU, autograd starts threads of its own
         torch.set_num_threads(2); torch.ones(500, 500) @ torch.ones(500, 500); before = threads()

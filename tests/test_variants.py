@@ -26,7 +26,7 @@ def test_against_the_reference(cell, changes, plan):
     case = Case(cell, 6, 5, 7, 11, layers=2, directions=2, ragged=True, changes=tuple(changes.items()))
     with forced_plan(**plan):
         assert_matches_reference(case)
-        assert_gradients_match_reference(case, recompute=plan["together"])
+        assert_gradients_match_reference(case, recompute=plan["concurrent_directions"])
 
 
 @pytest.mark.parametrize(("cell", "changes"), VARIANTS)

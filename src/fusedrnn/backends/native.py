@@ -11,36 +11,32 @@ from fusedrnn.backends.protocol import Array, Context, Destination, Lengths, Rec
 from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.staging import RECURRENT, Cell, Regularisers, staged
 from fusedrnn.jit.targets import host_target
-from fusedrnn.kernels.backward_pass import BackwardCall, BackwardPass, Part
-from fusedrnn.kernels.checksum import Checksum
-from fusedrnn.kernels.costs import Machine
-from fusedrnn.kernels.dropout import WEIGHT_MASK, mask_number
-from fusedrnn.kernels.express import Express
-from fusedrnn.kernels.forward_pass import ForwardCall, forward_job
-from fusedrnn.kernels.job import Job
-from fusedrnn.kernels.layout import Form, Layout, Training
-from fusedrnn.kernels.network import Network
-from fusedrnn.kernels.packing import ABSENT
-from fusedrnn.kernels.race import Race
-from fusedrnn.kernels.snapshot import Snapshot
-from fusedrnn.kernels.step_pass import StepCall, step_job
-from fusedrnn.kernels.strips import Format
-from fusedrnn.kernels.transfer import ADD, WRITE
-from fusedrnn.kernels.weight_dropout import Dropped, weight_dropout_job
-from fusedrnn.runtime import system
+from fusedrnn.kernels.elementwise.dropout import WEIGHT_MASK, mask_number
+from fusedrnn.kernels.parallel.autotuner import Autotuner
+from fusedrnn.kernels.parallel.costs import this_machine
+from fusedrnn.kernels.parallel.fast_path import FastPath
+from fusedrnn.kernels.parallel.job import Job
+from fusedrnn.kernels.primitives.checksum import Checksum
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.kernels.rnn.backward_plan import BackwardCall, BackwardPlanner, Part
+from fusedrnn.kernels.rnn.forward_plan import ForwardCall, forward_plan
+from fusedrnn.kernels.rnn.layout import Form, Layout, Training
+from fusedrnn.kernels.rnn.network import Network
+from fusedrnn.kernels.rnn.packed_weights import PackedWeights
+from fusedrnn.kernels.rnn.step_plan import StepCall, step_plan
+from fusedrnn.kernels.rnn.weight_dropout import Dropped, weight_dropout_plan
 from fusedrnn.runtime.memory import Lease
 
 _JOBS_KEPT = 512  # of each kind, for each engine; a few kilobytes each
-_UNUSED = _FORWARDS = np.zeros(1, np.int64)
-_BACKWARDS = np.ones(1, np.int64)
+_FORWARDS, _BACKWARDS = np.zeros(1, np.int64), np.ones(1, np.int64)
+_STEP_CYCLES_BETWEEN_BARRIERS = 300_000  # a step may come after a pause, and then has to wake its workers
 
 
 class _Tape(NamedTuple):
     layout: Layout
-    race: Race | None
+    autotuner: Autotuner | None
     lease: Lease
-    table: Array
-    seed: Array
+    buffers: dict[str, Any]  # those that both passes need
     dropped: dict[int, Array]  # what stood in for some parameters, by their numbers
 
 
@@ -71,19 +67,16 @@ class NativeEngine:
     def __init__(self, stack: Stack, frozen: Sequence[Stored] | None = None) -> None:
         network, self._listed = _network(stack, random=False), list(stack.parameters())
         self._names = [parameter.name for parameter in self._listed]
-        self._frozen = snapshot = Snapshot(network, frozen) if frozen else None
-        network = snapshot.network if snapshot else network
-        self._snapshot: Array = snapshot.memory if snapshot else _UNUSED
+        self._frozen = weights = PackedWeights(network, frozen) if frozen else None
+        network = weights.network if weights else network
+        self._frozen_buffers = weights.buffers if weights else {}
         self._stack, self._format = stack, network.format
-        self._frozen_vectors = snapshot.vectors if snapshot else []
-        self._no_states = (_UNUSED,) * len(stack.state_widths)
-        self._forward = self._random_forward = lru_cache(_JOBS_KEPT)(partial(_plan_forward, network, snapshot))
+        self._forward = self._random_forward = lru_cache(_JOBS_KEPT)(partial(_forward_job, network, weights))
         if stack.is_random and not frozen:
-            self._random_forward = lru_cache(_JOBS_KEPT)(partial(_plan_forward, _network(stack, random=True), None))
-        self._step = lru_cache(_JOBS_KEPT)(step_job)
-        self._backward = lru_cache(_JOBS_KEPT)(BackwardPass)
+            self._random_forward = lru_cache(_JOBS_KEPT)(partial(_forward_job, _network(stack, random=True), None))
+        self._step, self._backward = lru_cache(_JOBS_KEPT)(_step_job), lru_cache(_JOBS_KEPT)(_backward_job)
         sizes = [math.prod(parameter.shape) * network.format.scalar.size for parameter in self._listed]
-        self._checksum = lru_cache(8)(partial(Checksum, sizes))
+        self._checksum = lru_cache(8)(partial(Checksum, network.format.target, sizes))
 
     def infer(
         self,
@@ -96,29 +89,33 @@ class NativeEngine:
         add: bool,
     ) -> None:
         parameters, threads, resets, history = context
-        parameters = parameters or self._frozen_vectors
-        extent, history_slot = _extent(x, lengths, resets), len(parameters) if history else None
-        layout, job = self._forward(extent, threads, None, x.strides, y.strides, bool(initial), add, history_slot)
-        table = _UNUSED if lengths is None and resets is None else layout.table(lengths, resets)
-        job.run(self._snapshot, table, _UNUSED, x, y, *final, *(initial or self._no_states), *parameters, *history)
+        call = (x.strides, y.strides, bool(initial), add, bool(history))
+        layout, job = self._forward(_extent(x, lengths, resets), threads, None, *call)
+        buffers = self._frozen_buffers or {"parameters": parameters}
+        if lengths is not None or resets is not None:
+            buffers = buffers | layout.tables(lengths, resets)
+        job.run(**buffers, x=x, y=y, initial=initial, final=final, history=history)
 
     def inference_like(self, threads: int, x: Array, y: Array, has_state: bool) -> Callable[..., None]:
-        """For many calls with these shapes and strides. It takes x, y, final and initial states, and any parameters."""
-        job = self._forward(_extent(x, None), threads, None, x.strides, y.strides, has_state, False)[1]
-        run, vectors = partial(job.run, self._snapshot, _UNUSED, _UNUSED), self._frozen_vectors
-        return (lambda *arrays: run(*arrays, *vectors)) if vectors else run
+        """Returns a function for many calls with these shapes and strides.
+
+        It takes arrays or their addresses, by name: `x`, `y`, and the lists `initial`, `final` and `parameters`.
+        """
+        job = self._forward(_extent(x, None), threads, None, x.strides, y.strides, has_state)[1]
+        frozen = self._frozen_buffers
+        return (lambda **buffers: job.run(**buffers | frozen)) if frozen else job.run
 
     def frozen_parameters(self) -> Sequence[Stored]:
         return self._frozen.parameters() if self._frozen else ()
 
     def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
-        job = self._step(self._frozen, StepCall(len(x), x.strides, y.strides), Machine(threads, system.l2_bytes()))
-        ways = [
-            (self._snapshot, backwards, *after, *before, *self._frozen_vectors)
-            for backwards, before, after in [(_FORWARDS, old, new), (_BACKWARDS, new, old)]
+        job = self._step(self._frozen, StepCall(len(x), x.strides, y.strides), threads)
+        turns = [
+            {**self._frozen_buffers, "backwards": _FORWARDS, "old": old, "new": new},
+            {**self._frozen_buffers, "backwards": _BACKWARDS, "old": new, "new": old},
         ]
-        express = Express(job, threads, x, y, ways)
-        return Stepper(express.run, express.refuses)
+        fast_path = FastPath(job, threads, x, y, turns)
+        return Stepper(fast_path.run, fast_path.try_run)
 
     def forward(
         self,
@@ -132,27 +129,32 @@ class NativeEngine:
     ) -> _Tape:
         (parameters, threads, resets, history), stack = context, self._stack
         training = Training(how.dropout, how.recompute, stack.recurrent_dropout, stack.zoneout)
-        call = (x.strides, y.strides, bool(initial), False, len(parameters) if history else None)
+        call = (x.strides, y.strides, bool(initial), False, bool(history))
         plan = self._random_forward if how.random else self._forward
         layout, job = plan(_extent(x, lengths, resets), threads, training, *call)
-        table = _UNUSED if lengths is None and resets is None else layout.table(lengths, resets)
-        tape = _Tape(layout, job.race, Lease(layout.tape.size), table, np.array([how.seed], np.uint64), {})
+        lease, seed = Lease(layout.tape.size), np.array([how.seed], np.uint64)
+        tape = _Tape(
+            layout, job.autotuner, lease, {"tape": lease.memory, "seed": seed, **layout.tables(lengths, resets)}, {}
+        )
         if how.random and stack.weight_dropout:
             kind = f"weight_{RECURRENT}"
             tape.dropped.update({n: np.empty_like(parameters[n]) for n, p in enumerate(self._listed) if p.kind == kind})
             self._drop(tape, threads, {n: (parameters[n], Destination(a, False)) for n, a in tape.dropped.items()})
-        arrays = (*final, *(initial or self._no_states), *_as_used(tape, parameters), *history)
-        job.run(tape.lease.memory, table, tape.seed, x, y, *arrays)
+        parameters = _as_used(tape, parameters)
+        job.run(**tape.buffers, parameters=parameters, x=x, y=y, initial=initial, final=final, history=history)
         return tape
 
     def _drop(self, tape: _Tape, threads: int, moves: Mapping[int, tuple[Array, Destination]]) -> None:
         """Through the masks of the parameters of these numbers."""
         matrices = tuple(
-            Dropped(source.shape, mask_number(*self._listed[number][1:3], WEIGHT_MASK), _mode(destination))
+            Dropped(source.shape, mask_number(*self._listed[number][1:3], WEIGHT_MASK), destination.add)
             for number, (source, destination) in moves.items()
         )
-        arrays = (array for source, destination in moves.values() for array in (source, destination.array))
-        _weight_dropout_job(self._format, self._stack.weight_dropout, matrices, threads).run(tape.seed, *arrays)
+        sources, destinations = zip(
+            *((source, destination.array) for source, destination in moves.values()), strict=True
+        )
+        job = _weight_dropout_job(self._format, self._stack.weight_dropout, matrices, threads)
+        job.run(**tape.buffers, sources=sources, destinations=destinations)
 
     def backward(
         self, context: Context, tape: _Tape, dy: Array | None, dfinal: Sequence[Array], requests: Requests
@@ -187,23 +189,28 @@ class NativeEngine:
                 whole = np.empty_like(destination.array) if destination.add else destination.array
                 masked[number], gradients[number] = (whole, destination), Destination(whole, False)
 
-        dx = wanted.x.array if wanted.x else _UNUSED
-        dy_strides, modes = None if dy is None else dy.strides, tuple(map(_mode, gradients))
-        how = (dy_strides, bool(dfinal), dx.strides, _mode(wanted.x), bool(wanted.state), modes, context.threads)
-        backward = self._backward(tape.layout, BackwardCall(part, *how, bool(context.history)), tape.race)
+        dx, add_dx = wanted.x or (None, None)
+        strides, adds = (
+            [None if array is None else array.strides for array in (dy, dx)],
+            tuple(g and g.add for g in gradients),
+        )
+        how = (strides[0], bool(dfinal), strides[1] or (), add_dx, bool(wanted.state), adds, context.threads)
+        job, delta_bytes = self._backward(tape.layout, BackwardCall(part, *how, bool(context.history)), tape.autotuner)
         cells, stack = tape.layout.network.cells, self._stack
         if deltas is None:
             shape = (len(cells[0].vectors), stack.layers, stack.directions, tape.layout.batch, stack.hidden_size)
-            deltas = _Deltas(Lease(backward.deltas.size) if part == "data" else None, np.empty(shape, stack.dtype))
-        backward.job.run(
-            *(tape.lease.memory, tape.table, tape.seed, dx, _UNUSED if dy is None else dy),
-            *(wanted.state or self._no_states),
-            *(dfinal or self._no_states),
-            deltas.gates.memory if deltas.gates else _UNUSED,
-            *_as_used(tape, context.parameters),
-            *(gradient.array if gradient else _UNUSED for gradient in gradients),
-            deltas.vectors,
-            *context.history,
+            deltas = _Deltas(Lease(delta_bytes) if part == "data" else None, np.empty(shape, stack.dtype))
+        job.run(
+            **tape.buffers,
+            parameters=_as_used(tape, context.parameters),
+            dy=dy,
+            dfinal=dfinal,
+            dhistory=context.history,
+            dx=dx,
+            dinitial=wanted.state,
+            gradients=[gradient and gradient.array for gradient in gradients],
+            deltas=deltas.gates and deltas.gates.memory,
+            vector_gradients=deltas.vectors,
         )
         if masked:
             self._drop(tape, context.threads, masked)
@@ -227,7 +234,9 @@ def _vector_numbers(cell: Cell, kind: str, gates: int) -> list[int]:
     return [numbers.get(gate, -1) for gate in range(gates) if numbers]
 
 
-_weight_dropout_job = lru_cache(_JOBS_KEPT)(weight_dropout_job)
+@lru_cache(_JOBS_KEPT)
+def _weight_dropout_job(format: Format, probability: float, matrices: tuple[Dropped, ...], threads: int) -> Job:
+    return Job(weight_dropout_plan(format, probability, matrices, threads))
 
 
 def _as_used(tape: _Tape, parameters: Sequence[Array]) -> Sequence[Array]:
@@ -241,26 +250,33 @@ def _extent(x: Array, lengths: Lengths | None, resets: Array | None = None) -> t
     return steps, batch, "full" if lengths is None else "padded", resets is not None
 
 
-def _mode(destination: Destination | None) -> int:
-    return ABSENT if destination is None else ADD if destination.add else WRITE
-
-
-def _plan_forward(
+def _forward_job(
     network: Network,
-    snapshot: Snapshot | None,
+    frozen: PackedWeights | None,
     extent: tuple[int, int, Form, bool],
     threads: int,
     training: Training | None,
     *call: Any,
 ) -> tuple[Layout, Job]:
-    layout = Layout(network, *extent[:3], Machine(threads, system.l2_bytes()), training, extent[3])
-    job = forward_job(layout, snapshot, ForwardCall(*call))
-    if job.race and not training and extent[2:] == ("full", False):  # tapes and tables depend on the plan
-        job.for_one_thread = cache(partial(_unsplit, layout, snapshot, ForwardCall(*call)))
+    layout = Layout(network, *extent[:3], this_machine(threads), training, extent[3])
+    job = Job(forward_plan(layout, frozen, ForwardCall(*call)))
+    if job.autotuner and not training and extent[2:] == ("full", False):  # tapes and tables depend on the plan
+        job.for_one_thread = cache(partial(_unsplit, layout, frozen, ForwardCall(*call)))
     return layout, job
 
 
-def _unsplit(split: Layout, snapshot: Snapshot | None, call: ForwardCall) -> Job | None:
+def _unsplit(split: Layout, frozen: PackedWeights | None, call: ForwardCall) -> Job | None:
+    """The job for one thread, provided that it sums in the same order."""
     whole = Layout(split.network, split.steps, split.batch, "full", split.machine._replace(threads=1), None)
     same_sums = [plan.bands for plan in whole.plans] == [plan.bands for plan in split.plans]
-    return forward_job(whole, snapshot, call) if same_sums else None
+    return Job(forward_plan(whole, frozen, call)) if same_sums else None
+
+
+def _backward_job(layout: Layout, call: BackwardCall, forward_autotuner: Autotuner | None) -> tuple[Job, int]:
+    """It comes with the size of its `deltas` buffer."""
+    planner = BackwardPlanner(layout, call)
+    return Job(planner.plan, follows=forward_autotuner), planner.deltas.size
+
+
+def _step_job(frozen: PackedWeights, call: StepCall, threads: int) -> Job:
+    return Job(step_plan(frozen, call, this_machine(threads)), _STEP_CYCLES_BETWEEN_BARRIERS)

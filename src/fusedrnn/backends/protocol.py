@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusedrnn.backends.stack import Stack
-from fusedrnn.kernels.snapshot import Stored as Stored
+from fusedrnn.kernels.rnn.packed_weights import Stored as Stored
 
 Array: TypeAlias = NDArray[Any]
 Lengths: TypeAlias = NDArray[np.int64]
@@ -58,14 +58,17 @@ class Context(NamedTuple):
 
 
 class Stepper(NamedTuple):
-    """Single steps, for one caller at a time. Way 0 goes from the old states to the new, and way 1 back."""
+    """Single steps, for one caller at a time. Both functions take a turn, x and y.
 
-    run: Callable[[int, Array, Array], None]  # the way, x and y
-    # For each way: given any x and y, it either takes the step or returns something true. `run` may replace them.
-    refuses: Sequence[Callable[[Any, Any], object]]
+    Turn 0 goes from the old states to the new, and turn 1 back.
+    """
+
+    step: Callable[[int, Array, Array], None]  # for an x and y that have been checked
+    try_step: Callable[[int, Any, Any], bool]  # for any x and y; it returns whether it took the step
 
 
-ALWAYS_REFUSING: Sequence[Callable[[Any, Any], object]] = (lambda x, y: True,) * 2
+def no_fast_path(turn: int, x: Any, y: Any) -> bool:
+    return False
 
 
 class Engine(Protocol):
@@ -132,11 +135,11 @@ class Backend(Protocol):
 def steps_by_inference(engine: Engine, threads: int, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
     """For an engine that has nothing quicker."""
 
-    def run(way: int, x: Array, y: Array) -> None:
-        before, after = (new, old) if way else (old, new)
+    def step(turn: int, x: Array, y: Array) -> None:
+        before, after = (new, old) if turn else (old, new)
         engine.infer(Context((), threads), x[None], before, None, y[None], after, False)
 
-    return Stepper(run, ALWAYS_REFUSING)
+    return Stepper(step, no_fast_path)
 
 
 def full_copies(stack: Stack, frozen: Sequence[Stored], backend: str) -> list[Array]:

@@ -17,7 +17,7 @@ from fusedrnn.bench.isolation import address_space_left
 from fusedrnn.bench.results.records import Device, Run
 from fusedrnn.jit.compiler import LLVM_VERSION
 from fusedrnn.jit.targets import Target, host_target
-from fusedrnn.kernels.peak import PeakLoop, peak_loops, peak_rate
+from fusedrnn.kernels.matmul.peak import PeakLoop, peak_loops, peak_rate
 from fusedrnn.runtime import system
 
 _READ_BYTES, _SAMPLES = 512 << 20, 3  # more than a last-level cache

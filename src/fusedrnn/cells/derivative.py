@@ -1,31 +1,18 @@
 """A cell's backward step, and what its forward step must keep for it, both derived from the equations.
 
 Backward goes through the stages from last to first. Each is pointwise work that gives the gradients of the
-stage's gates (its *deltas*), and then a product that takes them to the gradient of the stage's operand. Every
+stage's gates (its *deltas*), and then a matmul that takes them to the gradient of the stage's operand. Every
 state, carried value and vector has one buffer for its gradient, which is updated in place. A vector's is summed
 over the steps there, and its rows are added up afterwards.
 """
 
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from fusedrnn.cells.expressions import Expr, constant, leaf, topological_order, uniform_among
+from fusedrnn.cells.registry import OPERATIONS, Cost, cost_of
 from fusedrnn.cells.staging import Cell
-from fusedrnn.jit.differentiation import backpropagate
-from fusedrnn.jit.expressions import Expr, constant, in_order, leaf, uniform_among
-
-_CHEAPER_TO_REPEAT = (
-    "constant",
-    "add",
-    "subtract",
-    "multiply",
-    "clamp",
-    "where_positive",
-    "where_greater",
-    "where_at_least",
-    "minimum",
-    "maximum",
-    "stationary",
-)
 
 
 class BackwardStage(NamedTuple):
@@ -35,7 +22,7 @@ class BackwardStage(NamedTuple):
     deltas: tuple[Expr, ...]
     input_deltas: tuple[Expr | None, ...]  # None for the gates that other stages use
     input_reads: tuple[Expr | None, ...]  # leaves for the input's deltas that later stages have begun
-    accumulates: bool  # the product adds to its operand's gradient, which the pointwise work has begun
+    accumulates: bool  # the matmul adds to its operand's gradient, which the pointwise work has begun
 
 
 class Derivative(NamedTuple):
@@ -47,7 +34,7 @@ class Derivative(NamedTuple):
 
     @property
     def sharing_stage(self) -> int | None:
-        """The one whose deltas are the input's too, as when the two products are simply added."""
+        """The one whose deltas are the input's too, as when the two matmuls are simply added."""
         number, *others = (number for number, stage in enumerate(self.stages) if any(stage.input_deltas))
         return None if others or self.stages[number].deltas != self.stages[number].input_deltas else number
 
@@ -61,13 +48,13 @@ def derive(cell: Cell) -> Derivative:
     # Each forward value belongs to the first stage that has it; a state, to the one that replaces it.
     stage_of = {state: cell.stage_of_state(index) for index, state in enumerate(cell.states)}
     for number, stage in enumerate(cell.stages):
-        for node in in_order([*stage.new_states.values(), *stage.carried]):
+        for node in topological_order([*stage.new_states.values(), *stage.carried]):
             stage_of.setdefault(node, number)
 
-    checkpoints = [*cell.states, *(stage.product.operand for stage in cell.stages), *cell.masks]
-    kept = {node for node in stage_of if node.operation not in _CHEAPER_TO_REPEAT and node not in cell.vectors}
+    checkpoints = [*cell.states, *(stage.matmul.operand for stage in cell.stages), *cell.masks]
+    kept = {node for node in stage_of if cost_of(node) > Cost.CHEAP} - cell.vectors.keys()
     # A function of numbers alone has no width, so no buffer would suit every stage.
-    kept = {node for node in kept if any(part.operation == "leaf" for part in in_order([node]))}
+    kept = {node for node in kept if any(part.operation == "leaf" for part in topological_order([node]))}
     kept.update(checkpoints)
     results = [
         node
@@ -75,7 +62,7 @@ def derive(cell: Cell) -> Derivative:
         for node in (*stage.writes.values(), *stage.vector_terms.values(), *stage.deltas, *stage.input_deltas)
         if node
     ]
-    needed = [node for node in in_order(results, given=kept) if node in kept]
+    needed = [node for node in topological_order(results, given=kept) if node in kept]
     saved = {node: stage_of[node] for node in [*checkpoints, *needed]}
     return Derivative(
         output_gradient,
@@ -84,6 +71,24 @@ def derive(cell: Cell) -> Derivative:
         frozenset(checkpoints),
         frozenset(uniform_among(stage_of).intersection(saved)),
     )
+
+
+def _backpropagate(seeds: Iterable[tuple[Expr, Expr]], inputs: Container[Expr]) -> dict[Expr, Expr]:
+    """From the gradients of some nodes to those of all that they depend on, as far back as leaves and `inputs`."""
+    gradients: dict[Expr, Expr] = {}
+
+    def add(node: Expr, gradient: Expr) -> None:
+        gradients[node] = gradients[node] + gradient if node in gradients else gradient
+
+    for node, gradient in seeds:
+        add(node, gradient)
+    for node in reversed(topological_order(list(gradients), given=inputs)):
+        if node.operands and node in gradients and node not in inputs:
+            parts = OPERATIONS[node.operation].derivative(gradients[node], node, *node.operands)
+            for operand, part in zip(node.operands, parts, strict=True):
+                if part is not None:
+                    add(operand, part)
+    return gradients
 
 
 def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Expr]) -> BackwardStage:
@@ -100,7 +105,7 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
     if 0 in stage.new_states:
         seeds.append((stage.new_states[0], output_gradient))
     earlier = [node for other in cell.stages[:number] for node in other.carried]
-    gradients = backpropagate(seeds, inputs=earlier)
+    gradients = _backpropagate(seeds, inputs=earlier)
 
     writes = {
         node: gradients[node] + read(node) if node in begun else gradients[node]
@@ -108,11 +113,11 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
         if node in gradients
     }
     begun.update(writes)
-    accumulates, zero = stage.product.operand in begun, constant(0)
-    if stage.product.gates:
-        begun.add(stage.product.operand)
+    accumulates, zero = stage.matmul.operand in begun, constant(0)
+    if stage.matmul.gates:
+        begun.add(stage.matmul.operand)
 
-    input_gates = cell.input_product.results
+    input_gates = cell.input_matmul.results
     input_reads = tuple(leaf("gradient") if gate in gradients and gate in begun else None for gate in input_gates)
     input_deltas = [
         gradients[gate] + so_far if so_far else gradients.get(gate)
@@ -121,16 +126,16 @@ def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Exp
     begun.update(gate for gate in input_gates if gate in gradients)
 
     # Whatever no gradient has reached by the last stage of its width gets zeros.
-    if all(other.product.projection != stage.product.projection for other in cell.stages[:number]):
+    if all(other.matmul.projection != stage.matmul.projection for other in cell.stages[:number]):
         of_this_width = [
             s
             for i, s in enumerate(cell.states)
-            if cell.stages[cell.stage_of_state(i)].product.projection == stage.product.projection
+            if cell.stages[cell.stage_of_state(i)].matmul.projection == stage.matmul.projection
         ]
-        multiplied = cell.stages[0].product.operand if cell.stages[0].product.gates else None
+        multiplied = cell.stages[0].matmul.operand if cell.stages[0].matmul.gates else None
         writes |= {state: zero for state in of_this_width if state not in begun and state is not multiplied}
-        if not stage.product.projection:
+        if not stage.matmul.projection:
             input_deltas = [d if gate in begun else zero for d, gate in zip(input_deltas, input_gates, strict=True)]
-    deltas = tuple(gradients.get(gate, zero) for gate in stage.product.results)
+    deltas = tuple(gradients.get(gate, zero) for gate in stage.matmul.results)
     vector_terms = {node: gradients[node] for node in cell.vectors if node in gradients}
     return BackwardStage(reads, writes, vector_terms, deltas, tuple(input_deltas), input_reads, accumulates)

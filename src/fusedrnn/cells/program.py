@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from fusedrnn.jit.expressions import ARITIES
+from fusedrnn.cells.registry import OPERATIONS
 
 MOST_NODES, MOST_STATES, MOST_GATES, MOST_PRODUCTS = 1000, 16, 32, 8
 _VERSION = 1
@@ -148,7 +148,9 @@ class Program(NamedTuple):
             case ("gate", int(linear), int(gate)):
                 return 0 <= linear < number and self.nodes[linear][0] == "linear" and 0 <= gate < self.nodes[linear][3]
             case (str(operation), *operands):
-                return ARITIES.get(operation) == len(operands) and all(self._is_value(o, number) for o in operands)
+                known = OPERATIONS.get(operation)
+                is_allowed = known is not None and not known.internal and known.arity == len(operands)
+                return is_allowed and all(self._is_value(operand, number) for operand in operands)
         return False
 
     def _check_parameters(self, widths: list[Width | None]) -> None:
@@ -180,7 +182,7 @@ class Program(NamedTuple):
 
 
 def operands_of(node: Node) -> tuple[int, ...]:
-    return node[1:] if node[0] in ARITIES else node[1:2] if node[0] in ("linear", "gate") else ()
+    return node[1:] if node[0] in OPERATIONS else node[1:2] if node[0] in ("linear", "gate") else ()
 
 
 def _is_name(name: object) -> bool:

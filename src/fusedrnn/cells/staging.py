@@ -1,6 +1,6 @@
-"""Cuts a cell's program into stages: a matrix product, then pointwise work on units of one width.
+"""Cuts a cell's program into stages: a matmul, then pointwise work on units of one width.
 
-The kernels count on these rules, which a stage without a product is added to keep:
+The kernels count on these rules, which a stage without a matmul is added to keep:
 
 - the first stage multiplies the first state, and any other a value that the stage before it made;
 - the last stage completes the first state, and no state is read after the stage that completes it.
@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from fusedrnn.cells.expressions import Expr, constant, leaf, topological_order, where_greater
 from fusedrnn.cells.program import Program
-from fusedrnn.jit.expressions import Expr, constant, in_order, leaf, where_greater
 
-RECURRENT = "hh"  # the name of the products that recurrent dropout and weight dropout act on
+RECURRENT = "hh"  # the name of the matmuls that recurrent dropout and weight dropout act on
 
 
-class Product:
+class Matmul:
     """`operand @ weight.T + bias`, for some of the gates of the parameters `weight_<name>` and `bias_<name>`.
 
     That of a stage without one has no gates, and gives only the stage's width.
@@ -49,7 +49,7 @@ class Regularisers(NamedTuple):
 
 
 class Stage(NamedTuple):
-    product: Product
+    matmul: Matmul
     new_states: dict[int, Expr]  # those that this stage completes, by index
     carried: tuple[Expr, ...]  # what later stages need from this one
 
@@ -58,15 +58,15 @@ class Stage(NamedTuple):
 class Cell:
     name: str
     states: tuple[Expr, ...]
-    input_product: Product  # needs no state, so it runs ahead of the recurrence
+    input_matmul: Matmul  # needs no state, so it runs ahead of the recurrence
     stages: tuple[Stage, ...]
     vectors: dict[Expr, VectorPart]
     masks: dict[Expr, Mask]
     needs_whole_rows: bool  # it takes a mean over the units, so threads cannot share those out
 
     @property
-    def products(self) -> list[Product]:
-        return [self.input_product, *(stage.product for stage in self.stages)]
+    def matmuls(self) -> list[Matmul]:
+        return [self.input_matmul, *(stage.matmul for stage in self.stages)]
 
     @property
     def carried(self) -> list[Expr]:
@@ -74,7 +74,7 @@ class Cell:
 
     @property
     def most_gates(self) -> int:
-        return max(len(product.gates) for product in self.products)
+        return max(len(matmul.gates) for matmul in self.matmuls)
 
     def stage_of_state(self, index: int) -> int:
         return next(number for number, stage in enumerate(self.stages) if index in stage.new_states)
@@ -86,10 +86,10 @@ def staged(program: Program, regularisers: Regularisers) -> Cell:
     graph = _Graph(program, regularisers)
     digest = hashlib.sha256(repr((program, regularisers)).encode()).hexdigest()[:24]
     stages = _Stager(graph).stages()
-    nodes = in_order(node for stage in stages for node in (*stage.new_states.values(), *stage.carried))
+    nodes = topological_order(node for stage in stages for node in (*stage.new_states.values(), *stage.carried))
     vectors, masks = ({n: n.label for n in nodes if isinstance(n.label, kind)} for kind in (VectorPart, Mask))
     whole_rows = any(node.operation == "mean" for node in nodes)
-    return Cell(f"{program.name}_{digest}", graph.states, graph.input_product, stages, vectors, masks, whole_rows)  # type: ignore[arg-type]
+    return Cell(f"{program.name}_{digest}", graph.states, graph.input_matmul, stages, vectors, masks, whole_rows)  # type: ignore[arg-type]
 
 
 class _Graph:
@@ -97,7 +97,7 @@ class _Graph:
 
     def __init__(self, program: Program, regularisers: Regularisers) -> None:
         self.states = tuple(leaf(("state", index)) for index in range(len(program.results)))
-        self.projects, self.products = program.projects, list[Product]()
+        self.projects, self.matmuls = program.projects, list[Matmul]()
         widths, x, mask = program.widths(), leaf("x"), leaf(Mask(None))
         drops, rows_used = regularisers.recurrent_dropout and regularisers.random, dict[str, int]()
         values: list[Any] = []
@@ -111,56 +111,56 @@ class _Graph:
                     values.append(constant(number))
                 case ("vector", name, _, gate, _):
                     values.append(leaf(VectorPart(name, gate)))
-                case ("gate", product, gate):
-                    values.append(values[product].results[gate])
+                case ("gate", matmul, gate):
+                    values.append(values[matmul].results[gate])
                 case ("linear", operand, name, count, _, projection):
                     gates = range(first := rows_used.get(name, 0), first + count)
                     rows_used[name] = gates.stop
                     factor = values[operand] * mask if drops and name == RECURRENT else values[operand]
-                    values.append(Product(factor, name, gates, projection, widths[operand] == "output"))
-                    self.products.append(values[-1])
+                    values.append(Matmul(factor, name, gates, projection, widths[operand] == "output"))
+                    self.matmuls.append(values[-1])
                 case (operation, *operands):
                     values.append(Expr(operation, *(values[operand] for operand in operands)))
-        self.input_product = next(product for product in self.products if product.operand is x)
-        self.products.remove(self.input_product)
+        self.input_matmul = next(matmul for matmul in self.matmuls if matmul.operand is x)
+        self.matmuls.remove(self.input_matmul)
         self.new_states: list[Expr] = [values[result] for result in program.results]
-        for index, share in enumerate(regularisers.zoneout):
+        for index, rate in enumerate(regularisers.zoneout):
             old, new = self.states[index], self.new_states[index]
-            if share and regularisers.random:
+            if rate and regularisers.random:
                 self.new_states[index] = where_greater(leaf(Mask(index)), 0, new, old)
-            elif share:
-                self.new_states[index] = old * share + new * (1 - share)
+            elif rate:
+                self.new_states[index] = old * rate + new * (1 - rate)
 
 
 class _Stager:
     """A node belongs to the first stage that has all that it needs. If it needs none, each stage repeats it."""
 
     def __init__(self, graph: _Graph) -> None:
-        self._graph, self._products = graph, list[Product]()
+        self._graph, self._matmuls = graph, list[Matmul]()
         self._stage_of: dict[Expr, int] = {}
         self._roots: list[list[Expr]] = []  # what each stage must compute
 
     def stages(self) -> tuple[Stage, ...]:
         graph = self._graph
-        for product in graph.products:
-            if self._products or product.operand is not graph.states[0]:
-                product.operand = Expr("copy", product.operand)  # its gradient then has a buffer to itself
-                self._place(product.operand, product.of_output, len(self._products) - 1)
-            self._add_stage(product)
+        for matmul in graph.matmuls:
+            if self._matmuls or matmul.operand is not graph.states[0]:
+                matmul.operand = Expr("copy", matmul.operand)  # its gradient then has a buffer to itself
+                self._place(matmul.operand, matmul.of_output, len(self._matmuls) - 1)
+            self._add_stage(matmul)
         completed = self._place_states()
 
-        crossing = {product.operand for product in self._products[1:] if product.gates}
+        crossing = {matmul.operand for matmul in self._matmuls[1:] if matmul.gates}
         for number, roots in enumerate(self._roots):
             earlier = {node for node, stage in self._stage_of.items() if 0 <= stage < number}
             own = [node for node, stage in self._stage_of.items() if stage == number]
-            crossing.update(earlier.intersection(in_order([*roots, *own], given=earlier)))
+            crossing.update(earlier.intersection(topological_order([*roots, *own], given=earlier)))
         return tuple(
             Stage(
-                product,
+                matmul,
                 {index: graph.new_states[index] for index in sorted(completed) if completed[index] == number},
                 tuple(node for node, stage in self._stage_of.items() if node in crossing and stage == number),
             )
-            for number, product in enumerate(self._products)
+            for number, matmul in enumerate(self._matmuls)
         )
 
     def _place_states(self) -> dict[int, int]:
@@ -169,8 +169,8 @@ class _Stager:
         for index in reversed(range(len(graph.states))):
             node, of_output = graph.new_states[index], graph.projects and not index
             self._earliest(node)
-            fitting = [number for number, product in enumerate(self._products) if product.projection == of_output]
-            completed[index] = self._stage_for(of_output, max(fitting, default=0) if index else len(self._products) - 1)
+            fitting = [number for number, matmul in enumerate(self._matmuls) if matmul.projection == of_output]
+            completed[index] = self._stage_for(of_output, max(fitting, default=0) if index else len(self._matmuls) - 1)
             self._roots[completed[index]].append(node)
         return completed
 
@@ -180,17 +180,17 @@ class _Stager:
 
     def _stage_for(self, of_output: bool, number: int) -> int:
         """That stage if it has the width, or else a new one."""
-        if not self._products or self._products[number].projection != of_output:
-            self._add_stage(Product(self._graph.states[0], "", range(0), of_output, self._graph.projects))
-            return len(self._products) - 1
+        if not self._matmuls or self._matmuls[number].projection != of_output:
+            self._add_stage(Matmul(self._graph.states[0], "", range(0), of_output, self._graph.projects))
+            return len(self._matmuls) - 1
         return number
 
-    def _add_stage(self, product: Product) -> None:
-        self._stage_of |= dict.fromkeys(product.results, len(self._products))
-        self._products.append(product)
+    def _add_stage(self, matmul: Matmul) -> None:
+        self._stage_of |= dict.fromkeys(matmul.results, len(self._matmuls))
+        self._matmuls.append(matmul)
         self._roots.append([])
 
     def _earliest(self, result: Expr) -> None:
-        for node in in_order([result], given=self._stage_of):
+        for node in topological_order([result], given=self._stage_of):
             if node not in self._stage_of:
                 self._stage_of[node] = max((self._stage_of[operand] for operand in node.operands), default=-1)

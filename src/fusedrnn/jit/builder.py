@@ -38,10 +38,21 @@ class Module:
         yield code
         self.definitions[signature.name] = code.finish()
 
-    def table(self, name: str, entries: Sequence[Signature | int]) -> None:
-        """A constant array of words: integers, or the addresses of functions."""
-        words = (f"i64 {e}" if isinstance(e, int) else f"i64 ptrtoint (ptr @{e.name} to i64)" for e in entries)
-        self.definitions[name] = f"@{name} = private constant [{len(entries)} x i64] [{', '.join(words)}], align 64"
+    def declare(self, *functions: Signature) -> None:
+        """Lets this module refer to functions that may be defined in another."""
+        self.declarations |= {function.name: function for function in functions}
+
+    def table(self, name: str, entries: Sequence[int]) -> None:
+        """Defines a constant array of 64-bit integers."""
+        self._array(name, "i64", list(map(str, entries)))
+
+    def function_table(self, name: str, entries: Sequence[Signature | None]) -> None:
+        """Defines a constant array of function pointers."""
+        self._array(name, "ptr", [f"@{entry.name}" if entry else "null" for entry in entries])
+
+    def _array(self, name: str, element: str, entries: Sequence[str]) -> None:
+        contents = ", ".join(f"{element} {entry}" for entry in entries)
+        self.definitions[name] = f"@{name} = private constant [{len(entries)} x {element}] [{contents}], align 64"
 
     def __str__(self) -> str:
         declarations = (
@@ -113,7 +124,7 @@ class Code:
         """The same word, hidden from strength reduction, which is slow on loops with many addresses."""
         return self.emit(value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)')
 
-    def pinned(self, vector: Value) -> Value:
+    def scheduling_barrier(self, vector: Value) -> Value:
         """The same register, computed by here: LLVM may not regroup or interleave across it."""
         if vector.type.size > self.target.register_bytes:  # naming a register that the CPU lacks aborts the process
             return vector
@@ -122,19 +133,19 @@ class Code:
             vector.type, f'call {vector.type} asm sideeffect "", "={register},0,~{{memory}}"({vector}) nounwind'
         )
 
-    def lane_numbers(self, lanes: int) -> Value:
+    def iota(self, lanes: int) -> Value:
         return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
 
-    def first_lanes(self, count: Value, lanes: int) -> Value:
+    def lane_mask(self, count: Value, lanes: int) -> Value:
         """A mask of the lanes below `count`, which may be negative or past the end."""
-        return self.lane_numbers(lanes) < count.at_most(lanes).resize(INT32).broadcast(lanes)
+        return self.iota(lanes) < count.minimum(lanes).resize(INT32).broadcast(lanes)
 
     # Calls
 
     def call(self, function: Signature, *arguments: Operand, at: Value | None = None) -> Value:
         """Call `function` by its name, or one of the same type at an address."""
         if at is None:
-            self.module.declarations[function.name] = function
+            self.module.declare(function)
             at = self.symbol(function.name)
         values = (self.constant(value, type) for value, type in zip(arguments, function.parameters, strict=True))
         return self.emit(function.result, f"call {function.result} {at.name}({', '.join(map(str, values))})")
@@ -169,7 +180,7 @@ class Code:
 
     @contextmanager
     def loop(self) -> Iterator[Callable[[Value], None]]:
-        """Repeat for ever. Yields `leave_if(test)`."""
+        """Repeat for ever. Yields `break_if(test)`."""
         top, after = self._label(), self._label()
         self._continue_at(top, top)
         yield lambda test: self._branch_out(~test, after)
@@ -178,22 +189,22 @@ class Code:
     def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """Counts upwards. Never `break` out of it."""
         counter = self.variable(start)
-        with self.when(counter.value < stop), self.loop() as leave_if:
+        with self.when(counter.value < stop), self.loop() as break_if:
             index = counter.value
             yield index
             counter.value = following = index + step
-            leave_if(following >= stop)
+            break_if(following >= stop)
 
-    def walk(self, start: Operand, stop: Operand, step: Operand) -> Iterator[Value]:
+    def do_range(self, start: Operand, stop: Operand, step: Operand) -> Iterator[Value]:
         """A `range` of integers or pointers that runs at least once, and whose counter is `opaque`."""
         counter = self.variable(start)
-        with self.loop() as leave_if:
+        with self.loop() as break_if:
             index = self.opaque(counter.value)
             yield index
             counter.value = following = index + step
-            leave_if(following >= stop)
+            break_if(following >= stop)
 
-    def leave(self, result: Operand | None = None) -> None:
+    def ret(self, result: Operand | None = None) -> None:
         self.do("ret void" if result is None else f"ret {self.constant(result, self.signature.result)}")
         self._enter(self._label())
 
@@ -224,10 +235,10 @@ class Code:
 
     # Words that threads share
 
-    def acquire(self, address: Value) -> Value:
+    def load_acquire(self, address: Value) -> Value:
         return self.emit(INT, f"load atomic i64, {address} acquire, align 8")
 
-    def release(self, value: Operand, address: Value) -> None:
+    def store_release(self, value: Operand, address: Value) -> None:
         self.do(f"store atomic {self.constant(value)}, {address} release, align 8")
 
     def fetch_add(self, address: Value, value: Operand) -> Value:
@@ -236,7 +247,7 @@ class Code:
     def exchange(self, address: Value, value: Operand) -> Value:
         return self.emit(INT, f"atomicrmw xchg {address}, {self.constant(value)} acq_rel")
 
-    def replace(self, address: Value, old: Operand, new: Operand) -> Value:
+    def compare_exchange(self, address: Value, old: Operand, new: Operand) -> Value:
         """Compare and swap. True if the word held `old`."""
         operands = f"{address}, {self.constant(old)}, {self.constant(new)}"
         pair = self.emit(Type("{i64, i1}"), f"cmpxchg {operands} acq_rel acquire")

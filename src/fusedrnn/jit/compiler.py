@@ -51,11 +51,16 @@ def _engine(target: Target) -> Any:
     return engine
 
 
-def link(code: bytes, target: Target) -> None:
-    """Make object code executable. Whatever it calls must have been linked before."""
+def load(code: bytes, target: Target) -> None:
+    """Makes object code executable. Whatever it calls must have been loaded before."""
     engine = _engine(target)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
+
+
+def define_symbol(name: str, address: int) -> None:
+    """Lets generated code call a function of this process by that name."""
+    llvm.add_symbol(name, address)
 
 
 def address_of(symbol: str, target: Target) -> int:

@@ -33,15 +33,17 @@ class ByteDot(ABC):
 class _Vnni(ByteDot):
     def step(self, total: Value, weights: Value, factors: Value) -> Value:
         name = f"x86.avx512.vpdpbusd.{8 * total.type.size}"
-        return total.code.pinned(total.code.intrinsic(name, total.type, total, weights, factors))
+        return total.code.scheduling_barrier(total.code.intrinsic(name, total.type, total, weights, factors))
 
 
 class _Neon(ByteDot):
     bias = 0
 
     def step(self, total: Value, weights: Value, factors: Value) -> Value:
-        operands = (total, weights.viewed_as("i8"), factors.viewed_as("i8"))
-        return total.code.pinned(total.code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, *operands))
+        operands = (total, weights.reinterpret("i8"), factors.reinterpret("i8"))
+        return total.code.scheduling_barrier(
+            total.code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, *operands)
+        )
 
 
 class _Halves(ByteDot):
@@ -51,15 +53,15 @@ class _Halves(ByteDot):
         return first * -self.bias & 0xFFFF | last * -self.bias << 16
 
     def step(self, total: Value, weights: Value, factors: Value) -> Value:
-        return (total.viewed_as("i16") + self._pairs(weights, factors)).viewed_as("i32")
+        return (total.reinterpret("i16") + self._pairs(weights, factors)).reinterpret("i32")
 
     def _pairs(self, weights: Value, factors: Value) -> Value:
-        weights, factors = weights.viewed_as("i16"), factors.viewed_as("i16")
-        low, high = (factors << 8).shifted_keeping_sign(8), factors.shifted_keeping_sign(8)
+        weights, factors = weights.reinterpret("i16"), factors.reinterpret("i16")
+        low, high = (factors << 8).ashr(8), factors.ashr(8)
         return (weights & 0xFF) * low + (weights >> 8) * high
 
     def finish(self, total: Value) -> Value:
-        return (total << 16).shifted_keeping_sign(16) + total.shifted_keeping_sign(16)
+        return (total << 16).ashr(16) + total.ashr(16)
 
 
 class _X86Halves(_Halves):
@@ -69,15 +71,17 @@ class _X86Halves(_Halves):
         self._bytes_to_words, self._words_to_lanes = bytes_to_words, words_to_lanes
 
     def step(self, total: Value, weights: Value, factors: Value) -> Value:
-        return total.code.pinned(super().step(total, weights, factors))
+        return total.code.scheduling_barrier(super().step(total, weights, factors))
 
     def _pairs(self, weights: Value, factors: Value) -> Value:
         words = Type("i16", 2 * weights.type.lanes)
-        return weights.code.intrinsic(self._bytes_to_words, words, weights.viewed_as("i8"), factors.viewed_as("i8"))
+        return weights.code.intrinsic(self._bytes_to_words, words, weights.reinterpret("i8"), factors.reinterpret("i8"))
 
     def finish(self, total: Value) -> Value:
-        words = total.viewed_as("i16")
-        return total.code.pinned(total.code.intrinsic(self._words_to_lanes, total.type, words, words.like(1)))
+        words = total.reinterpret("i16")
+        return total.code.scheduling_barrier(
+            total.code.intrinsic(self._words_to_lanes, total.type, words, words.like(1))
+        )
 
 
 def byte_dot(target: Target) -> ByteDot:

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from fusedrnn.jit import cache, compiler
 from fusedrnn.jit.builder import Module
-from fusedrnn.jit.records import PYTHON_LAYOUT
 from fusedrnn.jit.targets import Target
 from fusedrnn.runtime import debug, system
 
 
 def _digest_of_sources() -> str | None:
     package = Path(__file__).parent.parent
-    paths = sorted(path for room in ("runtime", "jit", "cells", "kernels") for path in (package / room).rglob("*.py"))
+    paths = sorted(path for name in ("runtime", "jit", "cells", "kernels") for path in (package / name).rglob("*.py"))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest() if paths else None
 
 
@@ -26,38 +25,37 @@ _GENERATOR = _digest_of_sources()
 
 _lock = threading.RLock()
 _linked: set[tuple[str, Target]] = set()
+_addresses: dict[tuple[str, Target], int] = {}
 # A child must not inherit LLVM half-way through something.
 system.on_fork(before=_lock.acquire, in_parent=_lock.release, in_child=_lock.release)
 
 
-class Unit(NamedTuple):
-    """What is compiled and cached as one. Its name must spell out everything that `generate` is given."""
+class Library(NamedTuple):
+    """A group of functions that is compiled and cached as one. Its name must spell out all that its code depends on."""
 
     name: str
     target: Target
     generate: Callable[[Module], None]
-    needs: tuple["Unit", ...] = ()
+    needs: tuple["Library", ...] = ()
 
     def ir(self) -> str:
         module = Module(self.target)
         self.generate(module)
         return str(module)
 
-    def address(self, symbol: str) -> int:
-        """Of one of its functions, or of theirs that it needs. Compiles it if need be."""
-        with _lock:
-            self._link()
-            return compiler.address_of(symbol, self.target)
+    def function(self, name: str | None = None) -> "FunctionRef":
+        """One of its functions; by default, the one that has the library's own name."""
+        return FunctionRef(self, name or self.name)
 
     def _link(self) -> None:
         if (self.name, self.target) not in _linked:
-            for unit in self.needs:
-                unit._link()
-            compiler.link(self._object_code(), self.target)
+            for library in self.needs:
+                library._link()
+            compiler.load(self._object_code(), self.target)
             _linked.add((self.name, self.target))
 
     def _object_code(self) -> bytes:
-        identity = (_GENERATOR, compiler.LLVM_VERSION, self.target, PYTHON_LAYOUT)
+        identity = (_GENERATOR, compiler.LLVM_VERSION, self.target)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
         entry = f"{self.name}-{key[:24]}{cache.SUFFIX}"
         if debug.level() >= debug.DUMP:
@@ -73,3 +71,18 @@ class Unit(NamedTuple):
         if _GENERATOR:
             cache.write(entry, code)
         return code
+
+
+class FunctionRef(NamedTuple):
+    """A generated function, by name. Nothing is compiled until its address is asked for."""
+
+    library: Library
+    name: str
+
+    def address(self) -> int:
+        key = (self.name, self.library.target)
+        if key not in _addresses:
+            with _lock:
+                self.library._link()
+                _addresses[key] = compiler.address_of(*key)
+        return _addresses[key]

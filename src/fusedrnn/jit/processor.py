@@ -10,7 +10,7 @@ _MXCSR = 0x9FC0  # exceptions masked, round to nearest, denormals flushed on the
 _FPCR = 1 << 24  # the same on AArch64
 
 
-def pause(code: Code) -> None:
+def spin_hint(code: Code) -> None:
     """Tell the core that this is a spin loop."""
     if code.target.architecture == "x86_64":
         code.intrinsic("x86.sse2.pause", VOID)
@@ -21,12 +21,12 @@ def pause(code: Code) -> None:
 def widened(bits: Value, code: Code) -> Value:
     """Finite float16 numbers, given as 16-bit integers, in float32. LLVM's own fallback is a library call."""
     if code.target.architecture == "aarch64" or code.target.has("f16c"):
-        return bits.viewed_as("half").to_float()
+        return bits.reinterpret("half").to_float()
     wide = bits.resize(Type("i32", bits.type.lanes))
     magnitude = wide & 0x7FFF
     normal = (magnitude << 13) + (127 - 15 << 23)
-    subnormal = (magnitude.to_float() * 2.0**-24).viewed_as("i32")
-    return ((magnitude < 0x400).select(subnormal, normal) | wide & 1 << 31).viewed_as("float")
+    subnormal = (magnitude.to_float() * 2.0**-24).reinterpret("i32")
+    return ((magnitude < 0x400).select(subnormal, normal) | wide & 1 << 31).reinterpret("float")
 
 
 @contextmanager

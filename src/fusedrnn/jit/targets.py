@@ -30,6 +30,10 @@ class Target(NamedTuple):
     def architecture(self) -> str:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
+    @property
+    def pointer_bytes(self) -> int:
+        return 4 if self.architecture.startswith(("wasm32", "arm", "thumb", "i386", "i686", "riscv32")) else 8
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64, "ptr": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 
 
 class Type(NamedTuple):
@@ -63,7 +63,7 @@ class Emitter(Protocol):
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value: ...
 
-    def pinned(self, vector: Value) -> Value: ...
+    def scheduling_barrier(self, vector: Value) -> Value: ...
 
 
 Operand: TypeAlias = "Value | float"
@@ -160,10 +160,10 @@ class Value:
     def __ge__(self, other: Operand) -> Value:
         return self._compare("sge", "oge", other)
 
-    def equals(self, other: Operand) -> Value:
+    def equal(self, other: Operand) -> Value:
         return self._compare("eq", "oeq", other)
 
-    def differs(self, other: Operand) -> Value:
+    def not_equal(self, other: Operand) -> Value:
         return self._compare("ne", "une", other)
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
@@ -171,40 +171,40 @@ class Value:
         typed = next((v for v in (if_true, if_false) if isinstance(v, Value)), Value(self.code, INT, "0"))
         return self.code.emit(typed.type, f"select {self}, {typed.like(if_true)}, {typed.like(if_false)}")
 
-    def at_most(self, limit: Operand) -> Value:
-        """A NaN stays a NaN, here and in `at_least`."""
+    def minimum(self, limit: Operand) -> Value:
+        """A NaN stays a NaN, here and in `maximum`."""
         return (self > limit).select(self.like(limit), self)
 
-    def at_least(self, limit: Operand) -> Value:
+    def maximum(self, limit: Operand) -> Value:
         return (self < limit).select(self.like(limit), self)
 
-    def divided_up(self, divisor: Operand) -> Value:
+    def ceil_div(self, divisor: Operand) -> Value:
         return (self + divisor - 1) // divisor
 
-    def times_plus(self, factor: Operand, addend: Operand) -> Value:
+    def fma(self, factor: Operand, addend: Operand) -> Value:
         """Fused where the CPU can. `llvm.fma` would be a library call where it cannot."""
         name = f"fmuladd.{self.type.suffix}"
         return self.code.intrinsic(name, self.type, self, self.like(factor), self.like(addend))
 
-    def absolute(self) -> Value:
+    def abs(self) -> Value:
         return self.code.intrinsic(f"fabs.{self.type.suffix}", self.type, self)
 
-    def square_root(self) -> Value:
+    def sqrt(self) -> Value:
         return self.code.intrinsic(f"sqrt.{self.type.suffix}", self.type, self)
 
-    def shifted_keeping_sign(self, bits: int) -> Value:
+    def ashr(self, bits: int) -> Value:
         """To the right."""
         return self.code.emit(self.type, f"ashr {self}, {self.like(bits).name}")
 
     def to_float(self) -> Value:
         """A 32-bit integer or a float16, as a float32."""
-        return self.converted(Type("float", self.type.lanes))
+        return self.to_float_type(Type("float", self.type.lanes))
 
-    def converted(self, to: Type) -> Value:
+    def to_float_type(self, to: Type) -> Value:
         """To a float."""
         return self.code.emit(to, f"{'fpext' if self.type.is_float else 'sitofp'} {self} to {to}")
 
-    def viewed_as(self, element: str) -> Value:
+    def reinterpret(self, element: str) -> Value:
         """The same bits, cut into lanes of that type."""
         return self.bitcast(Type(element, self.type.size // Type(element).size))
 

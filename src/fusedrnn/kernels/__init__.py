@@ -1,1 +1,1 @@
-"""The generated code, and the plans that drive it. Start at `forward.py`."""
+"""The generated code, and the plans that drive it. docs/architecture.md follows one call through these folders."""

@@ -10,15 +10,15 @@ from numpy.typing import DTypeLike
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.jit.targets import host_target
-from fusedrnn.kernels.costs import Machine
-from fusedrnn.kernels.dense.direct_job import direct_job
-from fusedrnn.kernels.dense.gemm_job import GemmCall, gemm_job
-from fusedrnn.kernels.dense.images import Pair, Tensor
-from fusedrnn.kernels.dense.planning import W_SLOT, X_SLOT, Y_SLOT, Convolution, Pass, best_tile
-from fusedrnn.kernels.dense.winograd_job import winograd_job
-from fusedrnn.kernels.strips import Format
+from fusedrnn.kernels.conv.direct_plan import direct_plan
+from fusedrnn.kernels.conv.images import Pair, Tensor
+from fusedrnn.kernels.conv.planning import Convolution, Pass, best_tile
+from fusedrnn.kernels.conv.winograd_plan import winograd_plan
+from fusedrnn.kernels.matmul.gemm_plan import GemmCall, gemm_job
+from fusedrnn.kernels.parallel.costs import this_machine
+from fusedrnn.kernels.parallel.job import Job
+from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.layers import checks
-from fusedrnn.runtime import system
 from fusedrnn.runtime.threads import get_num_threads
 
 Request = Literal["write", "add"]
@@ -35,10 +35,10 @@ _checked_products: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "write") -> Array:
     """`a @ b` for float32 or float64 matrices of any strides, so `a.T` costs no copy. It can write or add to `out`."""
-    likeness = _likeness(a, b, out, out_req)
-    if run := _checked_products.get(likeness):
+    key = _cache_key(a, b, out, out_req)
+    if run := _checked_products.get(key):
         result = np.empty((len(a), b.shape[1]), a.dtype) if out is None else out
-        run(a, b, result)
+        run(a=a, b=b, c=result)
         return result
 
     a, b = _operands(2, a=a, b=b)
@@ -50,15 +50,15 @@ def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "wr
         run = _gemm(a.dtype, call, get_num_threads())
         if len(_checked_products) >= _JOBS_KEPT:
             _checked_products.clear()
-        if likeness:
-            _checked_products[likeness] = run
-        run(a, b, result)
+        if key:
+            _checked_products[key] = run
+        run(a=a, b=b, c=result)
     elif not add:
         result[...] = 0
     return result if out is None else out
 
 
-def _likeness(a: Any, b: Any, out: Any, out_req: Any) -> tuple[Any, ...]:
+def _cache_key(a: Any, b: Any, out: Any, out_req: Any) -> tuple[Any, ...]:
     """All that the checks and the plan depend on, or nothing. The checks alone take longer than a small product."""
     if not (type(a) is type(b) is np.ndarray and type(out_req) is str):
         return ()
@@ -73,9 +73,9 @@ def _likeness(a: Any, b: Any, out: Any, out_req: Any) -> tuple[Any, ...]:
 
 @lru_cache(_JOBS_KEPT)
 def _gemm(dtype: np.dtype[Any], call: GemmCall, threads: int) -> Callable[..., None]:
-    _refuse_endless(call.rows * call.columns * call.depth)
-    tamed = map(_tamed, [(call.rows, call.depth), (call.depth, call.columns), call[:2]], call.strides)
-    format, machine = Format(host_target(), dtype.name), Machine(threads, system.l2_bytes())
+    _refuse_endless(call.rows * call.columns * call.k)
+    tamed = map(_tamed, [(call.rows, call.k), (call.k, call.columns), call[:2]], call.strides)
+    format, machine = Format(host_target(), dtype.name), this_machine(threads)
     return gemm_job(format, call._replace(strides=tuple(tamed)), machine)
 
 
@@ -154,7 +154,7 @@ def conv2d_algorithm(
     x, w = _shape("x_shape", x_shape), _shape("w_shape", w_shape)
     geometry = _pair("stride", stride), _pair("padding", padding)
     checks.choice("part", part, ("forward", "data", "weights"))
-    x_tensor, w_tensor, y_tensor = (Tensor(0, shape, ()) for shape in (x, w, _output_shape(x, w, *geometry)))
+    x_tensor, w_tensor, y_tensor = (Tensor("", shape, ()) for shape in (x, w, _output_shape(x, w, *geometry)))
     call = Convolution(x_tensor, w_tensor, y_tensor, *geometry, part, False)
     tile = best_tile(Format(host_target(), checks.float_type(dtype)), call, _tiles(algorithm, w, geometry[0]))
     return f"winograd_{tile}x{tile}" if tile else "direct"
@@ -172,23 +172,19 @@ def _tiles(algorithm: Any, w_shape: tuple[int, ...], stride: Pair) -> tuple[int,
 def _convolve(kind: Pass, x: Array, w: Array, y: Array, geometry: tuple[Pair, Pair], algorithm: Any, add: bool) -> None:
     tiles = _tiles(algorithm, w.shape, geometry[0])
     if x.size and w.size:
-        tensors = (
-            Tensor(X_SLOT, x.shape, x.strides),
-            Tensor(W_SLOT, w.shape, w.strides),
-            Tensor(Y_SLOT, y.shape, y.strides),
-        )
-        _convolution(x.dtype, Convolution(*tensors, *geometry, kind, add), tiles, get_num_threads())(x, w, y)
+        tensors = Tensor("x", x.shape, x.strides), Tensor("w", w.shape, w.strides), Tensor("y", y.shape, y.strides)
+        _convolution(x.dtype, Convolution(*tensors, *geometry, kind, add), tiles, get_num_threads())(x=x, w=w, y=y)
     elif not add:
         {"forward": y, "data": x, "weights": w}[kind][...] = 0
 
 
 @lru_cache(_JOBS_KEPT)
 def _convolution(dtype: np.dtype[Any], call: Convolution, tiles: tuple[int, ...], threads: int) -> Callable[..., None]:
-    format, machine = Format(host_target(), dtype.name), Machine(threads, system.l2_bytes())
+    format, machine = Format(host_target(), dtype.name), this_machine(threads)
     _refuse_endless(math.prod(call.y.shape) * math.prod(call.w.shape[1:]))
     x, w, y = (tensor._replace(strides=_tamed(tensor.shape, tensor.strides)) for tensor in call[:3])
     tile = best_tile(format, call := call._replace(x=x, w=w, y=y), tiles)
-    return winograd_job(format, call, tile, machine) if tile else direct_job(format, call, machine)
+    return Job(winograd_plan(format, call, tile, machine) if tile else direct_plan(format, call, machine)).run
 
 
 def _tamed(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

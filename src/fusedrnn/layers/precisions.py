@@ -8,8 +8,8 @@ import numpy as np
 
 from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.backends.stack import Stack
-from fusedrnn.kernels.quantising import Quantised, quantised
-from fusedrnn.kernels.snapshot import precision_of
+from fusedrnn.kernels.matmul.quantisation import Quantised, quantised
+from fusedrnn.kernels.rnn.packed_weights import precision_of
 from fusedrnn.layers import checks
 
 _LOWER = ("int8", "float16")  # from the narrowest

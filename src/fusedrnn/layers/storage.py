@@ -12,7 +12,7 @@ import numpy as np
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.stack import Stack
-from fusedrnn.kernels.quantising import Quantised, groups_in
+from fusedrnn.kernels.matmul.quantisation import Quantised, groups_in
 from fusedrnn.layers import checks
 from fusedrnn.layers.options import checked_stack
 from fusedrnn.layers.parameters import check_shapes

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import empty
 from numpy.typing import ArrayLike
 
-from fusedrnn.backends.protocol import ALWAYS_REFUSING, Array, Stepper
+from fusedrnn.backends.protocol import Array, Stepper, no_fast_path
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.runtime import system
@@ -27,12 +27,12 @@ class Stream(Generic[State]):
     """
 
     __slots__ = (
-        "__weakref__", "_busy", "_dtype", "_frozen", "_lock", "_refuses", "_states", "_steppers", "_turn", "_x_shape",
+        "__weakref__", "_busy", "_dtype", "_frozen", "_lock", "_states", "_steppers", "_try_step", "_turn", "_x_shape",
         "_y_shape",
     )  # fmt: skip
     _busy: bool
     _lock: threading.RLock
-    _refuses: Sequence[Callable[[Any, Any], object]]
+    _try_step: Callable[[int, Any, Any], bool]
     _steppers: dict[object, Stepper]
 
     def __init__(self, frozen: Recurrent[State], batch_size: int) -> None:
@@ -67,7 +67,7 @@ class Stream(Generic[State]):
                 raise RuntimeError(_REENTERED)
             try:
                 self._busy = True
-                if self._refuses[self._turn](x, y):
+                if not self._try_step(self._turn, x, y):
                     self._checked_step(x, y)
                 self._turn ^= 1
             finally:
@@ -83,12 +83,12 @@ class Stream(Generic[State]):
             if len(self._steppers) >= _LAYOUTS_KEPT:
                 self._steppers.clear()
             self._steppers[layout] = self._frozen._engine.stepper(threads, x, y, *self._states)
-        run, self._refuses = self._steppers[layout]
-        run(self._turn, x, y)
+        step, self._try_step = self._steppers[layout]
+        step(self._turn, x, y)
 
     def _start_afresh(self) -> None:
         self._lock, self._busy = threading.RLock(), False
-        self._steppers, self._refuses = {}, ALWAYS_REFUSING
+        self._steppers, self._try_step = {}, no_fast_path
 
     @contextmanager
     def _held(self) -> Iterator[None]:
@@ -170,7 +170,7 @@ _streams: WeakSet[Stream[Any]] = WeakSet()
 
 
 def _after_a_fork() -> None:
-    """The helpers are gone, and so is any thread that held a lock, whose step has not counted."""
+    """The workers are gone, and so is any thread that held a lock, whose step has not counted."""
     for stream in _streams:
         stream._start_afresh()
 

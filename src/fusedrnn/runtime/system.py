@@ -65,11 +65,20 @@ def cpu_model() -> str | None:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
 
 
-@cache
 def l2_bytes() -> int:
-    """One core's second-level cache."""
-    size = _read("/sys/devices/system/cpu/cpu0/cache/index2/size").strip()
-    return int(size[:-1]) << 10 if size[:-1].isdigit() and size.endswith("K") else 512 << 10
+    """The size of one core's second-level cache."""
+    return _cache_bytes(2) or 512 << 10
+
+
+def l3_bytes() -> int:
+    """The size of the third-level cache that a core shares with its neighbours."""
+    return _cache_bytes(3) or 24 << 20
+
+
+@cache
+def _cache_bytes(level: int) -> int | None:
+    size = _read(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").strip()
+    return int(size[:-1]) << 10 if size[:-1].isdigit() and size.endswith("K") else None
 
 
 # Memory

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedrnn.backends.protocol import Array, Stored
-from fusedrnn.kernels.quantising import Quantised, groups_in
+from fusedrnn.kernels.matmul.quantisation import Quantised, groups_in
 from fusedrnn.torch.modules import Fused
 from fusedrnn.torch.options import REGULARISERS, Options
 from fusedrnn.torch.routes import Route

@@ -1,37 +1,15 @@
 """One step of a cell's program, in PyTorch's elementary operators."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, softplus
+from torch.nn.functional import linear
 
 from fusedrnn.cells.program import Program
+from fusedrnn.cells.registry import OPERATIONS
 from fusedrnn.cells.staging import RECURRENT
-
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "subtract": torch.sub,
-    "multiply": torch.mul,
-    "divide": torch.div,
-    "minimum": torch.minimum,
-    "maximum": torch.maximum,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "relu": torch.relu,
-    "softplus": lambda x: softplus(x, threshold=40),  # the default of 20 is too early for float64
-    "exp": torch.exp,
-    "log": torch.log,
-    "sqrt": torch.sqrt,
-    "inverse_sqrt": torch.rsqrt,
-    "mean": lambda x: x.mean(-1, keepdim=True),
-    "stationary": lambda x: x,  # only its first derivative comes to nothing
-    "clamp": torch.clamp,
-    "where_positive": lambda test, if_so, if_not: torch.where(test <= 0, if_not, if_so),
-    "where_greater": lambda a, b, if_so, if_not: torch.where(a > b, if_so, if_not),
-    "where_at_least": lambda a, b, if_so, if_not: torch.where(a >= b, if_so, if_not),
-}
 
 
 class Interpreter:
@@ -96,6 +74,6 @@ class Interpreter:
                 case ("gate", product, gate):
                     value = values[product][gate]
                 case (operation, *operands):
-                    value = _OPERATIONS[operation](*(values[operand] for operand in operands))
+                    value = OPERATIONS[operation].in_torch(torch, *(values[operand] for operand in operands))
             values.append(value)
         return [values[result].expand_as(state) for result, state in zip(self._program.results, states, strict=True)]

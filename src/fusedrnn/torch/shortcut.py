@@ -13,7 +13,6 @@ from torch._C._dynamo import guards
 from torch.autograd import forward_ad
 
 from fusedrnn.backends.native import NativeEngine
-from fusedrnn.jit.records import memory_at
 from fusedrnn.torch.bridge import Bridge, threads
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.options import Options
@@ -29,18 +28,17 @@ class Shortcut:
         self.matches = guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         self.requires_grad = any(tensor.requires_grad for tensor in inputs)
         call, x_array, y_array = bridge.check(inputs, None), bridge.sequence(inputs[0]), bridge.sequence(y)
-        self._shapes, self._stateless = call.results, call.first_parameter == 1
-        self._run = engine.inference_like(threads(), x_array, y_array, not self._stateless)
+        self._shapes, self._first_parameter = call.results, call.first_parameter
+        self._run = engine.inference_like(threads(), x_array, y_array, call.first_parameter > 1)
 
     @never_traced
     def __call__(self, options: Options, inputs: list[Tensor], *_: Any) -> list[Tensor]:
-        x, *rest = inputs
-        results = list(starmap(x.new_empty, self._shapes))
-        unread = results[1:] if self._stateless else ()  # they only hold the initial states' places
-        addresses = list(map(Tensor.data_ptr, (x, *results, *unread, *rest)))
-        if 0 in addresses:
+        results = list(starmap(inputs[0].new_empty, self._shapes))
+        given, made = list(map(Tensor.data_ptr, inputs)), list(map(Tensor.data_ptr, results))
+        if 0 in given:
             raise InputError("a tensor has no memory: its storage was freed")
-        self._run(*map(memory_at, addresses))
+        first = self._first_parameter
+        self._run(x=given[0], y=made[0], initial=given[1:first], final=made[1:], parameters=given[first:])
         return results
 
 

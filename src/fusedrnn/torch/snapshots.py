@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from fusedrnn.backends.protocol import Array, Stored
-from fusedrnn.kernels.quantising import Quantised
+from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.layers.frozen import Frozen
 from fusedrnn.layers.precisions import check_stored, checked_precision, lowered
 from fusedrnn.torch import shortcut, unrolled

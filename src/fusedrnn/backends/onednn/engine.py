@@ -24,7 +24,8 @@ from fusedrnn.backends.protocol import (
 )
 from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.backends.stack import Stack
-from fusedrnn.kernels.checksum import Checksum
+from fusedrnn.jit.targets import host_target
+from fusedrnn.kernels.primitives.checksum import Checksum
 from fusedrnn.runtime.memory import Lease
 
 Gradients = dict[int, dict[int, Array]]  # of the parameters, by layer and argument
@@ -152,7 +153,7 @@ class OneDnnEngine:
                 )
 
     def fingerprint(self, context: Context) -> bytes:
-        self._checksum = self._checksum or Checksum([array.nbytes for array in context.parameters], 1)
+        self._checksum = self._checksum or Checksum(host_target(), [array.nbytes for array in context.parameters], 1)
         return self._checksum(context.parameters)
 
     def _of_layer(self, states: Sequence[Array], layer: int) -> list[Array]:

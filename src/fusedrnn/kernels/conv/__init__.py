@@ -1,0 +1,1 @@
+"""Two-dimensional convolution and its gradients, done directly or by Winograd's algorithm."""

@@ -1,0 +1,101 @@
+"""What a convolution's pass is, what it should cost, and how its work is split."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias
+
+from fusedrnn.jit.library import FunctionRef, Library
+from fusedrnn.jit.records import Buffer, Data
+from fusedrnn.kernels.conv.images import Pair, Tensor
+from fusedrnn.kernels.matmul.precisions import matmul_kernel
+from fusedrnn.kernels.parallel.costs import Machine
+from fusedrnn.kernels.parallel.parallel_for import parallel_for, threads_for
+from fusedrnn.kernels.parallel.plan import SCRATCH, Plan
+from fusedrnn.kernels.primitives.arithmetic import arithmetic_library
+from fusedrnn.kernels.primitives.copy import StridedCopy
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.runtime import debug
+from fusedrnn.runtime.memory import Arena
+
+Pass: TypeAlias = Literal["forward", "data", "weights"]
+
+_TRANSFORM_CYCLES = 5  # for a vector at one point, with its way through memory
+_LARGE_SUMS = 2 << 20  # threads share out the channels of such a gradient, rather than keep one each
+
+
+class Convolution(NamedTuple):
+    """The array that the pass writes, x's gradient say, stands in its place."""
+
+    x: Tensor
+    w: Tensor
+    y: Tensor
+    stride: Pair
+    padding: Pair
+    kind: Pass
+    add: bool
+
+
+def estimated_cycles(format: Format, call: Convolution, tile: int) -> float:
+    """With Winograd's tiles of that side, or 0 for none."""
+    results, weights = math.prod(call.y.shape), math.prod(call.w.shape)
+    if not tile:
+        return matmul_kernel(format).peak_cycles(results * math.prod(call.w.shape[1:])) * 1.1 + results + weights
+    batch, _, height, width = (call.x if call.kind == "data" else call.y).shape
+    outputs, inputs, points = format.panels(call.w.shape[0]), format.panels(call.w.shape[1]), (tile + 2) ** 2
+    tiles, vectors = batch * math.ceil(height / tile) * math.ceil(width / tile), outputs * inputs * format.lanes
+    moved = points * (tiles * (inputs + outputs) + 3 * vectors)
+    return points * tiles * vectors / 2 * 1.1 + moved * _TRANSFORM_CYCLES + results
+
+
+def best_tile(format: Format, call: Convolution, tiles: tuple[int, ...]) -> int:
+    return min(tiles, key=lambda tile: estimated_cycles(format, call, tile))
+
+
+class Split(NamedTuple):
+    blocks: int
+    block_rows: int  # the most
+    parts: int  # of the channels that are written
+    groups: int  # each sums the weights' gradient over some blocks, or takes some images for the data's
+
+
+class Builder:
+    """Collects a plan's memory, and then makes the plan."""
+
+    def __init__(self, format: Format, call: Convolution, tile: int, machine: Machine) -> None:
+        self.format, self.l2_bytes, self._kind = format, machine.l2_bytes, call.kind
+        self._cycles = estimated_cycles(format, call, tile)
+        self.threads = threads_for(self._cycles, machine.threads)
+        self.scratch, self.workspace = Buffer(SCRATCH), Arena()
+
+    def split(self, rows: int, width: int, wanted: int, panels: int, weight_bytes: int) -> Split:
+        """Of `rows` rows of windows, into blocks of about `wanted` windows."""
+        threads, blocks = self.threads, math.ceil(rows / max(1, round(wanted / width)))
+        parts = groups = 1
+        if self._kind == "weights":
+            groups = 1 if weight_bytes > _LARGE_SUMS and panels >= threads else min(threads, rows)
+            parts, blocks = min(panels, threads // groups), min(rows, math.ceil(blocks / groups) * groups)
+        elif weight_bytes > self.l2_bytes and blocks < 4 * threads and (blocks % threads or rows < threads):
+            parts = min(panels, threads // math.gcd(blocks, threads))
+        else:
+            blocks = min(rows, math.ceil(blocks / threads) * threads)
+        split = Split(blocks, math.ceil(rows / blocks), parts, groups)
+        debug.log(f"convolution, {self._kind}, {threads} threads: {split}")
+        return split
+
+    def plan(
+        self,
+        arguments: Callable[..., Data],
+        main: tuple[FunctionRef, int],
+        filters: tuple[FunctionRef, int],
+        weight_bytes: int,
+    ) -> Plan:
+        """Each function comes with the iterations of its loop. That of the `filters` packs or unpacks them."""
+        sums = self._kind == "weights"
+        work = [parallel_for(main[0], arguments, main[1], self._cycles, self.threads, phased=sums)]
+        packing = [parallel_for(filters[0], arguments, filters[1], weight_bytes, self.threads)]
+        return Plan([work, packing] if sums else [packing, work], self.threads, self.scratch.size, self.workspace.size)
+
+
+def libraries(format: Format) -> tuple[Library, ...]:
+    """Those that every task of a convolution may call."""
+    return matmul_kernel(format).library(), StridedCopy(format).library(), arithmetic_library(format)

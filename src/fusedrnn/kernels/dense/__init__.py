@@ -1,1 +1,0 @@
-"""Matrix products and convolutions of callers' arrays, on the tiles and threads of the recurrent kernels."""

@@ -1,0 +1,1 @@
+"""Loops that evaluate pointwise equations and dropout over matrices in panels."""

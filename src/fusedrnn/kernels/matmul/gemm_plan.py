@@ -1,0 +1,174 @@
+"""Plans a matrix product for gemm.py.
+
+A large matmul has one piece of columns, in the L3 cache, and pieces of rows that fit the L2 cache. One with few rows
+has one piece of rows, and small pieces of B, each of which is fetched while the one before is multiplied.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from fusedrnn.jit.records import Address, Buffer
+from fusedrnn.kernels.matmul.floats import StreamingKernel
+from fusedrnn.kernels.matmul.gemm import CHUNKS_IN_A_GROUP, Gemm, StridedMatrix, gemm_function, sum_of_parts_function
+from fusedrnn.kernels.matmul.gemv import TALLEST, Gemv
+from fusedrnn.kernels.matmul.precisions import matmul_kernel
+from fusedrnn.kernels.parallel.costs import Machine
+from fusedrnn.kernels.parallel.job import Job
+from fusedrnn.kernels.parallel.parallel_for import parallel_for, threads_for
+from fusedrnn.kernels.parallel.plan import LONG_CYCLES, SCRATCH, Plan
+from fusedrnn.kernels.primitives.panels import Format, panel_buffer, workspace_panels
+from fusedrnn.runtime import debug
+from fusedrnn.runtime.memory import Arena
+
+_GEMV_ROWS, _FEW_ROWS = 8, 192
+_GEMV_SUMS_BYTES = 64 << 10
+_GEMV_K, _GEMV_CHUNK_BYTES = 8, 32 << 10  # the rows of B that are read side by side: more if they are short
+_DOTS_K = 8192
+_SHORT_RUN_BYTES, _LONG_RUN_BYTES = 384, 1536  # of a piece of B, along its rows or else its columns
+_SMALL_RESULT_BYTES = 128 << 10
+_LARGEST_SIDE = 1536  # of a block of C. Its factors are packed again for each block.
+_BYTES_PER_CYCLE = 16
+
+
+class GemmCall(NamedTuple):
+    rows: int
+    columns: int
+    k: int
+    strides: tuple[tuple[int, ...], ...]  # of A, B and C
+    add: bool
+
+
+class _Blocking(NamedTuple):
+    row_blocks: int
+    column_blocks: int
+    chunk: int
+    piece_rows: int
+    piece_panels: int  # 0 if B is read in place
+    run_bytes: int = 0  # if the next piece of B is prefetched, the length of its contiguous runs
+
+
+def gemm_job(format: Format, call: GemmCall, machine: Machine) -> Callable[..., None]:
+    """Returns a function of the buffers `a`, `b` and `c`. A sum so long that it could not pause is done in slices."""
+    block = call._replace(rows=min(call.rows, _LARGEST_SIDE), columns=min(call.columns, _LARGEST_SIDE))
+    longest = math.ceil(call.k / math.ceil(_cycles(format, block) / (2 * LONG_CYCLES)))
+    starts = range(0, call.k, longest)
+    if len(starts) == 1:
+        return Job(_plan(format, call, machine)).run
+    job_for = cache(lambda k, add: Job(_plan(format, call._replace(k=k, add=add), machine)))
+
+    def run(a: NDArray[Any], b: NDArray[Any], c: NDArray[Any]) -> None:
+        for start in starts:
+            rest = b[start : start + longest]
+            job_for(len(rest), call.add or start > 0).run(a=a[:, start:], b=rest, c=c)
+
+    return run
+
+
+def _plan(format: Format, call: GemmCall, machine: Machine) -> Plan:
+    if swapped := _better_transposed(format, call):
+        strides = tuple(call.strides[index][::-1] for index in (1, 0, 2))
+        call = call._replace(rows=call.columns, columns=call.rows, strides=strides)
+    cycles, scratch, workspace = _cycles(format, call), Buffer(SCRATCH), Arena()
+    threads = threads_for(cycles, machine.threads)
+    parts = threads if _splits_k(format, call, threads) else 1
+    sizes = _blocking(format, call._replace(k=math.ceil(call.k / parts)), machine._replace(threads=threads // parts))
+    if parts > 1:
+        sizes = sizes._replace(row_blocks=1, column_blocks=1)
+    debug.log(f"gemm {call}: {threads} threads, {parts} parts of K, {sizes}")
+    rows, panels = math.ceil(call.rows / sizes.row_blocks), math.ceil(format.panels(call.columns) / sizes.column_blocks)
+    is_gemv, dots, run_bytes = not sizes.piece_panels, not _by_rows(call), sizes.run_bytes
+    place = partial(workspace_panels, format, workspace, compact=is_gemv)
+
+    fields = sizes._asdict() | call._asdict()
+    for name, buffer, (row_stride, column_stride) in zip("abc", "bac" if swapped else "abc", call.strides, strict=True):
+        fields[name] = StridedMatrix.of(base=Address(buffer), row_stride=row_stride, column_stride=column_stride)
+    arguments = partial(
+        Gemm.of,
+        **{name: value for name, value in fields.items() if name not in ("strides", "run_bytes")},
+        k_parts=parts,
+        prefetch=sizes.chunk * sizes.piece_panels * format.vector.size > machine.l2_bytes // 2,
+        streaming=StreamingKernel(format).library().function() if run_bytes else None,
+        runs_per_byte=run_bytes and StreamingKernel.runs_per_byte(run_bytes),
+        gap=call.strides[1][dots] - run_bytes if run_bytes else 0,
+        gemv=Gemv(format, dots).library().function() if is_gemv else None,
+        dots=dots,
+        packed_a=place(sizes.piece_rows, format.panels(sizes.chunk)),
+        packed_b=place(sizes.chunk, sizes.piece_panels),
+        sums=place(rows, panels * (parts == 1)),
+        part_sums=panel_buffer(format, scratch, rows + format.lanes * (not is_gemv), parts * panels * (parts > 1)),
+        group_sums=place(rows, panels * (is_gemv and call.k > CHUNKS_IN_A_GROUP * sizes.chunk)),
+    )
+    blocks = sizes.row_blocks * sizes.column_blocks * parts
+    regions = [[parallel_for(gemm_function(format), arguments, blocks, cycles, threads)]]
+    if parts > 1:
+        regions.append([parallel_for(sum_of_parts_function(format), arguments, 1, parts * rows * panels, 1)])
+    return Plan(regions, threads, scratch.size, workspace.size)
+
+
+def _better_transposed(format: Format, call: GemmCall) -> bool:
+    """As C' = B' A'. Columns lie along the vectors' lanes, and only B is streamed, so few are better off as rows."""
+    rows, columns, k, *_ = call
+    wasteful = columns < 2 * format.lanes and rows * format.padded(columns) > 1.1 * columns * format.padded(rows)
+    return wasteful or (columns <= _FEW_ROWS and min(rows / 4, k / 2) >= columns)
+
+
+def _cycles(format: Format, call: GemmCall) -> float:
+    rows, columns, k, *_ = call
+    moved = (rows * k + k * columns + rows * columns) * format.scalar.size
+    return matmul_kernel(format).peak_cycles(rows * format.padded(columns) * k) + moved / _BYTES_PER_CYCLE
+
+
+def _by_rows(call: GemmCall) -> bool:
+    """Whether B is best read along its rows. An axis of one element has no order."""
+    row_stride, column_stride = call.strides[1]
+    return call.k == 1 or (call.columns > 1 and abs(column_stride) <= abs(row_stride))
+
+
+def _splits_k(format: Format, call: GemmCall, threads: int) -> bool:
+    """Then each thread reads whole rows of B, and nothing is packed twice."""
+    small = call.rows * call.columns * format.scalar.size <= _SMALL_RESULT_BYTES
+    suits = _by_rows(call) or call.columns < 4 * threads * format.lanes
+    return small and suits and call.k >= max(16 * threads**2, 4 * call.rows, call.columns / 16)
+
+
+def _blocking(format: Format, call: GemmCall, machine: Machine) -> _Blocking:
+    (rows, columns, k, strides, _), threads, by_rows = call, machine.threads, _by_rows(call)
+    panels, size = format.panels(columns), format.scalar.size
+    contiguous = strides[1][by_rows] == size
+
+    def blocks(sums_bytes: int) -> int:
+        return min(panels, threads * math.ceil(rows * columns * size / sums_bytes / threads))
+
+    if contiguous and rows <= (_GEMV_ROWS if by_rows else min(_GEMV_ROWS, TALLEST)):
+        chunk = _even(k, _DOTS_K, format.lanes)
+        if by_rows:
+            chunk = min(max(_GEMV_K, _GEMV_CHUNK_BYTES // (columns * size)), matmul_kernel(format).kc)
+        return _Blocking(1, blocks(_GEMV_SUMS_BYTES), chunk, rows, 0)
+    if rows <= _FEW_ROWS:
+        if by_rows:
+            chunk, piece = _even(k, matmul_kernel(format).kc, format.lanes), _SHORT_RUN_BYTES // format.vector.size
+        else:
+            chunk, piece = _even(k, _LONG_RUN_BYTES // size, format.lanes), 3
+        piece = min(piece, panels)
+        run_bytes = (piece * format.vector.size if by_rows else chunk * size) * contiguous
+        return _Blocking(1, blocks(machine.l2_bytes // (1 if by_rows else 4)), chunk, rows, piece, run_bytes)
+
+    side = min(max(2 * k, 256), _LARGEST_SIDE)
+    row_blocks, column_blocks = math.ceil(rows / side), math.ceil(columns / side)
+    while row_blocks * column_blocks % threads and row_blocks * column_blocks < 8 * threads:
+        if rows / row_blocks >= columns / column_blocks or column_blocks == panels:
+            row_blocks += 1
+        else:
+            column_blocks += 1
+    row_blocks, chunk = min(row_blocks, rows), _even(k, 2048 // size, format.lanes)
+    piece_rows = _even(math.ceil(rows / row_blocks), max(24, machine.l2_bytes // (2 * chunk * size) // 24 * 24), 12)
+    return _Blocking(row_blocks, column_blocks, chunk, piece_rows, math.ceil(panels / column_blocks))
+
+
+def _even(total: int, most: int, unit: int) -> int:
+    """The size of near-equal parts, in whole units."""
+    return math.ceil(total / math.ceil(total / most) / unit) * unit

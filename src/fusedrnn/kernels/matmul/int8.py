@@ -1,0 +1,143 @@
+"""The matmul kernel for int8 weights, in the groups of quantisation.py.
+
+A is quantised as it comes. It gets a panel for each group, and each row of that holds the group's bytes, their scale,
+and the correction that jit/dots.py asks for.
+
+A panel of B has nine rows for each group: eight of bytes, in which a lane has four consecutive k of its column, and
+then the columns' scales.
+
+A group's products are summed exactly, as integers in registers, and are then scaled and added to C in the L1 cache.
+"""
+
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.jit.builder import Code, Module
+from fusedrnn.jit.dots import byte_dot
+from fusedrnn.jit.library import FunctionRef
+from fusedrnn.jit.values import INT32, Type, Value
+from fusedrnn.kernels.matmul.kernel import PACK_A, Count, MatmulKernel
+from fusedrnn.kernels.matmul.quantisation import GROUP, Quantised, in_groups, quantised_group, sums_of_halves
+from fusedrnn.kernels.matmul.tiles import Tile
+from fusedrnn.kernels.primitives.panels import CACHE_LINE, Format, Panels
+
+_STEPS = GROUP // 4  # the rows of bytes in a group of B
+_SCALE_OFFSET, _CORRECTION_OFFSET, _A_ROW_BYTES = GROUP, GROUP + 4, GROUP + 8
+_BLOCK_BYTES = 12 << 10  # of one panel of B
+
+
+class Int8Kernel(MatmulKernel):
+    most_rows: ClassVar = {4: 2, 3: 3, 2: 8, 1: 8}
+    spare_registers = 2  # for a product on its way to a sum, and a constant
+
+    def __init__(self, format: Format) -> None:
+        super().__init__(format)
+        self.suffix, self._dot = f"i8_{format.suffix}", byte_dot(format.target)
+        self.k_unit = self.a_columns = GROUP
+        self.a_row_bytes, self.b_lane = _A_ROW_BYTES, np.dtype(np.uint32)
+        self.kc = _BLOCK_BYTES // ((_STEPS + 1) * self.b_row_bytes) * GROUP
+
+    def a_packer(self) -> FunctionRef:
+        return self.format.library("quantise", _define_quantiser).function()
+
+    def b_rows(self, k: Count) -> Count:
+        return (k + GROUP - 1) // GROUP * (_STEPS + 1)
+
+    def pack_b(self, weights: Quantised) -> NDArray[Any]:
+        biased = in_groups(weights.values, np.int8).view(np.uint8) ^ np.uint8(self._dot.bias)
+        groups = np.concatenate([biased.view(np.uint32), weights.scales.view(np.uint32)[..., None]], axis=2)
+        return groups.reshape(len(groups), -1)
+
+    def unpack_b(self, lanes: NDArray[Any], k: int) -> Quantised:
+        groups = lanes.reshape(len(lanes), -1, _STEPS + 1)
+        values = groups[..., :_STEPS].copy().view(np.uint8) ^ np.uint8(self._dot.bias)
+        return Quantised(
+            values.view(np.int8).reshape(len(lanes), -1)[:, :k].copy(), groups[..., _STEPS].copy().view("f")
+        )
+
+    def tile_cycles(self, tile: Tile) -> float:
+        sums, loads = tile.rows * tile.panels, (_STEPS + 1) * (tile.rows + tile.panels)
+        return (max(sums * (2 * _STEPS + 4) / 4, loads / 2) + loads / 8 + 2) / GROUP
+
+    def emit_micro_kernel(self, code: Code, tile: Tile) -> None:
+        vector, row_bytes = self.format.vector, self.format.vector.size
+        c, c_stride, a, a_stride, b, b_stride, bias, k, accumulate, count, first_ahead, pace = code.arguments
+        next_ahead, b_end = code.variable(first_ahead), b + self.b_rows(k) * row_bytes
+        for row in code.do_range(0, count * tile.rows, tile.rows):
+            c_panels = [Panels(c + row * row_bytes, c_stride).from_panel(j).base for j in range(tile.panels)]
+            for j, panel in enumerate(c_panels):
+                addend = code.variable(0, vector)
+                with code.when(bias.not_equal(0)):
+                    addend.value = code.load(vector, bias + j * row_bytes)
+                places = [panel + r * row_bytes for r in range(tile.rows)]
+                with code.when(accumulate.equal(0)):
+                    for place in places:
+                        code.store(addend.value, place)
+                with code.when(accumulate.not_equal(0)):
+                    for place in places:
+                        code.store(code.load(vector, place) + addend.value, place)
+
+            next_group = code.variable(a + row * _A_ROW_BYTES)
+            for b_group in code.do_range(b, b_end, (_STEPS + 1) * row_bytes):
+                a_group, ahead = code.opaque(next_group.value), code.opaque(next_ahead.value)
+                next_group.value, next_ahead.value = a_group + a_stride, ahead + pace * (_STEPS + 1)
+                if tile.rows > 2:  # fewer are bound by memory
+                    for line in range(0, tile.rows * _A_ROW_BYTES, CACHE_LINE):
+                        code.prefetch(next_group.value + line, level=1)
+                    for line in range(0, (_STEPS + 1) * row_bytes, CACHE_LINE):
+                        code.prefetch(ahead + line, level=2)
+                lefts = [a_group + r * _A_ROW_BYTES for r in range(tile.rows)]
+                rights = [Panels(b_group, b_stride).from_panel(j).base for j in range(tile.panels)]
+                self._add_group(code, tile, c_panels, lefts, rights)
+
+    def _add_group(self, code: Code, tile: Tile, c: list[Value], lefts: list[Value], rights: list[Value]) -> None:
+        """Loads each operand just before its first use."""
+        format, row_bytes = self.format, self.format.vector.size
+
+        @cache
+        def left(row: int, offset: int) -> Value:
+            return code.load(INT32, lefts[row] + offset).broadcast(format.lanes)
+
+        @cache
+        def right(panel: int, step: int) -> Value:
+            return code.load(format.vector.as_integer, rights[panel] + step * row_bytes)
+
+        sums = {(row, panel): left(row, _CORRECTION_OFFSET) for row, panel in tile.order()}
+        for step in range(_STEPS):
+            for row, panel in tile.order():
+                sums[row, panel] = self._dot.step(sums[row, panel], right(panel, step), left(row, 4 * step))
+        sums = {position: self._dot.finish(total) for position, total in sums.items()}
+        for row, panel in tile.order():
+            place = c[panel] + row * row_bytes
+            scaled = sums[row, panel].to_float() * right(panel, _STEPS).reinterpret("float")
+            code.store(
+                scaled.fma(left(row, _SCALE_OFFSET).reinterpret("float"), code.load(format.vector, place)), place
+            )
+
+
+def _define_quantiser(module: Module, format: Format) -> None:
+    lanes, vector = format.lanes, format.vector
+    with module.function(PACK_A._replace(name=f"quantise_{format.suffix}")) as code:
+        first_result, a, stride, rows, k = code.arguments
+        zeros, panels, result = code.stack(vector), k.ceil_div(lanes), code.variable(first_result)
+        code.store(code.constant(0, vector), zeros)
+        for first in code.do_range(0, panels, GROUP // lanes):
+            sources = [
+                ((real := first + index < panels).select(a + (first + index) * stride, zeros), real.select(1, 0))
+                for index in range(GROUP // lanes)
+            ]
+            for offset in code.range(0, rows * vector.size, vector.size):
+                parts = [code.load(vector, base + offset * moves) for base, moves in sources]
+                while len(parts) > 1:
+                    pairs = zip(parts[::2], parts[1::2], strict=True)
+                    parts = [low.shuffle(high, range(2 * low.type.lanes)) for low, high in pairs]
+                integers, scale = quantised_group(parts[0])
+                code.store(integers.resize(Type("i8", GROUP)), result.value)
+                code.store(scale, result.value + _SCALE_OFFSET)
+                code.store(
+                    byte_dot(format.target).correction(*sums_of_halves(integers)), result.value + _CORRECTION_OFFSET
+                )
+                result.value += _A_ROW_BYTES

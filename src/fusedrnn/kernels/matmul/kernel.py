@@ -1,0 +1,172 @@
+"""The interface of a matmul kernel: how it packs A and B, its micro-kernels, and what they cost.
+
+Every matmul in the library, in either pass of a layer, in GEMM or in a convolution, is a call of `multiply`. A
+subclass supplies one precision, and macro_kernel.py puts the loops around its micro-kernels.
+
+A micro-kernel computes one register tile, of MR rows and NR panels:
+
+                          NR panels
+                        +---+---+---+
+                      K |     B     |
+                K       +---+---+---+
+            +-------+   +---+---+---+
+         MR |   A   |   |     C     |     C = A B   (+ C, if asked to accumulate)   (+ bias, unless it is null)
+            +-------+   +---+---+---+
+
+C is in panels (see primitives/panels.py), A and B are as the kernel packs them, and the bias is one row of NR vectors.
+One call does `count` tiles, one below the other. On the way it prefetches from `ahead` into the L2 cache, moving on by
+`pace` bytes for each row of B. Its caller handles the edges: it picks a tile that fits exactly, and K is padded with
+zeros to a multiple of `k_unit`. Every element is summed in order of k, so the choice of tile never changes a bit.
+"""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.jit.builder import Code, Signature
+from fusedrnn.jit.library import FunctionRef, Library
+from fusedrnn.jit.records import Data, Function, Int, Record
+from fusedrnn.jit.values import INT, PTR, Operand, Type, Value
+from fusedrnn.kernels.matmul import macro_kernel
+from fusedrnn.kernels.matmul.tiles import Tile
+from fusedrnn.kernels.primitives.arithmetic import clear
+from fusedrnn.kernels.primitives.panels import Format, Panels, select_panels
+
+# Its parameters are C and its stride, A and its stride, B and its stride, bias, K, accumulate, count, ahead and pace.
+MICRO_KERNEL = Signature("micro_kernel", (PTR, INT, PTR, INT, PTR, INT, PTR, INT, INT, INT, PTR, INT))
+# Its parameters are the result, whose stride is `rows * a_row_bytes`, then A in panels and its stride, rows and K.
+PACK_A = Signature("pack_a", (PTR, PTR, INT, INT, INT))
+
+Count = TypeVar("Count", int, Value)
+
+
+class Size(NamedTuple):
+    """A matmul's extent: C has these rows and panels. K is at least 1."""
+
+    rows: Operand
+    panels: Operand
+    k: Operand
+
+
+class MatmulKernel(ABC):
+    most_rows: ClassVar[dict[int, int]]  # for each NR, the largest MR that is worth compiling
+    spare_registers: ClassVar[int] = 0
+    more_parameters: ClassVar[tuple[Type, ...]] = ()  # which the macro-kernel hands on to the micro-kernels
+    converts_b: ClassVar[bool] = False  # loading a vector of B takes arithmetic too
+
+    suffix: str  # of its functions' names
+    k_unit: int
+    kc: int  # the ideal length of a block of K
+    a_columns: int  # in one panel of packed A
+    a_row_bytes: int
+    b_lane: np.dtype[Any]  # what one lane of a row of packed B holds
+
+    def __init__(self, format: Format) -> None:
+        self.format, registers = format, format.target.registers - self.spare_registers
+        self.tallest = {
+            panels: max(rows for rows in range(1, most + 1) if Tile(rows, panels).registers <= registers)
+            for panels, most in self.most_rows.items()
+        }
+
+    # Packing. By default both operands are plain panels.
+
+    def a_packer(self) -> FunctionRef | None:
+        """The function of type PACK_A that rounds A as it comes, if this precision needs one."""
+        return None
+
+    def packed_a_bytes(self, rows: int, k: int) -> int:
+        return -(-k // self.a_columns) * rows * self.a_row_bytes if self.a_packer() else 0
+
+    @property
+    def b_row_bytes(self) -> int:
+        return self.b_lane.itemsize * self.format.lanes
+
+    def b_rows(self, k: Count) -> Count:
+        """The number of rows in one packed panel of B."""
+        return k
+
+    def pack_b(self, weights: Any) -> NDArray[Any]:
+        """From a stored (columns, K) matrix to a (columns, `b_rows`) array of what each column's lane holds."""
+        return np.asarray(weights)
+
+    def unpack_b(self, lanes: NDArray[Any], k: int) -> Any:
+        """The inverse of `pack_b`."""
+        return lanes
+
+    def clear_k_padding(self, code: Code, past_the_end: Panels, panels: Value) -> None:
+        """Zeroes the rows of B that follow its last, since the micro-kernels read K in whole units."""
+        clear(code, self.format, past_the_end, panels, self.k_unit * self.b_row_bytes)
+
+    # Micro-kernels
+
+    @abstractmethod
+    def emit_micro_kernel(self, code: Code, tile: Tile) -> None:
+        """Emits the body of a function of type MICRO_KERNEL."""
+
+    def micro_kernel(self, tile: Tile) -> Signature:
+        name = f"micro_kernel_{tile.rows}x{tile.panels}_{self.suffix}"
+        return Signature(name, MICRO_KERNEL.parameters + self.more_parameters)
+
+    # Costs
+
+    @abstractmethod
+    def tile_cycles(self, tile: Tile) -> float:
+        """An estimate for each k, on a core with two multipliers, two loads and four instructions a cycle."""
+
+    def cycles_per_k(self, rows: int, panels: int) -> float:
+        """An estimate for a C of that size, with operands that are in cache."""
+        return macro_kernel.cycles_per_k(self, rows, panels)
+
+    def peak_cycles(self, multiply_adds: float) -> float:
+        """An estimate for a matmul that is large in every direction."""
+        return multiply_adds / self.format.lanes / 2
+
+    # Calling it
+
+    def library(self) -> Library:
+        return Library(macro_kernel.signature(self).name, self.format.target, partial(macro_kernel.define, kernel=self))
+
+    def multiply(
+        self,
+        code: Code,
+        c: Panels,
+        a: Panels,
+        b: Panels,
+        size: Size,
+        *more: Value,
+        bias: Operand = 0,
+        add: Operand = False,
+        backwards: Operand = False,
+        prefetch: Operand = False,
+        at: Value | None = None,
+    ) -> None:
+        """Emits C = A B + bias, or with `add`, adds that to C. `bias` is an address or null.
+
+        `backwards` takes B's panels from the last, and `prefetch` pays where B is not in the L2 cache; neither changes
+        the result. With `at`, the kernel at that address is called in this one's place.
+        """
+        code.call(macro_kernel.signature(self), *c, *a, *b, *size, bias, add, backwards, prefetch, *more, at=at)
+
+    def choice(self) -> Data:
+        """The `KernelChoice` that selects this kernel."""
+        sizes = {"a_row_bytes": self.a_row_bytes, "b_row_bytes": self.b_row_bytes}
+        return KernelChoice.of(multiply=self.library().function(), pack_a=self.a_packer(), **sizes)
+
+
+class KernelChoice(Record):
+    """A kernel that the plan chooses, so that one compiled cell serves every precision."""
+
+    multiply = Function()
+    pack_a = Function()  # null if A is used as it is
+    a_row_bytes = Int()
+    b_row_bytes = Int()
+
+    def packed_a(self, a: Panels, rows: Value, k: Value, room: Value, is_there: Operand = False) -> Panels:
+        """A as the kernel needs it, which may be in `room`. If it already `is_there`, it is not packed again."""
+        needed = self.pack_a.not_equal(0)
+        with self.code.when(needed & ~needed.like(is_there)):
+            self.code.call(PACK_A, room, *a, rows, k, at=self.pack_a)
+        return select_panels(needed, Panels(room, rows * self.a_row_bytes), a)

@@ -1,0 +1,161 @@
+"""Tasks that move a live layer's parameters between the caller's layout and the packed ones of weights.py.
+
+All three go over the same squares of lanes x lanes weights. An item is a range of units.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fusedrnn.jit.builder import Code
+from fusedrnn.jit.library import FunctionRef
+from fusedrnn.jit.records import Data, Int, Many, Nested, Record
+from fusedrnn.jit.values import Value
+from fusedrnn.kernels.matmul.weights import UnpackedWeights, Weights, WeightShape
+from fusedrnn.kernels.parallel.costs import even_task
+from fusedrnn.kernels.parallel.plan import Task
+from fusedrnn.kernels.parallel.scheduler import invocation, task_arguments
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.kernels.primitives.shuffles import transposed
+
+BYTES_PER_CYCLE = 3
+
+
+class _Packing(Record):
+    unpacked = Nested(UnpackedWeights)
+    count = Int()
+    packed = Many(Weights)  # one; or to unpack, partial sums of the gradients, which are added in order
+
+
+def packing_task(
+    function: FunctionRef, format: Format, shape: WeightShape, unpacked: Data, packed: Sequence[Data], threads: int
+) -> Task:
+    """`function` is `packer`, `reverse_packer` or `unpacker`."""
+    arguments = _Packing.of(unpacked=unpacked, count=len(packed), packed=packed)
+    cycles = len(packed) * shape.packed_bytes(format) / BYTES_PER_CYCLE
+    return even_task(function, arguments, cycles, format.panels(shape.units), threads)
+
+
+def packer(format: Format) -> FunctionRef:
+    return format.task("pack_weights", _pack)
+
+
+def reverse_packer(format: Format) -> FunctionRef:
+    return format.task("pack_reverse_weights", _pack_reverse)
+
+
+def unpacker(format: Format) -> FunctionRef:
+    return format.task("unpack_gradients", _unpack)
+
+
+class _Rows(NamedTuple):
+    """A vector's worth of the caller's rows, which is one panel of the packed matrix."""
+
+    code: Code
+    format: Format
+    theirs: UnpackedWeights
+    panel: Value
+    first_row: Value
+    real_rows: Value
+    spare: Value  # room for a square, through which those at an edge go
+
+    @property
+    def bias(self) -> tuple[Value, Value]:
+        """The caller's address, and a mask that is empty if there is no bias."""
+        address = self.theirs.bias + self.first_row * self.format.scalar.size
+        return address, self.code.lane_mask(self.theirs.has_bias.select(self.real_rows, 0), self.format.lanes)
+
+    def columns(self) -> Iterator[Value]:
+        return self.code.do_range(0, self.theirs.k, self.format.lanes)
+
+    def load(self, column: Value) -> list[Value]:
+        """Loads the rows of the square at that column, padded with zeros."""
+        corner, stride = self._locate(column)
+        for theirs, spare, mask in self._rows_of_an_edge(column):
+            self.code.store(self.code.load(self.format.vector, theirs, mask), spare)
+        return [self.code.load(self.format.vector, corner + stride * row) for row in range(self.format.lanes)]
+
+    def store(self, column: Value, rows: list[Value]) -> None:
+        corner, stride = self._locate(column)
+        for row, value in enumerate(rows):
+            self.code.store(value, corner + stride * row)
+        for theirs, spare, mask in self._rows_of_an_edge(column):
+            self.code.store(self.code.load(self.format.vector, spare), theirs, mask)
+
+    def _at_edge(self, column: Value) -> Value:
+        return (self.real_rows < self.format.lanes) | (self.theirs.k - column < self.format.lanes)
+
+    def _address(self, row: Value | int, column: Value) -> Value:
+        return self.theirs.weight + ((self.first_row + row) * self.theirs.k + column) * self.format.scalar.size
+
+    def _locate(self, column: Value) -> tuple[Value, Value]:
+        edge, row_bytes = self._at_edge(column), self.theirs.k * self.format.scalar.size
+        return edge.select(self.spare, self._address(0, column)), edge.select(self.format.vector.size, row_bytes)
+
+    def _rows_of_an_edge(self, column: Value) -> Iterator[tuple[Value, Value, Value]]:
+        code, lanes = self.code, self.format.lanes
+        with code.when(self._at_edge(column)):
+            for row in code.do_range(0, lanes, 1):
+                mask = code.lane_mask((row < self.real_rows).select(self.theirs.k - column, 0), lanes)
+                yield self._address(row, column), self.spare + row * self.format.vector.size, mask
+
+
+def _own_rows(code: Code, format: Format) -> Iterator[tuple[_Packing, _Rows]]:
+    """Loops over the panels of this item."""
+    args, call, spare = task_arguments(code, _Packing), invocation(code), code.stack(format.vector, format.lanes)
+    theirs, gates, units = args.unpacked, args.unpacked.gates, args.unpacked.units
+    for panel in code.range(*format.all_panels(units).part(call.item, call.items)):
+        for gate in code.do_range(0, gates, 1):
+            unit = panel * format.lanes
+            yield args, _Rows(code, format, theirs, panel * gates + gate, gate * units + unit, units - unit, spare)
+
+
+def _store_square(code: Code, rows: list[Value], corner: Value) -> None:
+    for row, value in enumerate(rows):
+        code.store(value, corner + row * value.type.size)
+
+
+def _pack_bias(rows: _Rows, packed: Weights) -> None:
+    vector = rows.format.vector
+    rows.code.store(rows.code.load(vector, *rows.bias), packed.bias + rows.panel * vector.size)
+
+
+def _pack(code: Code, format: Format) -> None:
+    for args, rows in _own_rows(code, format):
+        _pack_bias(rows, args.packed[0])
+        panel = args.packed[0].matrix.panels.from_panel(rows.panel)
+        for column in rows.columns():
+            _store_square(code, transposed(rows.load(column)), panel.from_row(column, format).base)
+
+
+def _pack_reverse(code: Code, format: Format) -> None:
+    for args, rows in _own_rows(code, format):
+        _pack_bias(rows, args.packed[0])
+        packed = args.packed[0].matrix.panels.from_row(rows.panel * format.lanes, format)
+        for column in rows.columns():
+            _store_square(code, rows.load(column), packed.from_panel(column // format.lanes).base)
+
+
+def _unpack(code: Code, format: Format) -> None:
+    vector = format.vector
+    for args, rows in _own_rows(code, format):
+        with code.when(rows.theirs.has_bias):
+            total = code.variable(0, vector)
+            for index in code.do_range(0, args.count, 1):
+                total.value += code.load(vector, args.packed[index].bias + rows.panel * vector.size)
+            with code.when(rows.theirs.add_to_bias):
+                total.value += code.load(vector, *rows.bias)
+            code.store(total.value, *rows.bias)
+
+        with code.when(rows.theirs.has_weight):
+            for column in rows.columns():
+                square = [code.variable(0, vector) for _ in range(format.lanes)]
+                for index in code.do_range(0, args.count, 1):
+                    corner = args.packed[index].matrix.panels.from_panel(rows.panel).from_row(column, format).base
+                    for row, total in enumerate(square):
+                        total.value += code.load(vector, corner + row * vector.size)
+                for total, value in zip(square, transposed([total.value for total in square]), strict=True):
+                    total.value = value
+                with code.when(rows.theirs.add_to_weight):
+                    for total, value in zip(square, rows.load(column), strict=True):
+                        total.value += value
+                rows.store(column, [total.value for total in square])

@@ -1,0 +1,1 @@
+"""The recurrent layers' time loops and their planner. Start at `forward.py`."""

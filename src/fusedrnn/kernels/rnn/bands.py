@@ -1,0 +1,106 @@
+"""A recurrence that reads little more than half of its weights at each step, for when fetching them is the cost.
+
+The units are cut into bands, which a step finishes one after another. When it comes to a band, the earlier bands' new
+states are known. So the weights from those bands serve two steps at once: this one, on the old states, and the next,
+on the new ones. The next step goes through the bands backwards, and reads only the other triangle.
+
+                 from band                          from band
+                 0   1   2                          0   1   2
+    to band 0    1   .   .       even steps         1   2   2       odd steps        1: read for this step
+            1    2   1   .       go down            .   1   2       go up            2: read for this and the next
+            2    2   2   1                          .   .   1                        .: the last step has done it
+
+The states before even and odd steps lie one above the other, as do their sums, so a 2 is one matmul, twice as tall.
+The backward pass does the same with the deltas of two steps, which are neighbours already.
+"""
+
+from typing import NamedTuple
+
+from fusedrnn.jit.records import Int, Nested, Record
+from fusedrnn.jit.values import Value
+from fusedrnn.kernels.matmul.kernel import Size
+from fusedrnn.kernels.matmul.precisions import matmul_kernel
+from fusedrnn.kernels.matmul.weights import Weights
+from fusedrnn.kernels.primitives.arithmetic import add_panels, clear
+from fusedrnn.kernels.primitives.panels import Format, PanelBuffer, Panels, Span
+from fusedrnn.kernels.rnn.linear import Linear
+
+
+class Bands(Record):
+    rows = Int()  # of one step; 0 if there are no bands
+    states = Nested(PanelBuffer)
+    sums = Nested(PanelBuffer)  # of the gates, as far as the last step has taken them
+
+    def clear(self, format: Format, gates: Span) -> None:
+        sums = self.sums.panels.from_panel(gates.begin)
+        clear(self.code, format, sums, gates.length, self.rows * (2 * format.vector.size))
+
+    def apply(self, format: Format, result: Panels, linear: Linear, step: Value, band: Span, gates: Span) -> None:
+        """As `Linear.apply` on this step's state, for some panels of a band's gates."""
+        code, rows, odd, weights = self.code, self.rows, (step & 1).not_equal(0), linear.weights
+        sums, own_row = self.sums.panels.from_panel(gates.begin), rows * (step & 1)
+        kernel, function = matmul_kernel(format), linear.kernel.multiply
+        begin, end = band.times(format.lanes)
+        end = end.minimum(weights.k)
+
+        def factors(columns: Span, first_row: Value | int) -> tuple[Panels, Panels]:
+            states = self.states.panels.from_panel(columns.begin // format.lanes).from_row(first_row, format)
+            base, stride = weights.matrix.panels.from_panel(gates.begin)
+            return states, Panels(base + columns.begin * linear.kernel.b_row_bytes, stride)
+
+        shared = Span(odd.select(end, 0), odd.select(weights.k, begin))
+        with code.when(shared.length > 0):
+            size = Size(rows * 2, gates.length, shared.length)
+            kernel.multiply(code, sums, *factors(shared, 0), size, add=True, at=function)
+        own = Span(begin, step.equal(0).select(weights.k, end))  # the first step has had nothing done for it
+        bias = weights.bias + gates.begin * format.vector.size
+        size = Size(rows, gates.length, own.length)
+        kernel.multiply(code, result, *factors(own, own_row), size, bias=bias, at=function)
+
+        for panel in code.range(0, gates.length):
+            for row in code.do_range(0, rows, 1):
+                total = result.from_panel(panel).from_row(row, format).base
+                rest = sums.from_panel(panel).from_row(own_row + row, format).base
+                code.store(code.load(format.vector, total) + code.load(format.vector, rest), total)
+                code.store(code.constant(0, format.vector), rest)
+
+
+class BandStep(NamedTuple):
+    """Where a backward step has got to."""
+
+    columns: Span  # the band's, among the deltas
+    width: Value  # of all the deltas
+    odd: Value
+    first: Value  # of its chunk, so that the last step's deltas have been dealt with
+    reverse: Value  # this step's rows lie above the last one's
+
+
+class BackwardBands(Record):
+    rows = Int()  # of one step; 0 if there are no bands
+    sums = Nested(PanelBuffer)  # a row for each row of two steps' deltas; those of the newer wait for the next step
+
+    def propagate(
+        self, format: Format, gradient: Panels, deltas: Panels, weights: Weights, panels: Span, at: BandStep, add: bool
+    ) -> None:
+        """From the last step's deltas to some panels of a band of the state's gradient. `deltas` are this step's."""
+        code, rows, (begin, end) = self.code, self.rows, at.columns
+        gradient, sums = gradient.from_panel(panels.begin), self.sums.panels.from_panel(panels.begin)
+        older = at.reverse.select(rows, -rows)  # rows from this step's
+        sums = sums.from_row(at.reverse.select(0, rows), format)
+
+        def matmul(result: Panels, row: Value, count: Value, columns: Span, add: bool) -> None:
+            left = deltas.from_row(row, format).from_panel(columns.begin // format.lanes)
+            right = weights.matrix.panels.from_panel(panels.begin).from_row(columns.begin, format)
+            size = Size(count, panels.length, columns.length)
+            matmul_kernel(format).multiply(code, result, left, right, size, add=add)
+
+        done = Span(at.odd.select(end, 0), at.odd.select(at.width, begin))
+        with code.when(~at.first):
+            matmul(gradient, older, rows, at.columns, add)
+            with code.when(done.length + at.columns.length < at.width):
+                add_panels(code, format, sums, gradient, rows, panels.length)
+        with code.when(done.length > 0):
+            top = at.first.select(0, older.minimum(0))
+            matmul(sums.from_row(top, format), top, at.first.select(rows, rows * 2), done, False)
+            with code.when(~at.first):
+                add_panels(code, format, sums.from_row(older, format), gradient, rows, panels.length)

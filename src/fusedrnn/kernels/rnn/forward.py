@@ -1,0 +1,171 @@
+"""The forward time loop: one direction of one layer, for a slice of the batch, as a task for the scheduler.
+
+    for each chunk of steps
+        gather its input into panels                        a phase; the first also loads the initial state
+        multiply it by the input weights, if there are any  a phase
+        for each step, and each stage or band               a phase each
+            for each block of units
+                multiply the state by the block's weights   into a small workspace
+                run the equations on the result             while it is still in the L1 cache
+    store the final state                                   a phase
+
+An item is a range of units. States are double-buffered, since a step reads all of the old one while other
+items write the new. Only the cell and the format are compiled in: every size is an argument. The training
+kernel is the same loop with dropout on its input, and with equations that also write to the tape.
+"""
+
+from fusedrnn.cells.derivative import derive
+from fusedrnn.cells.staging import Cell
+from fusedrnn.jit.builder import Code
+from fusedrnn.jit.library import FunctionRef
+from fusedrnn.jit.records import Flag, Int, Many, Nested, Record
+from fusedrnn.jit.values import Value
+from fusedrnn.kernels.elementwise.dropout import Dropout, drop, make_mask
+from fusedrnn.kernels.parallel.scheduler import task_arguments
+from fusedrnn.kernels.primitives.panels import Format, PanelBuffer, Panels, Span, up_to
+from fusedrnn.kernels.primitives.sequences import SequenceArray, gather, gather_or_clear, scatter, scatter_zeros
+from fusedrnn.kernels.rnn.bands import Bands
+from fusedrnn.kernels.rnn.libraries import inference_library, training_libraries
+from fusedrnn.kernels.rnn.stage import CellRecord, StageCode
+from fusedrnn.kernels.rnn.timeloop import Chunk, ChunkPhases, Schedule, TimeLoop, TokenBuffer
+
+FORWARD_PHASES = ChunkPhases(opening=2, closing=0)
+
+
+class State(Record):
+    initial = Nested(SequenceArray)  # of width 0 for zeros
+    final = Nested(SequenceArray)
+    history = Nested(SequenceArray)  # of width 0 if it is not wanted
+    even = Nested(PanelBuffer)  # before steps 0, 2, 4 and so on
+    odd_offset = Int()
+
+    def before_step(self, step: Value) -> Panels:
+        return Panels(self.even.base + self.odd_offset * (step & 1), self.even.stride)
+
+
+class Forward(Record):
+    """The task's arguments."""
+
+    schedule = Nested(Schedule)
+    cell = Nested(CellRecord)
+    x = Nested(SequenceArray)
+    y = Nested(SequenceArray)
+    add_to_y = Flag()
+    clear_padding = Flag()
+    dropout = Nested(Dropout)
+    x_panels = Nested(TokenBuffer)
+    input_gates = Nested(TokenBuffer)
+    odd_gates_offset = Int()  # in a pipeline, odd chunks have theirs apart
+    bands = Nested(Bands)
+    states = Many(State)
+    masks = Many(Dropout)  # as in `Cell.masks`
+    tape = Many(TokenBuffer)  # as in `Derivative.saved`
+
+
+def forward_function(cell: Cell, format: Format, training: bool = False) -> FunctionRef:
+    name = f"{'forward' if training else 'infer'}_{cell.name}"
+    needs = training_libraries(format) if training else [inference_library(format)]
+    return format.task(name, lambda code, format: _ForwardLoop(code, cell, format, training).emit(), *needs)
+
+
+class _ForwardLoop(TimeLoop):
+    phases = FORWARD_PHASES
+
+    def __init__(self, code: Code, cell: Cell, format: Format, training: bool) -> None:
+        self.args = task_arguments(code, Forward)
+        super().__init__(code, cell, format, self.args.schedule)
+        self.saved = derive(cell).saved if training else {}
+        self.narrow = derive(cell).narrow if training else frozenset()
+        self.own_input, *self.own = (
+            self.own_panels(self.args.cell.linears[index].weights.units) for index in range(len(cell.matmuls))
+        )
+
+    def start(self) -> None:
+        """Loads both buffers of a ragged batch: in reverse, a short row joins in at a step of either parity."""
+        for index in range(len(self.cell.states)):
+            state, panels = self.args.states[index], self.own[self.cell.stage_of_state(index)]
+            selection = self.select(state.initial, 0, up_to(self.rows.count), panels)
+            for parity in self.code.do_range(0, self.rows.ragged.select(2, 1), 1):
+                gather_or_clear(self.code, self.format, selection, state.before_step(parity))
+            self.reset(0, state.even.panels, panels, ~self.schedule.reverse)
+        if self.can_band:
+            with self.code.when(self.args.bands.rows > 0):
+                self.args.bands.clear(self.format, self.own[0].times(len(self.cell.stages[0].matmul.gates)))
+
+    def finish(self) -> None:
+        steps = self.schedule.steps
+        for row in self.code.do_range(0, self.rows.count, 1):
+            last_step = self.schedule.reverse.select(steps, self.rows.length(row, steps))
+            for index in range(len(self.cell.states)):
+                state, panels = self.args.states[index], self.own[self.cell.stage_of_state(index)]
+                selection = self.select(state.final, 0, Span(row, row + 1), panels)
+                scatter(self.code, self.format, state.before_step(last_step).from_row(row, self.format), selection)
+
+    def run_chunk_phase(self, number: int, chunk: Chunk, phase: Value) -> None:
+        if number == 0:
+            self._gather_input(chunk)
+        else:
+            self._multiply_input(chunk, phase)
+
+    def _gather_input(self, chunk: Chunk) -> None:
+        """Here an item is a run of steps and rows. Those that are padding have their output cleared."""
+        code, args, format = self.code, self.args, self.format
+        for time, token, running, padding in self.runs_in(self.places_of(chunk).part(self.item, self.items)):
+            packed = self.at_token(args.x_panels, token, chunk)
+            selection = self.select(args.x, time, running, self.format.all_panels(args.x.width))
+            gather(code, format, selection, packed)
+            if self.saved:
+                drop(code, format, args.dropout, selection, packed)
+            with code.when(args.clear_padding):
+                scatter_zeros(code, format, self.select(args.y, time, padding, format.all_panels(args.y.width)))
+
+    def _multiply_input(self, chunk: Chunk, phase: Value) -> None:
+        linear, rows, gates = self.args.cell.linears[0], chunk.tokens.length, len(self.cell.input_matmul.gates)
+        x, room = (
+            self.at_token(self.args.x_panels, chunk.tokens.begin, chunk),
+            self.call.workspace + self.args.cell.packed_a_offset,
+        )
+        a = linear.kernel.packed_a(x, rows, linear.weights.k, room, self.call.same_phase)
+        result = self._input_gates(chunk.tokens.begin, chunk).from_panel(self.own_input.begin * gates)
+        linear.apply(self.format, gates, result, a, rows, self.own_input, self.goes_backwards(phase))
+
+    def _input_gates(self, token: Value, chunk: Chunk) -> Panels:
+        return self.at_token(self.args.input_gates, token, chunk).plus((chunk.number & 1) * self.args.odd_gates_offset)
+
+    def run_stage(self, number: int, step: Value, chunk: Chunk, phase: Value) -> None:
+        code, format, args, cell, time = self.code, self.format, self.args, self.cell, self.time_of(step)
+        tokens, states = self.rows.tokens_at(time), [args.states[index] for index in range(len(cell.states))]
+        old, new = ([state.before_step(when) for state in states] for when in (step, step + 1))
+        stage = StageCode(
+            args.cell, format, cell, number, tokens.length, old, self.goes_backwards(phase), self.call.same_phase
+        )
+        rows, units, banded = up_to(tokens.length), stage.linear.weights.units, args.bands.rows > 0
+        own, input_gates = self.own_in_step(self.own[number], step, units), self._input_gates(tokens.begin, chunk)
+        tape = {node: self.at_token(args.tape[index], tokens.begin, chunk) for index, node in enumerate(self.saved)}
+        taped = [node for node, writer in self.saved.items() if writer == number]
+
+        for block in stage.blocks(own):
+            with code.when(~banded):
+                stage.multiply(block)
+            if self.can_band:
+                with code.when(banded):
+                    gates = block.times(len(cell.stages[number].matmul.gates))
+                    args.bands.apply(format, stage.gates, stage.linear, step, self.band(step, units), gates)
+
+            equations = stage.equations(block, input_gates, new, self.next_step(tokens.length))
+            for index, (node, mask) in enumerate(cell.masks.items()):
+                if node in taped:
+                    selection = self.select(args.y, 0 if mask.zoneout_of is None else time, rows, block)
+                    make_mask(code, format, args.masks[index], selection, tape[node])
+                equations.provide([node], tape[node])
+            for node in taped:
+                if node not in cell.masks:
+                    equations.compute([node], tape[node], narrow=node in self.narrow, taped=True)
+            equations.run(tokens.length, block, units)
+
+        for index in cell.stages[number].new_states:
+            if index == 0:
+                scatter(code, format, new[index], self.select(args.y, time, rows, own), args.add_to_y)
+            with code.when(states[index].history.width > 0):
+                scatter(code, format, new[index], self.select(states[index].history, time, rows, own))
+            self.reset_after(time, self.schedule.reverse, new[index], own)

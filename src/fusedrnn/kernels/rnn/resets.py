@@ -1,0 +1,34 @@
+"""Clears the states of chosen rows in mid-sequence, or their gradients.
+
+A flag at time t stands between the steps t - 1 and t, so both directions forget when they cross it.
+"""
+
+from fusedrnn.jit.builder import Module, Signature
+from fusedrnn.jit.records import WORD, Flag, Int, Pointer, Record
+from fusedrnn.jit.values import INT, PTR, Value
+from fusedrnn.kernels.primitives.arithmetic import clear
+from fusedrnn.kernels.primitives.copy import looked_up
+from fusedrnn.kernels.primitives.panels import Format, Panels, Span
+
+
+class Resets(Record):
+    present = Flag()
+    flags = Pointer()  # a word for each step and row
+    batch = Int()
+
+    def clear(self, format: Format, time: Value, order: Value, rows: Span, matrix: Panels, panels: Span) -> None:
+        """`order` and `rows` are as in `Selection`."""
+        self.code.call(_signature(format), self.flags + time * self.batch * WORD, order, *rows, *matrix, *panels)
+
+
+def _signature(format: Format) -> Signature:
+    return Signature(f"clear_rows_{format.suffix}", (PTR, PTR, INT, INT, PTR, INT, INT, INT))
+
+
+def define_resets(module: Module, format: Format) -> None:
+    with module.function(_signature(format)) as code:
+        flags, order, begin, end, base, stride, first_panel, last_panel = code.arguments
+        for row in code.range(begin, end):
+            with code.when(code.load(INT, flags + looked_up(code, order, row, row) * WORD).not_equal(0)):
+                matrix = Panels(base, stride).from_panel(first_panel).from_row(row - begin, format)
+                clear(code, format, matrix, last_panel - first_panel, format.vector.size)
