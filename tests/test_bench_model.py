@@ -1,5 +1,7 @@
 """`fusedrnn bench model`: the sizes at which it times nodes, and what it calls wrong."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -8,12 +10,14 @@ from test_onnx import MODELS, model_of, random_node
 from test_onnx_session import around, bench, gru, needs_models, node, retyped, uniform
 from test_onnx_takeover import cached, sandwich
 
+from fusedrnn.bench import load
 from fusedrnn.bench.checking import judge
 from fusedrnn.bench.model.comparison import Comparison
 from fusedrnn.bench.model.extents import extents
 from fusedrnn.bench.model.feeds import Wishes
 from fusedrnn.bench.model.node import alone
 from fusedrnn.bench.model.whole import Whole
+from fusedrnn.bench.results import records
 from fusedrnn.onnx import Backend, loading
 
 
@@ -89,6 +93,17 @@ def test_the_command_on_a_chaotic_node_beside_one_of_a_fixed_length(tmp_path):
     for text in ["T=200, N=2", "T=3, N=2", "y: it amplifies rounding", "the whole model: rounding its inputs"]:
         assert text in result.stdout
     assert "z: " not in result.stdout
+
+
+def test_only_the_times_of_a_busy_machine_are_marked(tmp_path, monkeypatch):
+    loads = iter([0, 1.5])  # during the node's rounds, and during the whole model's
+    monkeypatch.setattr(load.Watch, "read", lambda _: {"cpus": 1, "other_load": next(loads)})
+    monkeypatch.setattr(records, "UNSTABLE_SPREAD", np.inf)
+    result = bench(chaotic(gain=0.5), tmp_path, "--steps", "3")
+    table, whole = result.stdout.split("The whole model")
+    assert (result.exit_code, "!" in table) == (0, False)
+    assert re.search(r"ours [\d,.]+! µs, ONNX Runtime [\d,.]+! µs", whole)
+    assert "warning: the machine was busy during 2 of 4 timed rows" in whole
 
 
 def test_extents_are_declared_or_seen_in_a_run():

@@ -476,7 +476,7 @@ def test_bench_model_reports_the_whole(tmp_path):
     np.save(tmp_path / "h0.npy", uniform(1, 2, 4))
     arguments = ["--steps", "7", "--batch-size", "2", "--move", "all", "--value", f"h0={tmp_path / 'h0.npy'}"]
     result = bench(model, tmp_path, *arguments)
-    title, nodes, figures = result.stdout.splitlines()[-3:]
+    title, nodes, figures = result.stdout[result.stdout.index("The whole model") :].splitlines()[:3]
     assert (result.exit_code, title) == (0, "The whole model, on x (7, 2, 3), h0 (1, 2, 4), lengths (2,):")
     assert nodes.split() == ["moved:", "GRU_y_0"]
     assert 0 < float(figures.split()[1].rstrip(",")) < 1e-5

@@ -11,8 +11,10 @@ from rich.table import Table
 
 import fusedrnn
 from fusedrnn.backends import backend_name
+from fusedrnn.bench.results.doubts import MARK
 from fusedrnn.bench.results.ratios import speed_up
 from fusedrnn.bench.results.words import printable
+from fusedrnn.cli.bench.table import warn
 from fusedrnn.cli.errors import plain_errors
 from fusedrnn.cli.output import compact_table, consoles
 
@@ -64,6 +66,7 @@ def model(
         lines = _whole(outcomes[-1], comparison.placements)
     for line in (*lines, *(f"{outcome.name}: {outcome.note}" for outcome in outcomes if outcome.note)):
         console.print(printable(line), soft_wrap=True)
+    warn(console, (row for outcome in outcomes for row in outcome.rows))
     for outcome in outcomes:
         if outcome.fault:
             errors.print(printable(f"{outcome.name}: {outcome.fault}"), soft_wrap=True)
@@ -96,5 +99,5 @@ def _whole(outcome: "Outcome", placements: Mapping[str, "Placement"]) -> list[st
 def _figures(outcome: "Outcome") -> list[str]:
     if not outcome.rows:
         return []
-    times = (f"{(row.median or 0) * 1e6:,.1f}" for row in outcome.rows)
+    times = (f"{(row.median or 0) * 1e6:,.1f}{MARK * bool(row.warning)}" for row in outcome.rows)
     return [f"{outcome.rows[0].error:.0e}", *times, f"{speed_up(*outcome.rows):.2f}x"]
