@@ -22,9 +22,9 @@ _NOT_AN_ARRAY = (TypeError, ValueError, RuntimeError, MemoryError)
 
 
 def builtin(value: Any) -> Any:
-    """A NumPy scalar becomes Python's, also as an item of a list or a tuple. Anything else stays as it is."""
+    """A NumPy scalar becomes Python's, also within lists and tuples. Anything else stays as it is."""
     if type(value) in (list, tuple):
-        return type(value)(item.item() if isinstance(item, np.generic) else item for item in value)
+        return type(value)(map(builtin, value))
     return value.item() if isinstance(value, np.generic) else value
 
 
