@@ -4,6 +4,7 @@ import gc
 import pickle
 import re
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -34,7 +35,7 @@ from torch_support import NAMES, assert_same, engine_calls, results_and_gradient
 
 import fusedrnn
 import fusedrnn.torch
-from fusedrnn.torch import bridge, shortcut
+from fusedrnn.torch import bridge, private, shortcut
 
 
 def modules_for(case, **options):
@@ -298,8 +299,13 @@ def test_the_input_may_be_changed_in_place_or_made_in_inference_mode():
         return x
 
     assert_same(ours, theirs, residual, torch.randn(2, 5, 4))
-    with pytest.raises(RuntimeError, match="modified by an inplace"):  # double backward does need it
-        torch.autograd.grad(residual(ours, torch.randn(2, 5, 4)).sum(), ours.weight_ih_l0, create_graph=True)
+
+    def penalty(module, x):
+        return torch.autograd.grad(residual(module, x).sum(), module.weight_ih_l0, create_graph=True)
+
+    # Double backward does need x, so it works only where x was copied.
+    with pytest.raises(RuntimeError, match="modified by an inplace") if private.CAN_UNPACK_SINGLY else nullcontext():
+        torch.testing.assert_close(*(penalty(module, torch.ones(2, 5, 4)) for module in (ours, theirs)))
     with torch.inference_mode():
         features = torch.randn(2, 5, 4)
     assert_same(ours, theirs, lambda module: module(features))

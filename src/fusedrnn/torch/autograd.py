@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from fusedrnn.torch import modes, unrolled
+from fusedrnn.torch import modes, private, unrolled
 from fusedrnn.torch.bridge import Bridge, is_valid, recording
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.masks import Replayed
@@ -29,10 +28,9 @@ def _saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
     try:
         return tuple(ctx.saved_tensors)
     except RuntimeError:
-        ticket, _, _, _, *rest = raw = ctx._raw_saved_tensors
-        if needs_x or not hasattr(ticket, "unpack") or not is_valid(ticket.unpack()):
+        if needs_x or not private.CAN_UNPACK_SINGLY or not is_valid((saved := private.saved_singly(ctx))[0]()):
             raise
-    ticket, lengths, seed, *rest = (saved.unpack() for saved in (*raw[:3], *rest))
+    ticket, lengths, seed, *rest = (unpack() for unpack in (*saved[:3], *saved[4:]))
     return ticket, lengths, seed, rest[0].new_empty(()).expand(ctx.x_shape), *rest
 
 
@@ -47,7 +45,7 @@ def gradients(
     given = [gradient for gradient in arriving if gradient is not None]
     if not given:
         return [None] * len(wanted)
-    transformed = torch.is_grad_enabled() or not all(map(torch._C._has_storage, given))  # double backward, or batched
+    transformed = torch.is_grad_enabled() or not all(map(private.has_storage, given))  # double backward, or batched
     unfused = transformed or modes.dispatch_is_observed()
     ticket, lengths, seed, *inputs = _saved(ctx, needs_x=unfused)
     if unfused:
@@ -68,7 +66,7 @@ def _unrolled_gradients(
 ) -> Sequence[Tensor | None]:
     differentiable = torch.is_grad_enabled()
     # An observer is shown the backward pass, and not this repetition of the forward one.
-    with torch.enable_grad(), _disable_current_modes() if modes.dispatch_is_observed() else nullcontext():
+    with torch.enable_grad(), private.without_dispatch_modes() if modes.dispatch_is_observed() else nullcontext():
         masks = Replayed(options.stack(), recording(options, seed, dropout))
         # One input may be another, or be computed from it. New nodes keep their gradients apart.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
@@ -98,6 +96,6 @@ class Eager(torch.autograd.Function):
     @staticmethod
     @never_traced
     def backward(ctx: Any, *arriving: Tensor | None) -> tuple[Tensor | None, ...]:
-        resolved = [g.clone() if g is not None and (g.is_neg() or g._is_zerotensor()) else g for g in arriving]
+        resolved = [g.clone() if g is not None and (g.is_neg() or private.is_zero_tensor(g)) else g for g in arriving]
         found = gradients(ctx, ctx.bridge.options, ctx.bridge.backward, resolved, ctx.needs_input_grad[4:])
         return None, None, None, None, *found

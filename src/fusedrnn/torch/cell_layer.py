@@ -8,6 +8,7 @@ from torch import nn
 
 from fusedrnn.layers import checks
 from fusedrnn.layers.options import cell_stack
+from fusedrnn.torch import private
 from fusedrnn.torch.modules import Layer
 
 
@@ -47,7 +48,7 @@ class CellLayer(Layer):
         self.input_size, self.hidden_size, self.proj_size = stack.input_size, stack.hidden_size, int(proj_size)
         self.num_layers, self.bidirectional = stack.layers, stack.directions == 2
         self.recurrent_dropout, self.weight_dropout, self.zoneout = recurrent_dropout, weight_dropout, zoneout
-        self._flat_weights_names = [parameter.name for parameter in stack.parameters()]
+        setattr(self, private.WEIGHT_NAMES, [parameter.name for parameter in stack.parameters()])
         for parameter in stack.parameters():
             setattr(self, parameter.name, nn.Parameter(torch.empty(parameter.shape, device=device, dtype=dtype)))
         self.reset_parameters()

@@ -1,25 +1,20 @@
 """What `torch.compile`'s tracer may and may not look into."""
 
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from fusedrnn.torch import private
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def allow_compile() -> None:
     """Let `torch.compile` trace recurrent modules, ours and torch.nn's, in every thread."""
-    from torch._dynamo import config
-
-    config.allow_rnn = True
-    config._config["allow_rnn"].default = True  # type: ignore[attr-defined]  # the assignment is for this thread only
+    if not private.allow_rnn_in_all_threads():
+        warnings.warn("allow_compile did nothing, since this PyTorch has no allow_rnn setting", stacklevel=2)
 
 
 def never_traced(function: Function) -> Function:
-    """After a graph break Dynamo tries every function that is called, and would rewrite the back ends' NumPy.
-
-    Unlike `torch.compiler.disable`, this costs nothing at a call, and does not import the compiler.
-    """
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-    return function
+    """After a graph break Dynamo tries every function that is called, and would rewrite the back ends' NumPy."""
+    return cast(Function, private.skip_frames(function))

@@ -11,6 +11,7 @@ from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.kernels.quantising import Quantised, groups_in
 from fusedrnn.torch.modules import Fused
 from fusedrnn.torch.options import REGULARISERS, Options
+from fusedrnn.torch.private import Overrides
 from fusedrnn.torch.routes import Route
 from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 from fusedrnn.torch.weights import weight_names
@@ -19,7 +20,7 @@ _FIXED = ("mode", "nonlinearity", "input_size", "hidden_size", "proj_size", "num
 _WEIGHT = re.compile(r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?")
 
 
-class FrozenModule(Fused):
+class FrozenModule(Overrides, Fused):
     """It goes in front of a fused class, whose `forward` stays."""
 
     _snapshot: Snapshot
@@ -30,7 +31,7 @@ class FrozenModule(Fused):
     def _options(self, biased: bool = False) -> Options:
         return self._snapshot.options
 
-    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:  # type: ignore[override]
+    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:
         if self._fused_regularisers and self.training:
             raise RuntimeError(
                 f"a frozen module cannot apply {' or '.join(self._fused_regularisers)}: call eval() on it"
@@ -41,7 +42,8 @@ class FrozenModule(Fused):
         return False
 
     def _is_weight(self, name: str) -> bool:
-        return name in vars(self).get("_flat_weights_names", ()) or bool(_WEIGHT.fullmatch(name))
+        declared = vars(self)["_snapshot"].stack.parameters() if "_snapshot" in vars(self) else ()
+        return bool(_WEIGHT.fullmatch(name)) or ("_l" in name and any(name == parameter.name for parameter in declared))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -66,13 +68,12 @@ class FrozenModule(Fused):
     def reset_parameters(self) -> NoReturn:
         raise RuntimeError(f"a frozen module has no parameters to reset: {RESTORE_FIRST}")
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _check_conversion(self, fn: Callable[[Tensor], Tensor]) -> None:
         dtype = self._snapshot.dtype
         wanted = fn(torch.empty(0, dtype=dtype, device="cpu"))
         if wanted.dtype != dtype or not wanted.is_cpu:
             change = f"{dtype} on the CPU, and cannot become {wanted.dtype} on {wanted.device}"
             raise RuntimeError(f"this frozen module is {change}: {RESTORE_FIRST}")
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         frozen, names = self._snapshot.frozen, weight_names(self, self._snapshot.options)
@@ -83,9 +84,9 @@ class FrozenModule(Fused):
         return {**super().__getstate__(), "_snapshot": self._snapshot.frozen}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_snapshot": Snapshot(state["_snapshot"])})  # type: ignore[no-untyped-call]
+        super().__setstate__(state | {"_snapshot": Snapshot(state["_snapshot"])})
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_weights(self, destination: dict[str, Any], prefix: str) -> None:
         """An int8 matrix is `values` and `scales`, so that no live module can take its integers for weights."""
         names = weight_names(self, self._snapshot.options)
         with torch.inference_mode():  # so that an edit in place, which could not reach the snapshot, raises
@@ -96,21 +97,11 @@ class FrozenModule(Fused):
                         destination[f"{key}.{field}"] = torch.from_numpy(array.copy())
                 else:
                     destination[key] = torch.from_numpy(value.copy())
-        super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+    def _load_weights(
+        self, state_dict: dict[str, Any], prefix: str, missing: list[str], unexpected: list[str], errors: list[str]
     ) -> None:
         """Freezes the given weights in this module's precision. On an error it keeps all that it had."""
-        strangers: list[str] = []
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing_keys, strangers, error_msgs)
         old, given, used = self._snapshot, dict[str, Stored](), set[str]()
         shapes = {parameter.name: parameter.shape for parameter in old.stack.parameters()}
         try:
@@ -124,14 +115,14 @@ class FrozenModule(Fused):
                     used.update(parts)
                     scales = _array(state_dict, parts[1], (shape[0], groups_in(shape[1])), torch.float32)
                     given[name] = Quantised(_array(state_dict, parts[0], shape, torch.int8), scales)
-                elif strict:
-                    missing_keys.append(key)
-            unexpected_keys += [key for key in strangers if key not in used]
+                else:
+                    missing.append(key)
+            unexpected[:] = [key for key in unexpected if key not in used]
             if given:
                 parameters = given if len(given) == len(shapes) else old.parameters() | given
                 self._snapshot = Snapshot.of(old.options, old.stack.dtype, old.frozen.precision, parameters)
         except ValueError as error:
-            error_msgs.append(f"cannot load the frozen {prefix.rstrip('.') or 'model'}: {error}")
+            errors.append(f"cannot load the frozen {prefix.rstrip('.') or 'model'}: {error}")
 
 
 def _array(state_dict: Mapping[str, Any], key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Array:

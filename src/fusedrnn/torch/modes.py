@@ -7,12 +7,12 @@ see torch.nn's operators, and would learn nothing from ours.
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C import _len_torch_function_stack
 from torch.compiler import is_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.overrides import _get_current_function_mode_stack, is_tensor_like
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
+from torch.overrides import is_tensor_like
 from torch.utils.module_tracker import ModuleTracker
+
+from fusedrnn.torch.private import any_dispatch_mode, any_function_mode, dispatch_modes, function_modes
 
 PLAIN = (Tensor, nn.Parameter)
 ALONE, TRACED, OBSERVED = "alone", "traced", "observed"
@@ -22,7 +22,7 @@ def of_call(module: Any, x: Any, hx: Any) -> str:
     """Every call pays for this, so the usual ones leave early."""
     if is_compiling():
         return TRACED
-    if _len_torch_function_stack() or is_in_torch_dispatch_mode() or module._fused_observed:
+    if any_function_mode() or any_dispatch_mode() or module._fused_observed:
         if _mode_observes(module):
             return OBSERVED
         if in_dispatch_mode() and not dispatch_is_observed():
@@ -36,7 +36,7 @@ def of_call(module: Any, x: Any, hx: Any) -> str:
 
 def _mode_observes(module: Any) -> bool:
     # PyTorch's own function modes set the default device, or help a tracer.
-    foreign = any(not type(mode).__module__.startswith("torch.") for mode in _get_current_function_mode_stack())
+    foreign = any(not type(mode).__module__.startswith("torch.") for mode in function_modes())
     observed = foreign or dispatch_is_observed()
     # Checkpointing repeats a call during backward, perhaps under other modes. It has to take the same route again.
     if observed != module._fused_observed and not ModuleTracker().is_bw:
@@ -46,12 +46,14 @@ def _mode_observes(module: Any) -> bool:
 
 def in_dispatch_mode() -> bool:
     """PyTorch's flag is shared by all threads, and a tracer that runs ahead of autograd is not on the stack."""
-    return is_in_torch_dispatch_mode() and bool(_get_current_dispatch_mode_stack() or get_proxy_mode())
+    return bool(any_dispatch_mode() and (dispatch_modes() or get_proxy_mode()))
 
 
 def dispatch_is_observed() -> bool:
     """The modes that PyTorch calls its infrastructure are those of its tracers."""
-    return not is_compiling() and not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    return (
+        bool(any_dispatch_mode()) and not is_compiling() and not all(mode.is_infra_mode() for mode in dispatch_modes())
+    )
 
 
 def leaves(x: Any, hx: Any) -> tuple[Any, ...]:

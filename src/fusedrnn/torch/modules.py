@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn.backends import backend_name
 from fusedrnn.layers import checks
-from fusedrnn.torch import modes, padding, routes
+from fusedrnn.torch import modes, padding, private, routes
 from fusedrnn.torch.modes import OBSERVED
 from fusedrnn.torch.options import HISTORY, REGULARISERS, RESETS, Options
 from fusedrnn.torch.regularisers import Regulariser
@@ -39,7 +39,7 @@ class Fused(nn.Module):
         self._fused_backend = name
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         use_builtin_scalars(self)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
@@ -63,7 +63,7 @@ class Fused(nn.Module):
             for tensor in state:
                 if not isinstance(tensor, Tensor):
                     raise _bad_state(hx, count)
-        own: dict[str, Any] = self._parameters
+        own: dict[str, Any] = getattr(self, private.PARAMETERS, {})
         parameters = []
         for name in names:  # a comprehension would cost a call
             parameters.append(own[name] if name in own else getattr(self, name))
@@ -102,7 +102,6 @@ class Layer(Fused):
     batch_first: bool
     dropout: float
     bidirectional: bool
-    _flat_weights_names: list[str]
 
     recurrent_dropout = Regulariser()
     weight_dropout = Regulariser()
@@ -137,7 +136,7 @@ class Layer(Fused):
             if resets is not None or history:
                 raise InputError("resets and history cannot go with a PackedSequence: pad it, and give lengths=")
             return self._forward_packed(input, hx, lengths, mode)
-        state, parameters = self._tensors(input, hx, self._flat_weights_names)
+        state, parameters = self._tensors(input, hx, getattr(self, private.WEIGHT_NAMES, None) or layer_weights(self))
         dimensions = input.dim()
         if dimensions == 3:
             x = input.transpose(0, 1) if self.batch_first else input
@@ -176,7 +175,7 @@ class Layer(Fused):
         x, batch_sizes, order, inverse = input
         if lengths is not None:
             raise InputError("lengths must be None for a PackedSequence, which has its own")
-        state, parameters = self._tensors(x, hx, self._flat_weights_names)
+        state, parameters = self._tensors(x, hx, layer_weights(self))
         route = self._choose(self._options(), [x, *state, *parameters], simple=False, mode=mode)
         if route is None:
             return super().forward(input, hx)  # type: ignore[no-any-return]
@@ -212,6 +211,11 @@ class _DropIn(Layer, nn.RNNBase):
         super().__init__(*arguments, device=device, **options)
         for name, value in regularisers.items():
             setattr(self, name, value)
+
+
+def layer_weights(layer: nn.RNNBase | Layer) -> Sequence[str]:
+    """Their names, in PyTorch's order."""
+    return getattr(layer, private.WEIGHT_NAMES, None) or [p.name for p in layer_options(layer, "").stack().parameters()]
 
 
 def layer_options(layer: nn.RNNBase | Layer, backend: str) -> Options:
@@ -264,7 +268,7 @@ class _Cell(Fused, nn.RNNCellBase):
         if mode == OBSERVED and self._torch_nn_can_run(input, hx):
             return super().forward(input, hx)
         state, parameters = self._tensors(input, hx, CELL_PARAMETERS)
-        biased = bool(parameters) and parameters[2] is not None  # a frozen cell has none
+        biased = len(parameters) > 0 and parameters[2] is not None  # a frozen cell has none
         if parameters and biased == (parameters[3] is None):  # only one was removed
             return super().forward(input, hx)
         inputs = [input, *state, *(parameters if biased else parameters[:2])]

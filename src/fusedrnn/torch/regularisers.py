@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from fusedrnn.layers.options import checked_stack
 from fusedrnn.torch.options import spelt, unspelt
 
@@ -18,10 +20,10 @@ class Regulariser:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
-        for holder in (vars(module), module._modules, module._parameters, module._buffers):
-            if self._name in holder:
-                return holder[self._name]
-        return unspelt(module._fused_regularisers.get(self._name, "0"))
+        try:
+            return vars(module)[self._name] if self._name in vars(module) else nn.Module.__getattr__(module, self._name)
+        except AttributeError:
+            return unspelt(module._fused_regularisers.get(self._name, "0"))
 
     def __set__(self, module: Any, value: Any) -> None:
         name, attributes = self._name, vars(module)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, shortcut, unrolled
+from fusedrnn.torch import autograd, private, shortcut, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.modes import ALONE, OBSERVED, PLAIN, TRACED
@@ -33,7 +33,7 @@ def choose(options: Options, inputs: Sequence[Any], simple: bool, mode: str) -> 
         return _fallback(options) if _onednn_can_autocast() else unrolled.route
     if mode == TRACED:
         return _fallback(options) if torch.onnx.is_in_onnx_export() else _dispatched
-    if mode == OBSERVED or torch._C._get_tracing_state():
+    if mode == OBSERVED or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
         return _fallback(options)
     for tensor in inputs:
         if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg():
@@ -54,8 +54,7 @@ def _onednn_can_autocast() -> bool:
     """If not, torch.nn.LSTM fails there."""
     if not torch.backends.mkldnn.is_available():
         return True
-    name = "bf16" if torch.get_autocast_dtype("cpu") == torch.bfloat16 else "fp16"
-    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+    return private.onednn_has("bf16" if torch.get_autocast_dtype("cpu") == torch.bfloat16 else "fp16")
 
 
 def _seed(options: Options, dropout: float) -> Tensor | None:
@@ -66,7 +65,8 @@ def _seed(options: Options, dropout: float) -> Tensor | None:
 def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
     bridge = bridge_for(options, inputs[0].dtype)
     if dropout or bridge.is_random or needs_gradient(inputs):
-        if inputs[0].is_inference():  # which autograd cannot save
+        # Autograd cannot save an inference tensor, and the caller may change x in place before backward.
+        if inputs[0].is_inference() or not private.CAN_UNPACK_SINGLY:
             inputs[0] = inputs[0].clone()
         seed = _seed(options, dropout)
         return autograd.Eager.apply(bridge, lengths, seed, dropout, *inputs)  # type: ignore[no-untyped-call]

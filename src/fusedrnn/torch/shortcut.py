@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
-from torch.autograd import forward_ad
 
 from fusedrnn.backends.native import NativeEngine
 from fusedrnn.jit.records import memory_at
+from fusedrnn.torch import private
 from fusedrnn.torch.bridge import Bridge, threads
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.options import Options
@@ -26,7 +25,7 @@ class Shortcut:
     """A route. The guard compares types, dtypes, sizes, strides and dispatch keys, which cover autocast and devices."""
 
     def __init__(self, bridge: Bridge, engine: NativeEngine, inputs: Sequence[Tensor], y: Tensor) -> None:
-        self.matches = guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self.matches = private.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         self.requires_grad = any(tensor.requires_grad for tensor in inputs)
         call, x_array, y_array = bridge.check(inputs, None), bridge.sequence(inputs[0]), bridge.sequence(y)
         self._shapes, self._stateless = call.results, call.first_parameter == 1
@@ -49,14 +48,14 @@ _shortcuts: Shortcuts = {}  # of all live modules; each frozen one has its own
 
 
 def find(options: Options, inputs: Sequence[Tensor], kept: Shortcuts = _shortcuts) -> Shortcut | None:
-    if type(inputs[0]) is not Tensor or forward_ad._current_level >= 0:
+    if type(inputs[0]) is not Tensor or private.dual_level() >= 0:
         return None
     found = kept.get((options, inputs[0].shape, len(inputs), threads()))
     return found if found and found.matches(*inputs) and not (found.requires_grad and torch.is_grad_enabled()) else None
 
 
 def remember(bridge: Bridge, inputs: Sequence[Tensor], y: Tensor, kept: Shortcuts = _shortcuts) -> None:
-    if bridge.has_extras or not isinstance(bridge.engine, NativeEngine):
+    if private.TensorGuards is None or bridge.has_extras or not isinstance(bridge.engine, NativeEngine):
         return
     if y.numel() and all(tensor.is_contiguous() for tensor in inputs[1:]):
         if len(kept) >= _MOST_KEPT:

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.kernels.quantising import Quantised
@@ -54,7 +53,7 @@ class Snapshot:
             return shortcut.find(options, inputs, self._shortcuts) or self._run
         return self._outside_the_graph if torch.compiler.is_compiling() else self._run
 
-    @_disable_dynamo  # which, unlike `torch.compiler.disable`, imports the compiler only when it is called
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _outside_the_graph(self, *arguments: Any) -> Any:
         return self._run(*arguments)
 
@@ -62,7 +61,7 @@ class Snapshot:
     def _run(self, options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
         if dropout:
             raise RuntimeError(f"a frozen module cannot apply its dropout of {dropout}: call eval() on it")
-        if in_dispatch_mode() or torch._C._get_tracing_state() or unrolled.is_needed(inputs):
+        if in_dispatch_mode() or torch.jit.is_tracing() or unrolled.is_needed(inputs):  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
             tools = "traced, exported, transformed or run under a dispatch mode"
             raise RuntimeError(f"a frozen module cannot be {tools}: {RESTORE_FIRST}")
         others, resets = split_resets(options, inputs)

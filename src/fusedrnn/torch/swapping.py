@@ -16,6 +16,7 @@ from fusedrnn.torch import weights
 from fusedrnn.torch.cell_layer import CellLayer
 from fusedrnn.torch.frozen import FrozenModule
 from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell, use_builtin_scalars
+from fusedrnn.torch.private import Overrides
 from fusedrnn.torch.rollback import all_or_nothing
 from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 
@@ -178,7 +179,8 @@ def _frozen_class(live: type[nn.Module]) -> type[nn.Module]:
         # A class takes its memory layout from its first base, and an object can only change to a class of the same
         # layout. An empty subclass in front gives the live class's layout, and still leaves our methods before its own.
         layout = type(f"LayoutOf{live.__name__}", (live,), {})
-        _FROZEN[live] = type(f"Frozen{live.__name__}", (layout, FrozenModule, live), {"__reduce_ex__": reduce})
+        bases = (layout, FrozenModule, Overrides, live)
+        _FROZEN[live] = type(f"Frozen{live.__name__}", bases, {"__reduce_ex__": reduce})
     return _FROZEN[live]
 
 

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.staging import RECURRENT
 from fusedrnn.layers import checks
-from fusedrnn.torch import shapes
+from fusedrnn.torch import private, shapes
 from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.interpreter import Interpreter
 from fusedrnn.torch.masks import Drawn, Lane, Masks
@@ -22,9 +22,9 @@ from fusedrnn.torch.options import HISTORY, RANDOM, Options
 
 
 def is_needed(inputs: Sequence[Tensor]) -> bool:
-    if torch._C._are_functorch_transforms_active():
+    if private.transforms_are_active():
         return True
-    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in inputs)
+    return private.dual_level() >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in inputs)
 
 
 def route(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> list[Tensor]:
@@ -40,8 +40,7 @@ def _checked_run(inputs: list[Tensor], lengths: Tensor | None, dropout: float, *
     if not torch.compiler.is_compiling():
         if lengths is not None:
             values = torch.func.debug_unwrap(lengths)  # under vmap, those of every sample
-            with torch._C._DisableFuncTorch():  # or they are wrapped again, and PyTorch 2.8 cannot list them
-                numbers = values.flatten().tolist()
+            numbers = [value.item() for value in values.flatten()]  # PyTorch 2.8's `tolist` fails under a transform
             checks.lengths(numbers, len(inputs[0]), len(numbers))
         if (resets := shapes.split_resets(options, inputs)[1]) is not None:
             shapes.checked_resets(torch.func.debug_unwrap(resets))

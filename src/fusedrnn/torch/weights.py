@@ -3,21 +3,23 @@
 PyTorch's own `remove` functions will not do: they write into parameters and classes that other modules may share.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from fusedrnn.torch import private
 from fusedrnn.torch.bridge import DTYPES
 from fusedrnn.torch.modes import PLAIN
-from fusedrnn.torch.modules import CELL_PARAMETERS, Fused, cell_options, layer_options
+from fusedrnn.torch.modules import CELL_PARAMETERS, Fused, cell_options, layer_options, layer_weights
 from fusedrnn.torch.options import Options
 from fusedrnn.torch.snapshots import Snapshot, widened
 
@@ -64,21 +66,25 @@ def remove(module: nn.Module) -> None:
         del module.parametrizations
     names = _attributes(module)
     recipes = [recipe for name, recipe in _recipes(module).items() if name in names]
-    hooks: dict[int, Any]
-    for hooks in (module._forward_pre_hooks, module._state_dict_hooks, module._load_state_dict_pre_hooks):
-        for key, hook in list(hooks.items()):
-            if _serves(getattr(hook, "hook", hook), recipes):
-                del hooks[key]
+    for holder, key, hook in _hooks(module):
+        if _serves(getattr(hook, "hook", hook), recipes):
+            del holder[key]
     for name in [*names, *(source for recipe in recipes for source in recipe.sources)]:
-        for holder in (module._parameters, module._buffers, vars(module)):
-            holder.pop(name, None)
+        with suppress(AttributeError):  # a parametrised one is already gone
+            nn.Module.__delattr__(module, name)
     if isinstance(module, nn.RNNBase):
-        module._init_flat_weights()
+        private.refresh_weights(module)
+
+
+def _hooks(module: nn.Module) -> list[tuple[dict[int, Any], int, Any]]:
+    """PyTorch has no function that lists them. It keeps each kind in a dict of the module's, by their handles' ids."""
+    holders = [value for value in vars(module).values() if isinstance(value, OrderedDict)]
+    return [(holder, key, hook) for holder in holders for key, hook in holder.items() if isinstance(key, int)]
 
 
 def _serves(hook: object, recipes: Sequence["_Recipe"]) -> bool:
     """Both norms add hooks for state dicts. Weight norm's cannot be pickled."""
-    is_weight_norms = getattr(hook, "__name__", "") == "_weight_norm_compat_hook"
+    is_weight_norms = getattr(hook, "__module__", "") == parametrizations.__name__
     return is_weight_norms or any(getattr(hook, "fn", hook) is recipe.hook for recipe in recipes)
 
 
@@ -90,11 +96,11 @@ def put_back(module: nn.Module, snapshot: Snapshot) -> None:
             parameter = nn.Parameter(torch.tensor(arrays[name], device="cpu")) if name in arrays else None
             module.register_parameter(name, parameter)
     if isinstance(module, nn.RNNBase):
-        module._init_flat_weights()
+        private.refresh_weights(module)
 
 
 def _attributes(module: Any) -> Sequence[str]:
-    return CELL_PARAMETERS if isinstance(module, nn.RNNCellBase) else module._flat_weights_names
+    return CELL_PARAMETERS if isinstance(module, nn.RNNCellBase) else layer_weights(module)
 
 
 class _Recipe(NamedTuple):
@@ -107,10 +113,13 @@ class _Recipe(NamedTuple):
 
 def _recipes(module: nn.Module) -> dict[str, _Recipe]:
     found = {}
-    for hook in module._forward_pre_hooks.values():
+    for _, _, hook in _hooks(module):
         compute: Callable[[nn.Module], Tensor]
         if isinstance(hook, BasePruningMethod):
-            name, suffixes, compute = hook._tensor_name, ["orig", "mask"], hook.apply_mask
+            name = next(
+                text for text in vars(hook).values() if isinstance(text, str) and hasattr(module, f"{text}_mask")
+            )
+            suffixes, compute = ["orig", "mask"], hook.apply_mask
         elif isinstance(hook, WeightNorm):
             name, suffixes, compute = hook.name, ["g", "v"], hook.compute_weight
         elif isinstance(hook, SpectralNorm):

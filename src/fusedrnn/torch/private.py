@@ -1,0 +1,120 @@
+"""Every private name of PyTorch's that this package uses, each beside the public way that serves without it.
+
+A private name may go in any release, so no other module spells one.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+# A module's dict of parameters and a layer's list of its weights' names. Callers have a way that needs neither.
+PARAMETERS, WEIGHT_NAMES = "_parameters", "_flat_weights_names"
+
+
+def _find(name: str, fallback: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+def _works(function: Callable[[], object]) -> bool:
+    try:
+        function()
+    except RuntimeError:
+        return False
+    return True
+
+
+class _Untransformable(torch.autograd.Function):
+    """It has no `setup_context`, so `torch.func` refuses it."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None: ...
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _probe_transforms() -> bool:
+    return not _works(_Untransformable.apply)
+
+
+transforms_are_active = _find("torch:_C._are_functorch_transforms_active", _probe_transforms)
+has_storage = _find("torch:_C._has_storage", lambda tensor: _works(tensor.untyped_storage))
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: has_storage(tensor) and not tensor.data_ptr())
+TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")  # without it, every call is checked in full
+dynamo_config = _find("torch._dynamo:config")  # without it, the compiler breaks its graph around a layer
+refresh_weights = _find("torch.nn:RNNBase._init_flat_weights", nn.Module.to)
+
+# The public ways cannot tell function modes apart, and of the dispatch modes they find only the tracer's.
+any_function_mode = _find("torch:_C._len_torch_function_stack", lambda: torch.overrides.has_torch_function([None]))
+function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [None] * any_function_mode())
+any_dispatch_mode = _find("torch.utils._python_dispatch:is_in_torch_dispatch_mode", get_proxy_mode)
+dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
+
+# It is negative if no tensor can have a tangent. In doubt it is 0, and each tensor is asked.
+_HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
+dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level") if _HAS_LEVEL else lambda: 0
+# `ctx.saved_tensors` raises if any tensor was changed in place. Without a way to unpack them singly, x is copied.
+CAN_UNPACK_SINGLY = bool(
+    _find("torch:_C._autograd.SavedTensor.unpack")
+    and _find("torch:autograd.function.BackwardCFunction._raw_saved_tensors")
+)
+_set_strategy = _find("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("torch:_C._dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("torch:_C._dynamo.eval_frame._FrameAction.SKIP")
+
+
+def saved_singly(ctx: Any) -> list[Callable[[], Any]]:
+    """A function for each saved tensor, which unpacks it."""
+    return [saved.unpack for saved in ctx._raw_saved_tensors]
+
+
+def skip_frames(function: Any) -> Any:
+    """It does what `torch.compiler.disable` does, and costs nothing at a call."""
+    if _set_strategy is None or _Strategy is None or _SKIP is None:
+        return torch.compiler.disable(function)
+    _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+    return function
+
+
+def allow_rnn_in_all_threads() -> bool:
+    """Returns whether there is such a setting."""
+    if (setting := getattr(dynamo_config, "_config", {}).get("allow_rnn")) is not None:
+        dynamo_config.allow_rnn = setting.default = True  # the first is for this thread only
+    return setting is not None
+
+
+def onednn_has(dtype: str) -> bool:
+    """Whether this CPU can run oneDNN's "bf16" or "fp16". In doubt it cannot."""
+    return bool(_find(f"torch:ops.mkldnn._is_mkldnn_{dtype}_supported", bool)())
+
+
+class Overrides(nn.Module):
+    """The methods that PyTorch calls on each module of a model, to convert, save and load it, under names of ours."""
+
+    _check_conversion: Callable[..., None]
+    _save_weights: Callable[..., None]
+    _load_weights: Callable[..., None]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._check_conversion(fn)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._save_weights(destination, prefix)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        metadata, strict, missing, unexpected, errors = rest
+        strangers: list[str] = []
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, strangers, errors)
+        self._load_weights(state_dict, prefix, missing if strict else [], strangers, errors)
+        unexpected += strangers
