@@ -2,6 +2,7 @@ import runpy
 import sys
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx
@@ -431,7 +432,9 @@ def test_real_models(name, shapes, counts):
     for move, count in zip(("auto", "all"), counts, strict=True):
         session = InferenceSession(MODELS / f"{name}.onnx", move=move)
         assert len(moved(session, feed)) == count
-        (assert_close if count else assert_same_bits)(session.run(None, feed), theirs.run(None, feed))
+        # ONNX Runtime's own sigmoid is 8e-8 off on probabilities near 0.005, so it can only vouch for an absolute error.
+        check = partial(assert_close, least_scale=1) if count else assert_same_bits
+        check(session.run(None, feed), theirs.run(None, feed))
 
 
 @pytest.fixture

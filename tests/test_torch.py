@@ -77,7 +77,7 @@ def assert_matches_torch(case, form, batch_first=False, backend="native"):
         torch.testing.assert_close(flat(call(ours, *inputs)), inferred, rtol=0, atol=0)  # perhaps by a shortcut
     assert calls == (["forward", "backward", "infer"] if backend == "native" else [])
     expected = expected + expected[: len(inferred)]
-    assert_close([t.numpy() for t in got + inferred], [t.numpy() for t in expected], case.dtype)
+    assert_close([t.numpy() for t in got + inferred], [t.numpy() for t in expected], case.dtype, case.least_scale)
 
 
 FORMS = ["full", "unbatched", "lengths", "sorted", "unsorted"]
