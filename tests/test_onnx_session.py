@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import fusedrnn
 from fusedrnn.cli.main import app
 from fusedrnn.kernels.parallel import openmp
-from fusedrnn.onnx import Backend, InferenceSession, export, host
+from fusedrnn.onnx import Backend, InferenceSession, export, ort
 
 node = helper.make_node
 needs_models = pytest.mark.skipif(not MODELS.is_dir(), reason="the models are not beside this checkout")
@@ -83,9 +83,9 @@ def test_the_inputs_shapes_decide_and_nothing_else(stack):
 
 
 def test_new_lengths_seldom_need_a_new_session(stack, monkeypatch):
-    session, started, start = InferenceSession(stack), [], host.start
+    session, started, start = InferenceSession(stack), [], ort.create_session
     session.run(None, {"x": uniform(8, 64, 32)})
-    monkeypatch.setattr(host, "start", lambda *arguments: started.append(1) or start(*arguments))
+    monkeypatch.setattr(ort, "create_session", lambda *arguments: started.append(1) or start(*arguments))
     for steps in range(120, 129):
         session.run(None, {"x": uniform(8, steps, 32)})
     assert len(started) == 1

@@ -257,7 +257,7 @@ def test_set_providers_opens_the_model_again_or_changes_nothing(tmp_path, monkey
     assert_close(session.run(None, feed), expected)
 
     session = InferenceSession(model)
-    monkeypatch.setattr(fusedrnn.onnx.host, "CPU", "another")  # so the CPU's provider stands for an accelerator's
+    monkeypatch.setattr(fusedrnn.onnx.ort, "CPU", "another")  # so the CPU's provider stands for an accelerator's
     session.set_providers(["CPUExecutionProvider"])
     assert session.placements(feed)["y"] == (False, "the session uses CPUExecutionProvider")
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fusedrnn.backends.protocol import Array
 
-_HAND_OVER = 100  # half is one more run of ONNX Runtime and our own call, and half is waking each side's threads
+_SWITCH_COST = 100  # half is one more run of ONNX Runtime and our own call, and half is waking each side's threads
 # At each step, for each recurrent weight. It is a saving on fetching them, which matters less as the batch grows.
 _PER_WEIGHT = {"float32": 1.5e-5, "float16": 1.5e-5, "int8": 2.5e-5}
 _PER_ROW = 0.03  # for each step, sequence and direction
@@ -25,11 +25,11 @@ _PADDING = 0.1  # the share of a batch with `sequence_lens` that is taken for pa
 
 # In a cut model each side's threads sleep through the other's turn, and may wake on a core that is taken. That was
 # seen to slow the other nodes by up to this share. Their rates are rough: half of the FMA peak, and 4 GB/s.
-_DISTURBANCE = 0.1
+_INTERFERENCE = 0.1
 _MULTIPLY_ADDS_PER_MICROSECOND, _ELEMENTS_PER_MICROSECOND = 45_000, 1000
 
 
-class Widths(NamedTuple):
+class NodeShape(NamedTuple):
     operator: str
     directions: int
     gate_rows: int  # G * H
@@ -44,18 +44,18 @@ class Widths(NamedTuple):
         return self.gate_rows * (self.inputs + self.hidden)
 
 
-def widths(operator: str, weights: Mapping[str, Array], has_lengths: bool) -> Widths:
+def widths(operator: str, weights: Mapping[str, Array], has_lengths: bool) -> NodeShape:
     directions, gate_rows, inputs = weights["W"].shape
     is_half = weights["W"].dtype == np.float16
-    return Widths(operator, directions, gate_rows, inputs, weights["R"].shape[2], is_half, has_lengths)
+    return NodeShape(operator, directions, gate_rows, inputs, weights["R"].shape[2], is_half, has_lengths)
 
 
-def is_small(node: Widths, steps: int, batch: int) -> bool:
+def is_small(node: NodeShape, steps: int, batch: int) -> bool:
     """Whether the hand-over would be a tenth of its time, or more."""
-    return steps * batch * node.directions * node.multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND <= 10 * _HAND_OVER
+    return steps * batch * node.directions * node.multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND <= 10 * _SWITCH_COST
 
 
-def saving(node: Widths, steps: int, batch: int, precision: str) -> float:
+def saving(node: NodeShape, steps: int, batch: int, precision: str) -> float:
     """Less the hand-over."""
     if not (steps and batch):
         return math.inf  # the model emptied it, and ONNX Runtime would abort
@@ -65,9 +65,9 @@ def saving(node: Widths, steps: int, batch: int, precision: str) -> float:
         per_row += _PADDING * node.multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND
     per_row -= _LOSS_PER_HALF * (node.inputs + node.hidden) * node.is_half
     per_step = _PER_WEIGHT[precision] * node.gate_rows * node.hidden / math.sqrt(batch) + per_row * batch
-    return steps * node.directions * per_step - _HAND_OVER
+    return steps * node.directions * per_step - _SWITCH_COST
 
 
-def disturbance(multiply_adds: int, elements: int) -> float:
+def interference(multiply_adds: int, elements: int) -> float:
     """What cutting may cost the model's other nodes, which do this much."""
-    return _DISTURBANCE * (multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND + elements / _ELEMENTS_PER_MICROSECOND)
+    return _INTERFERENCE * (multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND + elements / _ELEMENTS_PER_MICROSECOND)

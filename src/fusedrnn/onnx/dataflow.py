@@ -60,7 +60,7 @@ class Dataflow:
         graph.output.extend(onnx.ValueInfoProto(name=name, type=declared.get(name)) for name in outputs)
         return model
 
-    def outline(self) -> onnx.ModelProto:
+    def stub(self) -> onnx.ModelProto:
         """The model's inputs, outputs and metadata, without its nodes: each output is an input too."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)

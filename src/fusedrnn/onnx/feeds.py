@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from fusedrnn.onnx import host
+from fusedrnn.onnx import ort
 
 
 class Interface:
     def __init__(self, inputs: Sequence[Any], overridable: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._required = [value.name for value in inputs if not value.type.startswith("optional")]
         self._shapes = {value.name: value.shape for value in (*inputs, *overridable)}
-        elements = {value.name: host.element_type(value.type) for value in (*inputs, *overridable)}
+        elements = {value.name: ort.element_type(value.type) for value in (*inputs, *overridable)}
         self._dtypes = {
             name: onnx.helper.tensor_dtype_to_np_dtype(element)
             for name, element in elements.items()
@@ -47,7 +47,7 @@ class Interface:
 
     def _array(self, name: str, value: Any) -> Any:
         label, dtype, shape = f"input_feed[{name!r}]", self._dtypes[name], self._shapes[name]
-        if isinstance(value, host.library().OrtValue):
+        if isinstance(value, ort.module().OrtValue):
             value = value.numpy()
         elif isinstance(value, list):
             try:

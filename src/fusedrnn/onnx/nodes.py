@@ -71,7 +71,9 @@ def to_layer(
     parts = {"weight_ih": weights["W"], "weight_hh": weights["R"]}
     if stack.bias:
         parts["bias_ih"], parts["bias_hh"] = np.split(weights["B"], 2, axis=1)
-    parts = {kind: _regated(array, _THEIR_GATES[stack.kind], _OUR_GATES[stack.kind]) for kind, array in parts.items()}
+    parts = {
+        kind: _reorder_gates(array, _THEIR_GATES[stack.kind], _OUR_GATES[stack.kind]) for kind, array in parts.items()
+    }
     if stack.peepholes:
         parts |= {f"peephole_{g}": part.copy() for g, part in zip("iof", np.split(weights["P"], 3, 1), strict=True)}
     arrays = {parameter.name: parts[parameter.kind][parameter.direction] for parameter in stack.parameters()}
@@ -153,7 +155,7 @@ def _value(attribute: onnx.AttributeProto) -> Any:
     return list(map(decoded, value)) if isinstance(value, list) else decoded(value)
 
 
-def _regated(array: Array, old: str, new: str) -> Array:
+def _reorder_gates(array: Array, old: str, new: str) -> Array:
     """Gates lie along the second axis."""
     gates = np.split(array, len(old), axis=1)
     return np.concatenate([gates[old.index(gate)] for gate in new], axis=1)
@@ -191,7 +193,7 @@ def weights_of(layer: Layer[Any], number: int) -> dict[str, Array]:
         return np.stack([layer.params.get(f"{kind}_l{number}{suffix}", absent) for suffix in suffixes])
 
     def regated(kind: str) -> Array:
-        return _regated(both(kind), _OUR_GATES[stack.kind], _THEIR_GATES[stack.kind])
+        return _reorder_gates(both(kind), _OUR_GATES[stack.kind], _THEIR_GATES[stack.kind])
 
     if stack.skip_input and number == 0:  # ONNX's operators always multiply
         input_weights = np.tile(np.eye(stack.hidden_size, dtype=stack.dtype), (stack.directions, stack.gates, 1))

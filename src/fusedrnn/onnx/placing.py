@@ -18,7 +18,7 @@ class Placement(NamedTuple):
 
 class _Movable(NamedTuple):
     number: int  # among the graph's nodes
-    widths: costs.Widths
+    widths: costs.NodeShape
     defaults: set[str]  # inputs whose initializers its weights come from
 
 
@@ -26,7 +26,7 @@ class Placer:
     def __init__(self, flow: Dataflow, precision: str, everything: bool) -> None:
         self._precision, self._reasons = precision, dict[str, str]()
         self.movable: dict[str, _Movable] = {}
-        self.beyond_host = False  # whether ONNX Runtime cannot run one of them
+        self.ort_lacks_nodes = False  # whether ONNX Runtime cannot run one of them
         # Names may repeat, but a message is one object for as long as `flow` holds it.
         numbers, used = {id(node): number for number, node in enumerate(flow.nodes)}, flow.needed(flow.outputs)
         for found in loading.find(flow.model, backend_name(None)):
@@ -37,12 +37,12 @@ class Placer:
             double, weights = found.layer.dtype == np.float64, nodes.inputs_of(found.node, nodes.WEIGHTS).values()
             if double and precision != "float32":
                 raise ValueError(f"precision={precision!r} is not for float64 nodes, such as {found.name!r}")
-            self.beyond_host |= double or found.layer.batch_first
+            self.ort_lacks_nodes |= double or found.layer.batch_first
             defaults = flow.sources(flow.needed(weights), weights) & flow.inputs
             has_lengths = bool(nodes.inputs_of(found.node, ["sequence_lens"]))
             widths = costs.widths(found.node.op_type, found.weights, has_lengths)
             self.movable[found.name] = _Movable(number, widths, defaults)
-        self.forced = everything or self.beyond_host
+        self.forced = everything or self.ort_lacks_nodes
         self._sizes = Sizes(flow, [] if self.forced else [node.number for node in self.movable.values()])
 
     @property
@@ -54,8 +54,10 @@ class Placer:
         self._reasons |= dict.fromkeys(self.movable, reason)
         self.movable = {}
 
-    def place(self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str], handicap: str) -> dict[str, Placement]:
-        """`handicap` is why our kernels would have fewer threads than ONNX Runtime, which the costs do not foresee."""
+    def place(
+        self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str], thread_restriction: str
+    ) -> dict[str, Placement]:
+        """`thread_restriction` says why our kernels would have fewer threads than ONNX Runtime, if they would."""
         reasons, free = dict(self._reasons), {}
         for name, node in self.movable.items():
             if overridden := node.defaults.intersection(fed):
@@ -65,7 +67,11 @@ class Placer:
         # ONNX Runtime's kernels abort the process on an empty input, which can also hide the nodes' sizes.
         is_empty = any(0 in shapes.get(name, ()) for name in self.open_inputs)
         if free and not (self.forced or is_empty):
-            reasons |= dict.fromkeys(free, handicap) if handicap else self._unprofitable(free, self._sizes.of(shapes))
+            reasons |= (
+                dict.fromkeys(free, thread_restriction)
+                if thread_restriction
+                else self._unprofitable(free, self._sizes.of(shapes))
+            )
         return {name: Placement(not reason, reason) for name, reason in reasons.items()}
 
     def _unprofitable(self, free: Mapping[str, _Movable], workload: Workload) -> dict[str, str]:
@@ -79,7 +85,7 @@ class Placer:
                 reasons[name] = "it is too small to repay the hand-over"
             else:
                 reasons[name] = "ONNX Runtime is about as fast at this width and batch size"
-        if total > costs.disturbance(workload.multiply_adds, workload.elements):
+        if total > costs.interference(workload.multiply_adds, workload.elements):
             return reasons
         return dict.fromkeys(free, "it is too small a share of the model to repay the hand-over") | reasons
 

@@ -9,31 +9,33 @@ from typing import Any
 import numpy as np
 
 from fusedrnn.onnx.dataflow import Dataflow
+from fusedrnn.onnx.executor import PartitionedExecutor
 from fusedrnn.onnx.feeds import Interface
 from fusedrnn.onnx.placing import Placement, Placer
-from fusedrnn.onnx.relay import Relay
-from fusedrnn.onnx.takeover import Terms
+from fusedrnn.onnx.takeover import SessionSettings
 
-_MOST_ROUTES, _MOST_RELAYS = 4096, 16
+_MOST_ROUTES, _MOST_EXECUTORS = 4096, 16
 
 
 class Router:
     """Raises ValueError if the nodes must move, and cannot."""
 
-    def __init__(self, flow: Dataflow, placer: Placer, terms: Terms, interface: Interface, precision: str) -> None:
-        self._flow, self._placer, self._terms, self._interface = flow, placer, terms, interface
+    def __init__(
+        self, flow: Dataflow, placer: Placer, settings: SessionSettings, interface: Interface, precision: str
+    ) -> None:
+        self._flow, self._placer, self._settings, self._interface = flow, placer, settings, interface
         self._precision = precision
-        if terms.obstacle:
+        if settings.obstacle:
             if placer.forced and placer.movable:
-                raise ValueError(f"the recurrent nodes must move, and cannot, since {terms.obstacle}")
-            placer.forbid(terms.obstacle)
+                raise ValueError(f"the recurrent nodes must move, and cannot, since {settings.obstacle}")
+            placer.forbid(settings.obstacle)
 
-        self._lock, self._routes = threading.Lock(), dict[object, Relay | None]()
-        self._relay = lru_cache(_MOST_RELAYS)(self._cut)
+        self._lock, self._routes = threading.Lock(), dict[object, PartitionedExecutor | None]()
+        self._executor = lru_cache(_MOST_EXECUTORS)(self._cut)
         self._open = [name for name in placer.open_inputs if placer.movable and name not in interface.fixed_shapes]
         self.may_move = bool(self._open) or self._choose({}, stacklevel=5) is not None
 
-    def route(self, feed: Mapping[str, Any]) -> Relay | None:
+    def route(self, feed: Mapping[str, Any]) -> PartitionedExecutor | None:
         """None is for ONNX Runtime's own session."""
         try:
             return self._routes[(*feed, *[feed[name].shape for name in self._open])]
@@ -44,41 +46,43 @@ class Router:
         try:
             return self._routes[key]
         except KeyError:
-            relay = self._choose(feed, stacklevel=4)
+            executor = self._choose(feed, stacklevel=4)
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
-        self._routes[key] = relay
-        return relay
+        self._routes[key] = executor
+        return executor
 
     def placements(self, feed: Mapping[str, Any] | None) -> dict[str, Placement]:
         if feed is None and self._open:
             raise ValueError(f"input_feed is needed, since which nodes move depends on the shapes of {self._open}")
         return self._plan({} if feed is None else self._interface.checked(feed))[0]
 
-    def _choose(self, feed: Mapping[str, Any], stacklevel: int) -> Relay | None:
-        placements, relay = self._plan(feed)
-        if relay is None and self._precision != "float32":
+    def _choose(self, feed: Mapping[str, Any], stacklevel: int) -> PartitionedExecutor | None:
+        placements, executor = self._plan(feed)
+        if executor is None and self._precision != "float32":
             reasons = "; ".join(sorted({placement.reason for placement in placements.values()})) or "there is none"
             message = f"precision={self._precision!r} has no effect, since no recurrent node moves: {reasons}"
             warnings.warn(message, stacklevel=stacklevel)
-        return relay
+        return executor
 
-    def _plan(self, feed: Mapping[str, Any]) -> tuple[dict[str, Placement], Relay | None]:
+    def _plan(self, feed: Mapping[str, Any]) -> tuple[dict[str, Placement], PartitionedExecutor | None]:
         shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
         with self._lock:
-            placements = self._placer.place(self._interface.fixed_shapes | shapes, feed, self._terms.handicap)
+            placements = self._placer.place(
+                self._interface.fixed_shapes | shapes, feed, self._settings.thread_restriction
+            )
             moved = tuple(name for name, placement in placements.items() if placement.moved)
-            relay = self._relay(moved) if moved or self._placer.beyond_host else None
-        if not isinstance(relay, str):
-            return placements, relay
+            executor = self._executor(moved) if moved or self._placer.ort_lacks_nodes else None
+        if not isinstance(executor, str):
+            return placements, executor
         if self._placer.forced:
-            raise ValueError(f"the recurrent nodes must move, and cannot: {relay}")
-        return placements | dict.fromkeys(moved, Placement(False, relay)), None
+            raise ValueError(f"the recurrent nodes must move, and cannot: {executor}")
+        return placements | dict.fromkeys(moved, Placement(False, executor)), None
 
-    def _cut(self, names: tuple[str, ...]) -> Relay | str:
+    def _cut(self, names: tuple[str, ...]) -> PartitionedExecutor | str:
         """Or why it cannot be done."""
         numbers = {self._placer.movable[name].number for name in names}
         try:
-            return Relay(self._flow, numbers, self._terms, self._precision)
+            return PartitionedExecutor(self._flow, numbers, self._settings, self._precision)
         except ValueError as error:
             return str(error)

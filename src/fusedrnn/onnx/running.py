@@ -13,7 +13,12 @@ def call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> li
     """`inputs` are by role. Returns Y, Y_h and, if the state is `paired`, Y_c, which may not be contiguous."""
     if "X" not in inputs:
         raise ValueError("X must be an array, got None")
-    x, lengths, dtype, by_row = np.asarray(inputs["X"]), inputs.get("sequence_lens"), layer.dtype, layer.batch_first
+    x, lengths, dtype, batch_first = (
+        np.asarray(inputs["X"]),
+        inputs.get("sequence_lens"),
+        layer.dtype,
+        layer.batch_first,
+    )
     if x.dtype != dtype and ("float" not in x.dtype.name or np.float64 in (x.dtype, dtype)):
         raise ValueError(f"X must have W's type, got {x.dtype}")
     if x.ndim != 3:
@@ -22,8 +27,8 @@ def call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> li
     h, c = inputs.get("initial_h"), inputs.get("initial_c")
     state: Any = None
     if h is not None or c is not None:
-        state = _state(h, c, dtype, by_row)
-        state = (state, _state(c, h, dtype, by_row)) if paired else state
+        state = _state(h, c, dtype, batch_first)
+        state = (state, _state(c, h, dtype, batch_first)) if paired else state
     y, final = layer(x.astype(dtype, copy=False), state, lengths)
 
     states = final if paired else (final,)
@@ -31,11 +36,11 @@ def call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> li
         ended[:, np.asarray(lengths) == 0] = 0  # as ONNX Runtime has it
     directions, _, hidden = states[0].shape
     y = y.reshape(*y.shape[:2], directions, hidden)
-    results = (y, *(ended.swapaxes(0, 1) for ended in states)) if by_row else (y.swapaxes(1, 2), *states)
+    results = (y, *(ended.swapaxes(0, 1) for ended in states)) if batch_first else (y.swapaxes(1, 2), *states)
     return [result.astype(x.dtype, copy=False) for result in results]
 
 
-def _state(array: Array | None, other: Array | None, dtype: np.dtype[Any], by_row: bool) -> Array:
+def _state(array: Array | None, other: Array | None, dtype: np.dtype[Any], batch_first: bool) -> Array:
     """An absent one is zeros, shaped like the `other`."""
     state = np.zeros_like(other, dtype) if array is None else np.asarray(array, dtype)
-    return state.swapaxes(0, 1) if by_row else state
+    return state.swapaxes(0, 1) if batch_first else state

@@ -22,7 +22,7 @@ _KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 _UNREAD = "the whole model"  # stands for the nodes of one that we cannot read
 
 
-class _Reading(NamedTuple):
+class _Analysis(NamedTuple):
     flow: Dataflow
     placer: Placer
     options: Any  # that suit the model as it was read
@@ -69,27 +69,27 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             warnings.warn(f"the argument {name!r} is not known, and is only passed on to ONNX Runtime", stacklevel=2)
         self._source, self._given_options = source if isinstance(source, bytes) else checks.path(source), sess_options
 
-        reading = self._read()
+        analysis = self._read()
         # Where ONNX Runtime cannot run the whole model, its session only describes it.
-        self._is_outline = isinstance(reading, _Reading) and reading.placer.beyond_host
-        if isinstance(reading, _Reading) and self._is_outline:
-            source, sess_options = reading.flow.outline().SerializeToString(), reading.options
+        self._is_stub = isinstance(analysis, _Analysis) and analysis.placer.ort_lacks_nodes
+        if isinstance(analysis, _Analysis) and self._is_stub:
+            source, sess_options = analysis.flow.stub().SerializeToString(), analysis.options
             if sess_options and sess_options.optimized_model_filepath:
                 raise ValueError("optimized_model_filepath cannot be written, since ONNX Runtime lacks some nodes")
         try:
             super().__init__(source, sess_options, providers, provider_options, **kwargs)
         except Exception as error:  # its exceptions have no base of their own
-            if isinstance(reading, _Reading | loading.DeclinedError):
+            if isinstance(analysis, _Analysis | loading.DeclinedError):
                 raise
-            raise reading from error
-        self._take_over(reading, kwargs.get("disabled_optimizers"))
+            raise analysis from error
+        self._take_over(analysis, kwargs.get("disabled_optimizers"))
 
     def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """The outputs of these names, or all of them."""
-        if (router := self._router) and router.may_move and (relay := router.route(input_feed)):
+        if (router := self._router) and router.may_move and (executor := router.route(input_feed)):
             if not takeover.needs_whole_model(run_options):
                 names = self._interface.checked_outputs(output_names)
-                return relay.run(names, self._interface.checked(input_feed), run_options)
+                return executor.run(names, self._interface.checked(input_feed), run_options)
             self._bypass("a run with these run_options")
         try:
             return super().run(output_names or self._interface.outputs, input_feed, run_options)
@@ -119,16 +119,16 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
         """Opens the model again, as ONNX Runtime does, and chooses anew which nodes move."""
-        reading, options = self._read(), self.get_provider_options()
+        analysis, options = self._read(), self.get_provider_options()
         before = [(name, options.get(name, {})) for name in self.get_providers()]
         try:
             super().set_providers(providers, provider_options)
-            self._take_over(reading)
+            self._take_over(analysis)
         except Exception:  # a call that fails changes nothing
             super().set_providers(before)
             raise
 
-    def _read(self) -> _Reading | ValueError:
+    def _read(self) -> _Analysis | ValueError:
         """Or why we cannot, which need not keep ONNX Runtime from running the model."""
         source, options = self._source, self._given_options
         try:
@@ -140,24 +140,24 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             return ValueError("the model's graph has a cycle")
         except ValueError as error:
             return error.with_traceback(None)
-        return _Reading(flow, Placer(flow, self._precision, self._move == "all"), options)
+        return _Analysis(flow, Placer(flow, self._precision, self._move == "all"), options)
 
-    def _take_over(self, reading: _Reading | ValueError, disabled_optimizers: Iterable[str] | None = None) -> None:
+    def _take_over(self, analysis: _Analysis | ValueError, disabled_optimizers: Iterable[str] | None = None) -> None:
         inputs = super().get_inputs()
-        if isinstance(reading, _Reading):
-            inputs = [value for value in inputs if value.name in reading.flow.inputs]  # an outline has more
+        if isinstance(analysis, _Analysis):
+            inputs = [value for value in inputs if value.name in analysis.flow.inputs]  # an stub has more
         interface, router = Interface(inputs, self.get_overridable_initializers(), self.get_outputs()), None
-        if isinstance(reading, _Reading):
-            terms = takeover.Terms(self, reading.flow.model, disabled_optimizers)
-            router = Router(reading.flow, reading.placer, terms, interface, self._precision)
+        if isinstance(analysis, _Analysis):
+            settings = takeover.SessionSettings(self, analysis.flow.model, disabled_optimizers)
+            router = Router(analysis.flow, analysis.placer, settings, interface, self._precision)
         else:
-            self._why_unread = str(reading)
-            self._warn(f"no node moves: {reading}")
+            self._why_unread = str(analysis)
+            self._warn(f"no node moves: {analysis}")
         self._inputs, self._interface, self._router = inputs, interface, router
 
     def _bypass(self, what: str) -> None:
         """Call before ONNX Runtime runs the whole model, where nodes might have moved."""
-        if self._is_outline:
+        if self._is_stub:
             raise ValueError(f"{what} needs ONNX Runtime to run the whole model, and it lacks some of the nodes")
         if self._router and self._router.may_move:
             self._warn(f"{what} leaves the whole model to ONNX Runtime")

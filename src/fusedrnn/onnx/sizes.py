@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import onnx
 
-from fusedrnn.onnx import host, nodes
+from fusedrnn.onnx import nodes, ort
 from fusedrnn.onnx.dataflow import Dataflow
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # by input
 _LARGEST_SHAPE_DATA = 1024  # elements; a larger initializer is a weight, of which only the shape is needed
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_MATMULS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
 class Workload(NamedTuple):
@@ -61,9 +61,9 @@ class Sizes:
             steps = (flow.nodes[index] for index in indices)
             others = [node for node in steps if not (nodes.is_recurrent(node) or flow.constants >= {*node.output})]
             results = [name for node in others for name in node.output if name]
-            names = {*self._xs.values(), *results, *(node.input[1] for node in others if node.op_type in _PRODUCTS)}
+            names = {*self._xs.values(), *results, *(node.input[1] for node in others if node.op_type in _MATMULS)}
             try:
-                known = host.known_shapes(flow.part(indices, names, self._weights | types))
+                known = ort.infer_shapes(flow.part(indices, names, self._weights | types))
             except ValueError:
                 continue
             return Workload(
@@ -75,7 +75,7 @@ class Sizes:
 
 
 def _multiply_adds(node: onnx.NodeProto, known: Mapping[str, Sequence[int]]) -> int:
-    if node.op_type not in _PRODUCTS or not (y := known.get(node.output[0])) or not (w := known.get(node.input[1])):
+    if node.op_type not in _MATMULS or not (y := known.get(node.output[0])) or not (w := known.get(node.input[1])):
         return 0
     if node.op_type == "MatMul":
         return math.prod(y) * w[-min(2, len(w))]

@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 
 from fusedrnn.backends.protocol import Array
-from fusedrnn.onnx import external, host
+from fusedrnn.onnx import external, ort
 from fusedrnn.onnx.dataflow import Dataflow
 from fusedrnn.onnx.graphs import every_node
 from fusedrnn.onnx.loading import DeclinedError
@@ -31,7 +31,7 @@ def load_weights(model: onnx.ModelProto, path: Path | None, options: Any) -> Any
     """Reads the model's external data into it: what the options supply, and the rest from files beside `path`.
 
     Returns options for a session of the result, since those that supply external data accept no model without it.
-    The weights of `add_initializer` are not written in, as ONNX Runtime applies them later: see `Terms.constants`.
+    ONNX Runtime applies the weights of `add_initializer` later, so those come from `SessionSettings.constants`.
     """
     constants = (node for node in model.graph.node if node.op_type == "Constant")
     stored = {name: a.t for node in constants for name, a in zip(node.output, node.attribute, strict=False)}
@@ -53,8 +53,8 @@ def _ask_for(wanted: dict[str, onnx.TensorProto], model: onnx.ModelProto, path: 
         probe.graph.output.add(name=name)
         probe.graph.initializer.append(tensor)
         probe.graph.initializer[-1].name = name
-    quiet = {"optimized_model_filepath": "", "log_severity_level": host.FATAL}
-    copy, attempts = host.copy_of(options, **quiet), [probe]
+    quiet = {"optimized_model_filepath": "", "log_severity_level": ort.FATAL}
+    copy, attempts = ort.copy_options(options, **quiet), [probe]
     if path:
         # The probe has no folder of its own, so it names real paths. But files in memory go by the written names.
         # Versions that have no such files may ignore the folder, and would look for those names in the working one.
@@ -70,51 +70,53 @@ def _ask_for(wanted: dict[str, onnx.TensorProto], model: onnx.ModelProto, path: 
     failures = []
     for attempt in attempts:
         try:
-            session = host.start(attempt, copy)
+            session = ort.create_session(attempt, copy)
             for tensor, value in zip(wanted.values(), session.run_with_ort_values(list(wanted), {}), strict=True):
                 external.fill(tensor, _bytes_of(value))
-            return host.copy_of(session.get_session_options(), **{name: getattr(options, name) for name in quiet})
+            return ort.copy_options(session.get_session_options(), **{name: getattr(options, name) for name in quiet})
         except Exception as error:  # its exceptions have no base of their own
             failures.append(error)
     raise DeclinedError(f"its external data, with these options, is not known: {failures[0]}")
 
 
 def _bytes_of(value: Any) -> bytes:
-    if host.element_type(value.data_type()):
+    if ort.element_type(value.data_type()):
         return bytes(value.numpy().tobytes())
     return ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
 
 
-class Terms:
+class SessionSettings:
     """What the providers and options of one of ONNX Runtime's sessions ask of whatever runs in its place.
 
     obstacle: why nothing may, or an empty string. If there is one, the methods must not be called.
     threads: the most that our kernels may use, or 0 for no limit.
-    handicap: why that is fewer than ONNX Runtime has, or an empty string.
+    thread_restriction: why that is fewer than ONNX Runtime has, or an empty string.
     """
 
     def __init__(self, session: Any, model: onnx.ModelProto, disabled_optimizers: Iterable[str] | None = None) -> None:
         options = session.get_session_options()
         self.obstacle = _obstacle(session.get_providers(), options, model)
-        self.handicap = "" if options.intra_op_num_threads == 1 else _rule_for_threads(options)
-        self.threads: int = 1 if self.handicap else max(options.intra_op_num_threads, 0)
+        self.thread_restriction = "" if options.intra_op_num_threads == 1 else _rule_for_threads(options)
+        self.threads: int = 1 if self.thread_restriction else max(options.intra_op_num_threads, 0)
 
         self._disabled = set(disabled_optimizers or ())
         if self.obstacle:
             return
-        self._options = host.copy_of(options, optimized_model_filepath="")  # the whole model is there
+        self._options = ort.copy_options(options, optimized_model_filepath="")  # the whole model is there
         if not _entry(options, _STOP_SPINNING):
             # Each part has its own pool, whose idle threads would spin through our turn and the other parts'.
             self._options.add_session_config_entry(_STOP_SPINNING, "1")
 
-    def start(self, part: onnx.ModelProto) -> Any:
+    def create_session(self, part: onnx.ModelProto) -> Any:
         """A session for a part of the model, with the options. Raises ValueError if ONNX Runtime refuses it."""
-        return host.start(part, self._options, self._disabled)
+        return ort.create_session(part, self._options, self._disabled)
 
     def constants(self, flow: Dataflow, names: Collection[str]) -> dict[str, Array]:
         """The values that ONNX Runtime has for these constants, whose initializers the options may replace."""
         names = sorted(set(names))
-        return dict(zip(names, self.start(flow.part(flow.needed(names), names, {})).run(names, {}), strict=True))
+        return dict(
+            zip(names, self.create_session(flow.part(flow.needed(names), names, {})).run(names, {}), strict=True)
+        )
 
 
 def needs_whole_model(run_options: Any) -> bool:
@@ -125,20 +127,20 @@ def needs_whole_model(run_options: Any) -> bool:
     if run_options is None or getattr(run_options, "terminate", False):
         return False
     try:
-        _idle_session().run(None, {}, run_options)
+        _empty_session().run(None, {}, run_options)
     except Exception:
         return True
     return False
 
 
 @cache
-def _idle_session() -> Any:
-    return host.start(host.IDLE_MODEL, host.plain_options())
+def _empty_session() -> Any:
+    return ort.create_session(ort.EMPTY_MODEL, ort.quiet_options())
 
 
 def _obstacle(providers: Iterable[str], options: Any, model: onnx.ModelProto) -> str:
     for name in providers:
-        if name not in (host.CPU, *_IDLE_PROVIDERS):
+        if name not in (ort.CPU, *_IDLE_PROVIDERS):
             return f"the session uses {name}"
     for node in every_node(model.graph.node):
         if node.domain and not node.domain.startswith(_BUILT_IN_DOMAINS):  # a copy of the options has no libraries

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from fusedrnn.bench.checking import Array
-from fusedrnn.onnx import host, loading
+from fusedrnn.onnx import loading, ort
 from fusedrnn.onnx.graphs import every_node, subgraphs
 
 
@@ -41,10 +41,10 @@ def _declared(graph: onnx.GraphProto) -> Iterator[tuple[str, Sequence[int]]]:
 def _in_a_run(model: onnx.ModelProto, feed: Mapping[str, Array]) -> dict[str, Sequence[int]]:
     """The shape of each node's first input, from ONNX Runtime's profile, which also sees into branches and loops."""
     with tempfile.TemporaryDirectory() as folder:
-        options = host.plain_options()
+        options = ort.quiet_options()
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        options.graph_optimization_level = host.library().GraphOptimizationLevel.ORT_DISABLE_ALL  # it renames nodes
-        session = host.start(model, options)
+        options.graph_optimization_level = ort.module().GraphOptimizationLevel.ORT_DISABLE_ALL  # it renames nodes
+        session = ort.create_session(model, options)
         session.run(None, feed)
         events = json.loads(Path(session.end_profiling()).read_text())
     inputs = {event["name"].removesuffix("_kernel_time"): event["args"].get("input_type_shape") for event in events}

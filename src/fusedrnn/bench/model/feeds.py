@@ -12,7 +12,7 @@ import onnx
 
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.model.node import MOST_ELEMENTS
-from fusedrnn.onnx import host, nodes
+from fusedrnn.onnx import nodes, ort
 
 _BATCH = re.compile(r"^[nb]$|batch", re.IGNORECASE)
 _STEPS = re.compile(r"^t$|seq|time|step|frame|len", re.IGNORECASE)
@@ -40,7 +40,7 @@ def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], wishes: Wishes) -> 
     feed, wanted, generator = {}, [], np.random.default_rng(0)
     for value in inputs:
         name, text = value.name, values.get(value.name)
-        if (element := host.element_type(value.type)) in (None, onnx.TensorProto.STRING):
+        if (element := ort.element_type(value.type)) in (None, onnx.TensorProto.STRING):
             raise CannotGuessError(f"its input {name!r} is a {value.type}, and only tensors of numbers can be given")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
         if text and text.endswith(".npy"):

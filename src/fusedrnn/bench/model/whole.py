@@ -15,7 +15,7 @@ from fusedrnn.bench.checking import Array, probe_of
 from fusedrnn.bench.model.chaos import MARGIN, TOLERANCES, TRIALS, nudged
 from fusedrnn.bench.problems.base import FORWARD, Expected, Problem
 from fusedrnn.bench.timing import Work
-from fusedrnn.onnx import host
+from fusedrnn.onnx import ort
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Whole(Problem):
             return fusedrnn.onnx.InferenceSession(self.path, self._options(), precision=self.frozen_as, move=self.move)
 
     def their_session(self) -> Any:
-        return host.library().InferenceSession(self.path, self._options(), [host.CPU])
+        return ort.module().InferenceSession(self.path, self._options(), [ort.CPU])
 
     def work(self, session: Any) -> Work:
         return Work(partial(session.run, None, self.feed), _numbers)
@@ -81,8 +81,8 @@ class Whole(Problem):
         return drifts
 
     def _options(self) -> Any:
-        options = host.library().SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self.threads, host.FATAL  # errors are raised too
+        options = ort.module().SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self.threads, ort.FATAL  # errors are raised too
         return options
 
 

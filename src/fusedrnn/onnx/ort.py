@@ -10,49 +10,49 @@ import onnx.parser
 CPU = "CPUExecutionProvider"
 FATAL = 4  # a level of logging
 _NUMPYS_TYPES = "float double float16 bool string int8 int16 int32 int64 uint8 uint16 uint32 uint64"
-IDLE_MODEL = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 14]> idle () => (float y) <float y = {0}> {}')
+EMPTY_MODEL = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 14]> idle () => (float y) <float y = {0}> {}')
 
 
-def library() -> Any:
+def module() -> Any:
     """Imported late, since the rest of the package works without it."""
     import onnxruntime
 
     return onnxruntime
 
 
-def copy_of(options: Any, **changes: Any) -> Any:
+def copy_options(options: Any, **changes: Any) -> Any:
     """A copy of SessionOptions, without their providers and their libraries of custom operators.
 
     They have no method for it. A session has a copy, which keeps the supplied weights only until it is initialised.
     """
-    session = library().capi._pybind_state.InferenceSession
-    copy = session(options, IDLE_MODEL.SerializeToString(), False, False).session_options
+    session = module().capi._pybind_state.InferenceSession
+    copy = session(options, EMPTY_MODEL.SerializeToString(), False, False).session_options
     for name, value in changes.items():
         setattr(copy, name, value)
     return copy
 
 
-def plain_options() -> Any:
+def quiet_options() -> Any:
     """For a session that starts no threads and prints nothing."""
-    options = library().SessionOptions()
+    options = module().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, FATAL
     return options
 
 
-def start(model: onnx.ModelProto, options: Any, disabled_optimizers: Collection[str] = ()) -> Any:
+def create_session(model: onnx.ModelProto, options: Any, disabled_optimizers: Collection[str] = ()) -> Any:
     """Raises ValueError if ONNX Runtime refuses the model."""
     keywords = {"enable_fallback": False, "read_config_from_model": False, "disabled_optimizers": disabled_optimizers}
     try:
-        return library().InferenceSession(model.SerializeToString(), options, [CPU], **keywords)
+        return module().InferenceSession(model.SerializeToString(), options, [CPU], **keywords)
     except Exception as error:  # its exceptions have no base of their own
         raise ValueError(f"ONNX Runtime refuses a part of the model: {error}") from None
 
 
-def known_shapes(model: onnx.ModelProto) -> dict[str, Sequence[int]]:
+def infer_shapes(model: onnx.ModelProto) -> dict[str, Sequence[int]]:
     """Of its outputs. Unlike onnx's inference, ONNX Runtime's sees through computed shapes."""
-    options = plain_options()
-    options.graph_optimization_level = library().GraphOptimizationLevel.ORT_ENABLE_BASIC
-    outputs = start(model, options).get_outputs()
+    options = quiet_options()
+    options.graph_optimization_level = module().GraphOptimizationLevel.ORT_ENABLE_BASIC
+    outputs = create_session(model, options).get_outputs()
     return {value.name: value.shape for value in outputs if all(isinstance(size, int) for size in value.shape)}
 
 

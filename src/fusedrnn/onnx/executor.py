@@ -7,16 +7,16 @@ import numpy as np
 import onnx
 
 from fusedrnn.backends import backend_name
-from fusedrnn.onnx import host, nodes, running
+from fusedrnn.onnx import nodes, ort, running
 from fusedrnn.onnx.dataflow import Dataflow
-from fusedrnn.onnx.takeover import Terms
+from fusedrnn.onnx.takeover import SessionSettings
 from fusedrnn.runtime.threads import limit, may_borrow
 
 Values = dict[str, Any]
-_BY_ROW = "{} as (T, N, D, H)"  # the name of a Y that is handed over as we wrote it
+_TRANSPOSED = "{} as (T, N, D, H)"  # the name of a Y that is handed over as we wrote it
 
 
-class _Turn(NamedTuple):
+class _Stage(NamedTuple):
     """ONNX Runtime's nodes, which may be none, and then ours."""
 
     theirs: set[int]
@@ -24,13 +24,13 @@ class _Turn(NamedTuple):
     ours: list[int]
 
 
-class _Part:
-    def __init__(self, model: onnx.ModelProto, terms: Terms, by_row: Collection[str]) -> None:
+class _OrtPart:
+    def __init__(self, model: onnx.ModelProto, settings: SessionSettings, transposed: Collection[str]) -> None:
         for value in model.graph.input:
-            if (name := value.name) in by_row:
-                value.name = _BY_ROW.format(name)
+            if (name := value.name) in transposed:
+                value.name = _TRANSPOSED.format(name)
                 model.graph.node.insert(0, onnx.helper.make_node("Transpose", [value.name], [name], perm=[0, 2, 1, 3]))
-        self.session = terms.start(model)
+        self.session = settings.create_session(model)
         inputs = (*self.session.get_inputs(), *self.session.get_overridable_initializers())
         self.reads = [value.name for value in inputs]
         self.writes = [value.name for value in model.graph.output]
@@ -42,15 +42,15 @@ class _Part:
         return results
 
 
-class _Layer:
-    def __init__(self, flow: Dataflow, index: int, terms: Terms, precision: str) -> None:
+class _FusedNode:
+    def __init__(self, flow: Dataflow, index: int, settings: SessionSettings, precision: str) -> None:
         node = flow.nodes[index]
         self._title, self._paired = f"{node.op_type} node {nodes.name_of(node)!r}", node.op_type == "LSTM"
         self._roles = nodes.inputs_of(node, nodes.OPERANDS)
         self.reads, self.writes = list(self._roles.values()), list(node.output)
 
         roles = nodes.inputs_of(node, nodes.WEIGHTS)
-        arrays = terms.constants(flow, roles.values())
+        arrays = settings.constants(flow, roles.values())
         weights = {role: arrays[name] for role, name in roles.items()}
         layer = nodes.to_layer(node, weights, backend_name(None))
         self._layer = layer.freeze(None if precision == "float32" else precision)  # float64 stays as it is
@@ -60,12 +60,12 @@ class _Layer:
         state.insert(0 if layer.batch_first else 1, None)
         y = [state[0], None, *state[1:]] if layer.batch_first else [None, *state]
         # Most models transpose Y to the order in which we write it, and ONNX Runtime cancels two such moves.
-        self.by_row = layer.bidirectional and not layer.batch_first and node.output[0] not in ("", *flow.outputs)
-        y = [None, None, 2, layer.hidden_size] if self.by_row else y
+        self.transposed = layer.bidirectional and not layer.batch_first and node.output[0] not in ("", *flow.outputs)
+        y = [None, None, 2, layer.hidden_size] if self.transposed else y
         types = [onnx.helper.make_tensor_type_proto(element, shape) for shape in (y, state, state)]
         self.types = dict(zip(self.writes, types, strict=False))
-        if self.by_row:
-            self.writes[0] = _BY_ROW.format(self.writes[0])
+        if self.transposed:
+            self.writes[0] = _TRANSPOSED.format(self.writes[0])
 
     def run(self, values: Values, run_options: Any) -> Sequence[Any]:
         if run_options is not None and run_options.terminate:
@@ -75,32 +75,32 @@ class _Layer:
             y, *states = running.call(self._layer, inputs, self._paired)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self._title}: {error}") from None
-        return list(map(np.ascontiguousarray, (y.swapaxes(1, 2) if self.by_row else y, *states)))
+        return list(map(np.ascontiguousarray, (y.swapaxes(1, 2) if self.transposed else y, *states)))
 
 
-class Relay:
+class PartitionedExecutor:
     """Raises ValueError if the model cannot be cut there. A run changes nothing in it."""
 
-    def __init__(self, flow: Dataflow, moved: Collection[int], terms: Terms, precision: str) -> None:
-        turns, self._threads = list(_turns(flow, moved)), terms.threads
-        self._runners: list[_Part | _Layer] = []
-        types, by_row = dict[str, onnx.TypeProto](), set[str]()
-        for number, turn in enumerate(turns):
-            later = set[str]().union(*(flow.sources(after.theirs, ()) for after in turns[number + 1 :]))
-            made = {name for index in turn.theirs for name in flow.nodes[index].output} - flow.constants
-            wanted = {name for after in turns[number:] for index in after.ours for name in flow.reads[index]}
-            if results := sorted({*turn.results, *made & {*later, *wanted, *flow.outputs}}):
-                self._runners.append(part := _Part(flow.part(turn.theirs, results, types), terms, by_row))
+    def __init__(self, flow: Dataflow, moved: Collection[int], settings: SessionSettings, precision: str) -> None:
+        stages, self._threads = list(_stages(flow, moved)), settings.threads
+        self._runners: list[_OrtPart | _FusedNode] = []
+        types, transposed = dict[str, onnx.TypeProto](), set[str]()
+        for number, stage in enumerate(stages):
+            later = set[str]().union(*(flow.sources(after.theirs, ()) for after in stages[number + 1 :]))
+            made = {name for index in stage.theirs for name in flow.nodes[index].output} - flow.constants
+            wanted = {name for after in stages[number:] for index in after.ours for name in flow.reads[index]}
+            if results := sorted({*stage.results, *made & {*later, *wanted, *flow.outputs}}):
+                self._runners.append(part := _OrtPart(flow.part(stage.theirs, results, types), settings, transposed))
                 for value in part.session.get_outputs():
                     if value.name in later & made:
-                        if (kind := host.type_of(value)) is None:
+                        if (kind := ort.type_of(value)) is None:
                             raise ValueError(f"{value.name!r}, of type {value.type}, cannot be handed over")
                         types[value.name] = kind
-            for index in turn.ours:
-                self._runners.append(layer := _Layer(flow, index, terms, precision))
+            for index in stage.ours:
+                self._runners.append(layer := _FusedNode(flow, index, settings, precision))
                 types |= layer.types
-                if layer.by_row:
-                    by_row.add(flow.nodes[index].output[0])
+                if layer.transposed:
+                    transposed.add(flow.nodes[index].output[0])
 
         last_use = {name: runner for runner in self._runners for name in (*runner.writes, *runner.reads)}
         spent = {name: runner for name, runner in last_use.items() if name not in flow.outputs}
@@ -119,8 +119,8 @@ class Relay:
         return [values[name] for name in output_names]
 
 
-def _turns(flow: Dataflow, moved: Collection[int]) -> Iterator[_Turn]:
-    """Each of ONNX Runtime's nodes runs as late as it can, and ours that do not depend on each other share a turn."""
+def _stages(flow: Dataflow, moved: Collection[int]) -> Iterator[_Stage]:
+    """Each of ONNX Runtime's nodes runs as late as it can, and ours that do not depend on each other share a stage."""
     depth: dict[str, int] = {}  # the most of our nodes on a path to each value
     groups: dict[int, list[int]] = {}
     for index in flow.order:
@@ -137,5 +137,5 @@ def _turns(flow: Dataflow, moved: Collection[int]) -> Iterator[_Turn]:
         else:  # an input that is an output too goes through ONNX Runtime, which copies it
             results = [name for name in flow.outputs if name not in known or name in flow.inputs]
         theirs = flow.needed(results, known)
-        yield _Turn(theirs, results, ours)
+        yield _Stage(theirs, results, ours)
         known |= {name for index in (*theirs, *ours) for name in flow.nodes[index].output} - flow.constants
