@@ -14,7 +14,7 @@ BACKENDS: dict[str, Backend] = {"native": NativeEngine, "onednn": OneDnnEngine, 
 
 @lru_cache(256)
 def shared_engine(backend: str, stack: Stack) -> Engine:
-    """A live engine holds plans and no weights, so those who come and go can share one."""
+    """A live engine holds plans and no weights, so short-lived layers can share one."""
     return BACKENDS[backend](stack)
 
 

@@ -43,13 +43,13 @@ class Requests(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What every call is given afresh."""
+    """The arguments that every call of an engine takes."""
 
     parameters: Sequence[Array]  # C-contiguous, in the order of `Stack.parameters`; none for a frozen engine
     threads: int  # the most that it may use
     resets: NDArray[np.bool_] | None = None  # (T, N), for a forward pass that is not packed
-    # For each state, C-contiguous (T, L * D, N, width): for a forward pass to write, but not in the padding, or the
-    # gradients for a backward pass to read. Not for packed sequences.
+    # A C-contiguous (T, L * D, N, width) array for each state. A forward pass writes the states there, except in the
+    # padding, and a backward pass reads their gradients. Packed sequences have none.
     history: Sequence[Array] = ()
 
     def refuse_extras(self, backend: str) -> None:
@@ -121,10 +121,10 @@ class Engine(Protocol):
         """A checksum of the parameters."""
 
     def frozen_parameters(self) -> Sequence[Stored]:
-        """What a frozen engine was made from. The caller may not change them."""
+        """Returns the parameters that a frozen engine was made from. The caller may not change them."""
 
     def stepper(self, threads: int, x: Array, y: Array, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
-        """For a frozen engine of one forward direction, and an x and y of one step, with these shapes and strides."""
+        """Plans single steps for an x and y with these strides. The engine is frozen, and runs only forwards."""
 
 
 class Backend(Protocol):
@@ -133,7 +133,7 @@ class Backend(Protocol):
 
 
 def steps_by_inference(engine: Engine, threads: int, old: Sequence[Array], new: Sequence[Array]) -> Stepper:
-    """For an engine that has nothing quicker."""
+    """Makes a stepper that calls `infer`, for an engine that has nothing quicker."""
 
     def step(turn: int, x: Array, y: Array) -> None:
         before, after = (new, old) if turn else (old, new)
@@ -143,7 +143,7 @@ def steps_by_inference(engine: Engine, threads: int, old: Sequence[Array], new: 
 
 
 def full_copies(stack: Stack, frozen: Sequence[Stored], backend: str) -> list[Array]:
-    """For an engine that has no lower precision."""
+    """Copies the parameters for an engine that has no lower precision, and refuses any that are in one."""
     arrays = [value.copy() for value in frozen if isinstance(value, np.ndarray) and value.dtype == stack.dtype]
     if len(arrays) < len(frozen):
         raise ValueError(f"the {backend} back end keeps weights only in {stack.dtype}: use the native one")

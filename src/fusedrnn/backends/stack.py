@@ -101,8 +101,8 @@ class Stack(NamedTuple):
         for layer in range(self.layers):
             sizes["input"] = self.directions * self.output_size if layer else self.input_size
             for direction in range(self.directions):
-                for kind, gates, units, depth, initial in declared:
-                    shape = (gates * sizes[units], *([sizes[depth]] if depth else []))
+                for kind, gates, units, k, initial in declared:
+                    shape = (gates * sizes[units], *([sizes[k]] if k else []))
                     yield Parameter(kind, layer, direction, shape, initial)
 
     def _usual_parameters(self) -> Iterator[Parameter]:

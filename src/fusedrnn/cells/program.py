@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from fusedrnn.cells.registry import OPERATIONS
 
-MOST_NODES, MOST_STATES, MOST_GATES, MOST_PRODUCTS = 1000, 16, 32, 8
+MOST_NODES, MOST_STATES, MOST_GATES, MOST_MATMULS = 1000, 16, 32, 8
 _VERSION = 1
 LARGEST = 3.4028234663852886e38  # in float32
 
@@ -23,7 +23,7 @@ Width: TypeAlias = Literal["input", "hidden", "output"]
 
 
 class Linear(NamedTuple):
-    """A linear node, less its tag. One whose name was used before takes the next rows of the same parameters."""
+    """A linear node's fields. One whose name was used before takes the next rows of the same parameters."""
 
     operand: int
     name: str
@@ -37,8 +37,8 @@ class Declared(NamedTuple):
 
     kind: str  # "weight_ih", "peephole_o" and so on
     gates: int
-    units: Width
-    depth: Width | None  # None unless it is a matrix
+    units: Width  # of each gate
+    k: Width | None  # a matrix's columns; None for a vector
     initial: float | None = None  # None for random values
 
 
@@ -65,11 +65,11 @@ class Program(NamedTuple):
 
     @property
     def projects(self) -> bool:
-        """If not, the output has the hidden width."""
+        """Whether a projection gives the output a width other than the hidden one."""
         return any(linear.projection for linear in self.linears.values())
 
     def widths(self) -> list[Width | None]:
-        """Of each node; None for a number. Raises Fault where two meet that differ."""
+        """Returns each node's width, or None for a number. Raises Fault where two different widths meet."""
         widths: list[Width | None] = []
         output: Width = "output" if self.projects else "hidden"
         for number, node in enumerate(self.nodes):
@@ -89,7 +89,7 @@ class Program(NamedTuple):
         return widths
 
     def parameters(self) -> list[Declared]:
-        """In PyTorch's order: weights, biases, the projection. Vectors come last."""
+        """Returns the weights, the biases and the projection, as PyTorch orders them, and then the vectors."""
         widths, weights = self.widths(), dict[str, Declared]()
         for number, linear in self.linears.items():
             gates = linear.gates + (weights[linear.name].gates if linear.name in weights else 0)
@@ -97,13 +97,13 @@ class Program(NamedTuple):
                 f"weight_{linear.name}", gates, widths[number] or "hidden", widths[linear.operand]
             )
         biased = {linear.name for linear in self.linears.values() if linear.bias}
-        biases = [w._replace(kind=f"bias_{name}", depth=None) for name, w in weights.items() if name in biased]
+        biases = [w._replace(kind=f"bias_{name}", k=None) for name, w in weights.items() if name in biased]
         vectors = {n[1]: Declared(n[1], n[2], "hidden", None, n[4]) for n in self.nodes if n[0] == "vector"}
         plain, projections = ([w for w in weights.values() if w.units == units] for units in ("hidden", "output"))
         return [*plain, *biases, *projections, *vectors.values()]
 
     def check(self) -> None:
-        """Raises Fault. Kernels trust a program that passes."""
+        """Raises Fault if the program is not valid. Kernels trust one that passes."""
         if not 0 < len(self.results) <= MOST_STATES:
             raise Fault(None, f"a cell must have from 1 to {MOST_STATES} states, got {len(self.results)}")
         if len(self.nodes) > MOST_NODES:
@@ -158,8 +158,8 @@ class Program(NamedTuple):
         for count, (number, linear) in enumerate(linears.items(), 1):
             if number not in used:
                 raise Fault(number, f"no state depends on this product {linear.name!r}")
-            if count > MOST_PRODUCTS:
-                raise Fault(number, f"a cell may have at most {MOST_PRODUCTS} products")
+            if count > MOST_MATMULS:
+                raise Fault(number, f"a cell may have at most {MOST_MATMULS} products")
             if widths[linear.operand] is None:
                 raise Fault(number, "linear needs a value that has units, got a number")
         vectors = {node[1]: number for number, node in enumerate(self.nodes) if node[0] == "vector"}

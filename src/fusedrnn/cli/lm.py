@@ -52,7 +52,7 @@ def train(
     optimiser: Annotated[Optimiser, typer.Option("--optimiser", "--optimizer", rich_help_panel="Training")] = "adam",
     learning_rate: Annotated[float | None, _option("Training", "Default: 0.002 for adam, 1 for sgd.")] = None,
     clip: Annotated[float, _option("Training", "The gradient's largest norm, or 0 for any.")] = _DEFAULT.clip,
-    seed: Annotated[int, _option("Training", "Of the weights, the order and dropout.")] = _DEFAULT.seed,
+    seed: Annotated[int, _option("Training", "Seeds the weights, the order and dropout.")] = _DEFAULT.seed,
     device: Annotated[str, _option("Training", "On any but the CPU, fused is torch.nn's layer.")] = "cpu",
     output: Annotated[Path | None, _option("Files", "The run's folder. Default: runs/MODE-IMPL.")] = None,
     save_every: Annotated[float, _option("Files", "Seconds between checkpoints within an epoch.", min=0)] = 300,
@@ -72,8 +72,8 @@ def train(
         Settings(**given)  # before the slow imports
         from fusedrnn.lm import runs, workers
 
-        with workers.joined(workers.usable_device(device)) as crew:
-            trainer = runs.prepare(folder, given, resume, overwrite, crew)
+        with workers.joined(workers.usable_device(device)) as processes:
+            trainer = runs.prepare(folder, given, resume, overwrite, processes)
             try:
                 _train(trainer, folder, save_every, resume)
             except KeyboardInterrupt:

@@ -14,7 +14,7 @@ from fusedrnn.layers.shapes import Shapes, shapes_for
 from fusedrnn.runtime.threads import get_num_threads
 
 State = TypeVar("State")  # an array, or a tuple of them if the cell has several states
-_WRITE = "write"  # a literal is this very object, which spares the usual call a check
+_WRITE = "write"  # literals are interned, so `is` spares the usual call a check
 
 
 class Recurrent(Generic[State]):
@@ -56,7 +56,7 @@ class Recurrent(Generic[State]):
 
     @property
     def activations(self) -> tuple[tuple[Any, ...], ...] | None:
-        """None if they are the usual ones."""
+        """The activations, or None if they are the usual ones."""
         return self._stack.activations or None
 
     @property
@@ -77,7 +77,7 @@ class Recurrent(Generic[State]):
 
     @property
     def zoneout(self) -> tuple[float, ...]:
-        """For each state."""
+        """The zoneout probability of each state."""
         return self._stack.zoneout or (0.0,) * self._state_count
 
     @property
@@ -198,7 +198,7 @@ def copy_states(sources: Sequence[Array], destinations: Sequence[Array]) -> None
 
 
 def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float, backend: str) -> str:
-    """With only the options that differ from their defaults."""
+    """Returns a layer's repr, with only the options that differ from their defaults."""
     options: dict[str, object] = {
         "num_layers": stack.layers if stack.layers > 1 else None,
         "bias": None if stack.bias else False,

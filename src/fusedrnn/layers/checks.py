@@ -67,7 +67,7 @@ def path(value: Any) -> Path:
 
 
 def file_size(source: Path) -> int:
-    """Of a file that can be read. A pipe or a device may never end."""
+    """Also checks that the file can be read, and is not a pipe or a device, which may never end."""
     status = source.stat()
     if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         raise ValueError(f"path must name a regular file, got {source}")
@@ -106,7 +106,7 @@ def unmasked(name: str, value: Any) -> None:
 
 
 def several(name: str, value: Any, count: int) -> list[Any]:
-    """One for each state."""
+    """Checks that there is one item for each of `count` states."""
     if not isinstance(value, tuple | list) or len(value) != count:
         got = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
         expected = "a pair of arrays (h, c)" if count == 2 else f"a tuple of {count} arrays"
@@ -124,7 +124,7 @@ def destination(name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, .
 
 
 def _overlaps_itself(value: Array) -> bool:
-    """Errs towards yes, but only for strides that no slicing or transposing gives."""
+    """It may wrongly answer yes, but only for strides that no slicing or transposing gives."""
     extent = value.itemsize
     for stride, size in sorted(zip(map(abs, value.strides), value.shape, strict=True)):
         if size > 1 and stride < extent:
@@ -155,13 +155,13 @@ def _share_memory(first: Array, second: Array) -> bool:
 
 
 def _numbers(value: Any) -> Array:
-    """A copy with at least one axis. NumPy alone would make floats of a list that mixes uint64 with signed integers."""
+    """Copies into at least one axis. NumPy alone would make floats of a list that mixes uint64 and signed integers."""
     given = np.array(np.asarray(value), ndmin=1)
     return np.array(np.asarray(builtin(value)), ndmin=1) if given.dtype.kind == "f" else given
 
 
 def lengths(value: Any, steps: int, batch: int) -> Lengths:
-    """A private copy, so that no other thread can change it once it is checked."""
+    """Returns a copy, so that no other thread can change the lengths once they are checked."""
     unmasked("lengths", value)
     try:
         given = _numbers(value)
@@ -179,7 +179,7 @@ def lengths(value: Any, steps: int, batch: int) -> Lengths:
 
 
 def rows(value: Any, batch: int) -> Lengths:
-    """Indices, from one index, a sequence of them, or a mask."""
+    """Turns one index, a sequence of them, or a mask into an array of indices."""
     unmasked("rows", value)
     try:
         given = _numbers(value)
@@ -197,7 +197,7 @@ def rows(value: Any, batch: int) -> Lengths:
 
 
 def resets(value: Any, shape: tuple[int, ...]) -> Array:
-    """A private copy, as booleans."""
+    """Returns a copy, as booleans."""
     unmasked("resets", value)
     try:
         given = np.array(np.asarray(value))
@@ -213,7 +213,7 @@ def resets(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def countable(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
-    """NumPy's own error for a size beyond 64 bits is a ValueError."""
+    """Raises MemoryError for a size beyond 64 bits, where NumPy would raise ValueError."""
     if math.prod(filter(None, shape)) * np.dtype(dtype).itemsize > sys.maxsize:
         raise MemoryError(f"cannot allocate an array of shape {shape}")
     return shape

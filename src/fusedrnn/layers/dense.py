@@ -1,4 +1,4 @@
-"""Matrix products and convolutions: their arguments' checks, and their cached jobs."""
+"""GEMM and convolution: the checks of their arguments, and their cached jobs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,18 +25,18 @@ Request = Literal["write", "add"]
 
 _JOBS_KEPT = 512
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))
-# The sides of the Winograd tiles that each may choose from; 0 is none. The larger tile rounds too much for "auto".
+# The Winograd tile sizes that each algorithm may use, with 0 for direct. The larger rounds too much for "auto".
 _ALGORITHMS = {"auto": (0, 2), "direct": (0,), "winograd": (2, 4), "winograd_2x2": (2,), "winograd_4x4": (4,)}
 _LIMITS = {"stride": (1, 1 << 20), "padding": (0, 1024)}
 _MOST_MULTIPLY_ADDS = 1 << 50  # which only broadcast operands reach, and which would take hours
 
-_checked_products: dict[tuple[Any, ...], Callable[..., None]] = {}
+_gemm_jobs: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 
 def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "write") -> Array:
     """`a @ b` for float32 or float64 matrices of any strides, so `a.T` costs no copy. It can write or add to `out`."""
     key = _cache_key(a, b, out, out_req)
-    if run := _checked_products.get(key):
+    if run := _gemm_jobs.get(key):
         result = np.empty((len(a), b.shape[1]), a.dtype) if out is None else out
         run(a=a, b=b, c=result)
         return result
@@ -48,10 +48,10 @@ def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "wr
     if a.size and b.size:
         call = GemmCall(len(a), b.shape[1], len(b), (a.strides, b.strides, result.strides), add)
         run = _gemm(a.dtype, call, get_num_threads())
-        if len(_checked_products) >= _JOBS_KEPT:
-            _checked_products.clear()
+        if len(_gemm_jobs) >= _JOBS_KEPT:
+            _gemm_jobs.clear()
         if key:
-            _checked_products[key] = run
+            _gemm_jobs[key] = run
         run(a=a, b=b, c=result)
     elif not add:
         result[...] = 0
@@ -59,7 +59,7 @@ def gemm(a: Array, b: Array, *, out: Array | None = None, out_req: Request = "wr
 
 
 def _cache_key(a: Any, b: Any, out: Any, out_req: Any) -> tuple[Any, ...]:
-    """All that the checks and the plan depend on, or nothing. The checks alone take longer than a small product."""
+    """Returns all that the checks and the plan depend on, or () for no caching. Checks cost more than a small GEMM."""
     if not (type(a) is type(b) is np.ndarray and type(out_req) is str):
         return ()
     operands = (a.dtype, a.shape, a.strides, b.dtype, b.shape, b.strides, out_req, get_num_threads())
@@ -74,9 +74,9 @@ def _cache_key(a: Any, b: Any, out: Any, out_req: Any) -> tuple[Any, ...]:
 @lru_cache(_JOBS_KEPT)
 def _gemm(dtype: np.dtype[Any], call: GemmCall, threads: int) -> Callable[..., None]:
     _refuse_endless(call.rows * call.columns * call.k)
-    tamed = map(_tamed, [(call.rows, call.k), (call.k, call.columns), call[:2]], call.strides)
+    strides = map(_bounded_strides, [(call.rows, call.k), (call.k, call.columns), call[:2]], call.strides)
     format, machine = Format(host_target(), dtype.name), this_machine(threads)
-    return gemm_job(format, call._replace(strides=tuple(tamed)), machine)
+    return gemm_job(format, call._replace(strides=tuple(strides)), machine)
 
 
 def conv2d(
@@ -150,7 +150,7 @@ def conv2d_algorithm(
     part: Pass = "forward",
     dtype: DTypeLike = "float32",
 ) -> str:
-    """What that pass runs on this CPU: "direct", "winograd_2x2" or "winograd_4x4"."""
+    """The algorithm of that pass on this CPU: "direct", "winograd_2x2" or "winograd_4x4"."""
     x, w = _shape("x_shape", x_shape), _shape("w_shape", w_shape)
     geometry = _pair("stride", stride), _pair("padding", padding)
     checks.choice("part", part, ("forward", "data", "weights"))
@@ -182,13 +182,13 @@ def _convolve(kind: Pass, x: Array, w: Array, y: Array, geometry: tuple[Pair, Pa
 def _convolution(dtype: np.dtype[Any], call: Convolution, tiles: tuple[int, ...], threads: int) -> Callable[..., None]:
     format, machine = Format(host_target(), dtype.name), this_machine(threads)
     _refuse_endless(math.prod(call.y.shape) * math.prod(call.w.shape[1:]))
-    x, w, y = (tensor._replace(strides=_tamed(tensor.shape, tensor.strides)) for tensor in call[:3])
+    x, w, y = (tensor._replace(strides=_bounded_strides(tensor.shape, tensor.strides)) for tensor in call[:3])
     tile = best_tile(format, call := call._replace(x=x, w=w, y=y), tiles)
     return Job(winograd_plan(format, call, tile, machine) if tile else direct_plan(format, call, machine)).run
 
 
-def _tamed(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """An axis of one element may have any stride, however large."""
+def _bounded_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Zeroes the stride of an axis of one element if it is huge, as NumPy allows it to be."""
     return tuple(0 if size == 1 and abs(stride) >> 40 else stride for size, stride in zip(shape, strides, strict=True))
 
 

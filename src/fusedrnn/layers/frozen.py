@@ -31,16 +31,16 @@ class Frozen(Recurrent[State]):
 
     @property
     def precision(self) -> str:
-        """The one that was asked for."""
+        """The precision that `freeze` was asked for."""
         return self._precision
 
     @property
     def precisions(self) -> Mapping[str, str]:
-        """Of each weight matrix, by name. One that `precision` would have spoilt is kept wider."""
+        """Each weight matrix's precision, by name. One that `precision` would have spoilt is kept wider."""
         return MappingProxyType(self._precisions)
 
     def stream(self, batch_size: int = 1) -> Stream[State]:
-        """Takes a step or a chunk at a time, and holds the state in between. It shares these weights."""
+        """Return a stream, which shares these weights and keeps the state between steps or chunks."""
         return Stream(self, batch_size)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -64,7 +64,7 @@ class Frozen(Recurrent[State]):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain types only, and nothing that was packed for this CPU."""
+        """A pickle holds only plain types, and nothing that was packed for this CPU."""
         tensors, metadata = storage.flattened(self._saved())
         return {"version": _PICKLE_VERSION, "backend": self._backend, "tensors": tensors, "metadata": metadata}
 

@@ -17,7 +17,7 @@ GradReq: TypeAlias = str | Mapping[str, str | Sequence[str] | Mapping[str, str]]
 
 @dataclass(eq=False, slots=True)
 class Gradients:
-    """Each is shaped like what it is the gradient of. One that was not asked for is None, or not in `params`."""
+    """Each gradient has the shape of its value. One that was not asked for is None, or not in `params`."""
 
     x: Any = None
     state: Any = None
@@ -25,7 +25,7 @@ class Gradients:
 
 
 class PlainDelivery:
-    """Every gradient, in a new array. That is the usual request, and has nothing to check."""
+    """Delivers every gradient in a new array. That is the usual request, and it has nothing to check."""
 
     def __init__(self, shapes: Shapes, parameters: Mapping[str, Array]) -> None:
         arrays = empty_like_each([*parameters.values()])
@@ -75,11 +75,11 @@ class Delivery:
             )
         }
 
-        # Where a back end cannot write to the caller's buffer, it writes to a stand-in.
-        self._state_stand_ins = [np.empty(shape, self._dtype) for shape in shapes.states] if any(self._states) else []
+        # Where a back end cannot write to the caller's buffer, it writes to a temporary one.
+        self._state_buffers = [np.empty(shape, self._dtype) for shape in shapes.states] if any(self._states) else []
         self.requests = Requests(
             self._x and Destination(shapes.time_major(self._x.array), self._x.add),
-            shapes.batched(self._state_stand_ins),
+            shapes.batched(self._state_buffers),
             {
                 name: wanted
                 if wanted.array.flags.c_contiguous
@@ -96,9 +96,9 @@ class Delivery:
 
     def finish(self) -> Gradients:
         into = self._into
-        for wanted, stand_in in zip(self._states, self._state_stand_ins, strict=False):
+        for wanted, buffer in zip(self._states, self._state_buffers, strict=False):
             if wanted:
-                wanted.receive(stand_in)
+                wanted.receive(buffer)
         for name, wanted in self._parameters.items():
             if (written := self.requests.parameters[name]) is not wanted:
                 wanted.receive(written.array)
@@ -135,7 +135,7 @@ class Delivery:
 def _parse(
     grad_req: Any, parts: Sequence[str], states: int, names: Iterable[str]
 ) -> tuple[str, list[str], dict[str, str]]:
-    """The words for x, each state and each parameter. Those outside `parts` are null, and the rest write by default."""
+    """Returns the requests for x, each state and each parameter. The default is write in `parts`, and null outside."""
     if isinstance(grad_req, str):
         grad_req = dict.fromkeys(parts, checks.choice("grad_req", grad_req, checks.REQUESTS))
     elif not isinstance(grad_req, Mapping):

@@ -52,7 +52,7 @@ class Layer(Trainable[State]):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain types only, so that a pickle does not depend on how the package is laid out."""
+        """A pickle holds only plain types, so that it does not depend on how the package is laid out."""
         attributes, slots = cast(tuple[Any, Any], object.__getstate__(self))
         ours = (*Recurrent.__slots__, *Trainable.__slots__)
         return {
@@ -100,9 +100,9 @@ class Layer(Trainable[State]):
         storage.write(path, storage.Saved(self._stack, self._batch_first, self._dropout, self._params._arrays))
 
     def freeze(self, precision: str | None = None) -> Frozen[State]:
-        """A snapshot with its weights packed once, for the fastest inference. Later edits do not reach it.
+        """Return a copy whose weights are packed once, for the fastest inference. Later edits do not reach it.
 
-        precision: of the weight matrices. The layer's dtype, or for a float32 layer "float16" or "int8".
+        precision: that of the weight matrices: the layer's dtype, or for a float32 layer "float16" or "int8".
         """
         precision = checked_precision(self._stack, precision)
         parameters = lowered(self._stack, self._live_arrays(), precision)
@@ -111,7 +111,7 @@ class Layer(Trainable[State]):
     def precision_error(
         self, precision: str, x: Array, state: State | None = None, lengths: ArrayLike | None = None
     ) -> float:
-        """The error of `freeze(precision)` on this input: the RMS of the outputs' difference, over that of ours."""
+        """Return the relative RMS error of the output of `freeze(precision)` on this input."""
         exact, rough = (layer(x, state, lengths)[0].astype(np.float64) for layer in (self, self.freeze(precision)))
         with np.errstate(all="ignore"):
             difference = np.linalg.norm(rough - exact)
@@ -125,7 +125,7 @@ class Layer(Trainable[State]):
 
 
 class GRU(Layer[Array]):
-    """Gated recurrent units. `reset_after=False` applies the reset gate before the product, as ONNX does."""
+    """Gated recurrent units. `reset_after=False` applies the reset gate before the matmul, as ONNX does."""
 
     __slots__ = ()
 
@@ -260,7 +260,7 @@ class RNN(Layer[Array]):
 
     @property
     def nonlinearity(self) -> str | None:
-        """None if `activations` stands in its place."""
+        """The nonlinearity, or None if `activations` replaces it."""
         return None if self._stack.activations else self._stack.cell.removeprefix("rnn_")
 
 
@@ -312,7 +312,7 @@ def layer_over(
 ) -> Layer[Any]:
     """A layer whose parameters are these very arrays, where they are C-contiguous and of the stack's dtype.
 
-    `share_plans` is for a layer that lives for one call.
+    With `share_plans` it uses a cached engine, which suits a layer that lives for one call.
     """
     own = checked_arrays(stack, arrays)
     layer: Layer[Any] = object.__new__({"gru": GRU, "lstm": LSTM, "rnn": RNN, "custom": CellLayer}[stack.kind])
@@ -322,7 +322,7 @@ def layer_over(
 
 
 def load(path: str | os.PathLike[str], backend: str | None = None) -> Any:
-    """What `save` wrote: a live layer, or a frozen one."""
+    """Read the live or frozen layer that `save` wrote."""
     stack, batch_first, dropout, parameters, precision = storage.read(path)
     if precision:
         return Frozen(stack, batch_first, backend_name(backend), precision, parameters)

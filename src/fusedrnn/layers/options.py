@@ -17,7 +17,7 @@ MOST_LAYERS = 4096
 
 Activations: TypeAlias = Sequence[str | Sequence[Any]]
 
-# With their parameters' defaults, which are those of ONNX's operators of the same names
+# The defaults of each activation's parameters are those of ONNX's operator of the same name.
 ACTIVATIONS: dict[str, tuple[float, ...]] = {
     "sigmoid": (),
     "tanh": (),
@@ -35,7 +35,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def checked_stack(*values: Any, **named: Any) -> Stack:
-    """Takes `Stack`'s fields. Equal cells come out equal, however they were spelt."""
+    """Checks `Stack`'s fields and normalises them, so that equal options give equal stacks."""
     raw = Stack(*values, **named)
     projects = parsed(raw.cell).projects if is_program(raw.cell) else raw.cell == "lstm_projected"
     stack = Stack(
@@ -77,16 +77,14 @@ def checked_stack(*values: Any, **named: Any) -> Stack:
 def cell_stack(
     cell: Any, input_size: Any, hidden_size: Any, proj_size: Any, num_layers: Any, bidirectional: Any, **options: Any
 ) -> Stack:
-    """From a cell's function. `options` are further fields of `Stack`, with `dtype` among them."""
+    """Traces a cell's function into a stack. `options` are further fields of `Stack`, including `dtype`."""
     program = trace(cell)
     width = checks.integer("proj_size", proj_size, 0, checks.integer("hidden_size", hidden_size, 1))
     if program.projects != bool(width):
-        has = (
-            "has a projection, so proj_size must be given"
-            if program.projects
-            else "has no projection, so proj_size must be 0"
+        has, must_be = ("a", "given") if program.projects else ("no", "0")
+        raise ValueError(
+            f"the cell {program.name} has {has} projection, so proj_size must be {must_be}, got {proj_size}"
         )
-        raise ValueError(f"the cell {program.name} {has}, got {proj_size}")
     sizes = (input_size, hidden_size, width or hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
     return checked_stack(program.text, *sizes, bias=True, **options)
 
@@ -97,9 +95,9 @@ def _checked_custom(stack: Stack, raw: Stack) -> Stack:
         raise ValueError(
             "a cell of its own has its equations, and takes none of the options that change a built-in one"
         )
-    depths = {parameter.kind: parameter.depth for parameter in stack.program().parameters()}
+    operands = {parameter.kind: parameter.k for parameter in stack.program().parameters()}
     for option in ("recurrent_dropout", "weight_dropout"):
-        if getattr(stack, option) and depths.get(f"weight_{RECURRENT}") in (None, "input"):
+        if getattr(stack, option) and operands.get(f"weight_{RECURRENT}") in (None, "input"):
             raise ValueError(f"{option} acts on the recurrent product named {RECURRENT!r}, which this cell lacks")
     return stack
 
@@ -134,7 +132,7 @@ def _activation(given: Any) -> tuple[Any, ...]:
 
 
 def _number(name: str, value: Any, largest: float = math.inf) -> float:
-    """Beyond float32's range it is infinite."""
+    """A number beyond float32's range becomes infinite."""
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number, got {value!r:.80}")
     value = checks.builtin(value)

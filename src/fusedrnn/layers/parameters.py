@@ -17,7 +17,7 @@ def empty_arrays(stack: Stack) -> dict[str, Array]:
 
 
 def initial_arrays(stack: Stack, generator: "np.random.Generator") -> dict[str, Array]:
-    """Uniform in +-1/sqrt(hidden_size), as in PyTorch, unless the cell says otherwise."""
+    """Values are uniform in +-1/sqrt(hidden_size), as in PyTorch, unless the cell says otherwise."""
     arrays = empty_arrays(stack)
     bound = stack.hidden_size**-0.5
     for parameter in stack.parameters():
@@ -32,13 +32,13 @@ def initial_arrays(stack: Stack, generator: "np.random.Generator") -> dict[str, 
 
 
 def checked_arrays(stack: Stack, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """In the stack's order. Those that are C-contiguous and of its dtype are not copied."""
+    """Puts the arrays in the stack's order. Those that are C-contiguous and of its dtype are not copied."""
     check_shapes(stack, arrays)
     return {p.name: np.ascontiguousarray(arrays[p.name], stack.dtype) for p in stack.parameters()}
 
 
 def check_shapes(stack: Stack, arrays: Mapping[str, Array]) -> None:
-    # A short description can declare millions, so only about a layer more than are there is listed.
+    # A short description can declare millions of parameters, so the listing stops a layer or so past `arrays`.
     names = {parameter.name for parameter in islice(stack.parameters(), len(arrays) + MOST_NODES)}
     if odd := names - arrays.keys() or arrays.keys() - names:
         raise ValueError(f"a parameter is missing or unexpected: {min(odd)!r:.200}")
@@ -76,7 +76,7 @@ class Parameters(Mapping[str, Array]):
         return f"Parameters({', '.join(f'{name}: {array.shape}' for name, array in self._arrays.items())})"
 
     def _load(self, mapping: Mapping[str, Any]) -> None:
-        """All or nothing."""
+        """Loads every parameter, or on an error none."""
         if not isinstance(mapping, Mapping):
             raise TypeError(f"the state dict must be a mapping from names to arrays, got {type(mapping).__name__}")
         faults = {
@@ -90,7 +90,7 @@ class Parameters(Mapping[str, Array]):
         list(map(np.copyto, self._arrays.values(), values))  # with no Python code between them for Ctrl-C to stop
 
     def _converted(self, name: str, value: Any) -> Array:
-        """A copy, since the value may be a view of a parameter that is about to be overwritten."""
+        """Always copies, since the value may be a view of a parameter that is about to be overwritten."""
         if name not in self._arrays:
             raise KeyError(f"the layer has no parameter {name!r}, only {', '.join(self._arrays)}")
         live = self._arrays[name]

@@ -17,7 +17,7 @@ _LOWER = ("int8", "float16")  # from the narrowest
 # layers that were tried at most 0.9%. Outliers also magnify the operand's rounding, so with them less is allowed.
 _INT8_LIMIT, _INT8_LIMIT_WITH_OUTLIERS, _OUTLIER = 0.02, 0.008, 25
 _FLOAT16_LIMIT = 4e-4  # twice what bell-shaped weights get
-_LARGEST_FLOAT16 = 65519.99  # which still rounds to a finite one
+_LARGEST_FLOAT16 = 65519.99  # the largest number that still rounds to a finite float16
 
 
 def checked_precision(stack: Stack, precision: object) -> str:
@@ -50,7 +50,7 @@ def lowered(stack: Stack, arrays: Mapping[str, Array], precision: str) -> dict[s
 
 
 def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> None:
-    """That `lowered` could have made them. Their shapes are already checked."""
+    """Checks that `lowered` could have made these parameters. Their shapes are already checked."""
     allowed = [*(_LOWER[_LOWER.index(precision) :] if precision in _LOWER else ()), stack.dtype]
     for names in (names for layer in _matrices(stack) for names in layer):
         found = {precision_of(stored[name]) for name in names}
@@ -67,9 +67,9 @@ def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> 
 
 
 def _matrices(stack: Stack) -> list[list[list[str]]]:
-    """Their names: by layer, by kind with the input's first, and by direction."""
+    """Returns the matrices' names by layer, by kind with the input's first, and by direction."""
     layers: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(stack.layers)]
-    inputs = {declared.kind for declared in stack.program().parameters() if declared.depth == "input"}
+    inputs = {declared.kind for declared in stack.program().parameters() if declared.k == "input"}
     for parameter in sorted(stack.parameters(), key=lambda parameter: parameter.kind not in inputs):
         if len(parameter.shape) == 2:
             layers[parameter.layer][parameter.kind].append(parameter.name)
@@ -127,6 +127,6 @@ class _Sizes:
         self.has_outliers = bool((magnitudes[:, -1] > _OUTLIER * self._unit.min()).any())
 
     def error(self, difference: Array) -> float:
-        """Its RMS, over the ordinary size."""
+        """Returns the RMS of `difference`, relative to the rows' ordinary size."""
         squares = (np.einsum("rk,rk->r", difference, difference, dtype=np.float64) / self._unit**2).sum()
         return float(np.sqrt(squares / (self._counts * (self._ordinary / self._unit) ** 2).sum())) if squares else 0.0

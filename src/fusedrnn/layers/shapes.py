@@ -14,7 +14,7 @@ class Shapes(NamedTuple):
     x: tuple[int, ...]
     y: tuple[int, ...]
     states: tuple[tuple[int, ...], ...]
-    canonical: bool  # already as the back ends want it
+    canonical: bool  # x is already (T, N, width)
 
     def time_major(self, sequence: Array) -> Array:
         if self.canonical:
@@ -26,7 +26,7 @@ class Shapes(NamedTuple):
         return tuple((self.steps, *shape) for shape in self.states)
 
     def batched(self, states: Sequence[Array]) -> Sequence[Array]:
-        """Or their histories."""
+        """Gives a single sequence's states, or their histories, a batch axis."""
         return [state[..., None, :] for state in states] if len(self.x) == 2 else states
 
 

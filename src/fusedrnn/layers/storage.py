@@ -62,7 +62,6 @@ def read(path: str | os.PathLike[str]) -> Saved:
 
 
 def flattened(saved: Saved) -> tuple[dict[str, Array], dict[str, str]]:
-    """Tensors and metadata."""
     tensors: dict[str, Array] = {}
     for name, value in saved.parameters.items():
         tensors |= {name: value.values, name + _SCALES: value.scales} if isinstance(value, Quantised) else {name: value}
@@ -90,7 +89,7 @@ def restored(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Saved
 
 
 def _description(metadata: Mapping[str, str]) -> Saved:
-    """Without the parameters."""
+    """Reads and checks everything but the parameters."""
     if (format := metadata.get("format")) not in _VERSIONS:
         raise ValueError("it is a safetensors file, but layer.save did not write it")
     for missing in {"version", "options", *["precision"] * (format == _FROZEN)} - metadata.keys():

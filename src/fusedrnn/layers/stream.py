@@ -16,7 +16,7 @@ from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.runtime import system
 from fusedrnn.runtime.threads import get_num_threads
 
-_LAYOUTS_KEPT = 4  # of x and out
+_LAYOUTS_KEPT = 4  # steppers, one for each set of strides of x and out
 _REENTERED = "a stream cannot be used from a signal handler or a finaliser in the middle of one of its own calls"
 
 
@@ -60,7 +60,7 @@ class Stream(Generic[State]):
         return self._x_shape[0]
 
     def step(self, x: Array, *, out: Array | None = None) -> Array:
-        """One step of every layer: from (N, input_size) to the top layer's output, (N, width), in `out` if given."""
+        """Run one step, from (N, input_size) to the top layer's output, (N, width), in `out` if given."""
         y = empty(self._y_shape, self._dtype) if out is None else out
         with self._lock:  # as `_held` does, without its calls
             if self._busy:
@@ -104,7 +104,7 @@ class Stream(Generic[State]):
     def feed(
         self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None, resets: ArrayLike | None = None
     ) -> Array:
-        """Any number of steps, as (T, N, input_size), or (N, T, input_size) with `batch_first`. Returns the output.
+        """Run a chunk of shape (T, N, input_size), or (N, T, input_size) with `batch_first`. Returns the output.
 
         With `lengths`, each row takes only that many of the steps, which may be none. `resets` is as in a call.
         """
@@ -121,7 +121,7 @@ class Stream(Generic[State]):
         return y
 
     def get_state(self, rows: ArrayLike | None = None) -> State:
-        """A copy, shaped as the layer's state, of all rows or of those chosen by indices or a mask."""
+        """Return a copy of the state, for all rows or for those chosen by indices or a mask."""
         chosen = np.arange(self.batch_size) if rows is None else checks.rows(rows, self.batch_size)
         with self._held():
             return self._frozen._as_state([array.take(chosen, axis=1) for array in self._states[self._turn]])
@@ -147,7 +147,7 @@ class Stream(Generic[State]):
             self._replace([0] * len(self._states[0]), chosen)
 
     def _replace(self, values: Sequence[Any], rows: Array | slice) -> None:
-        """By way of the spare set, so that an interrupt cannot come between h and c."""
+        """Writes the spare set of states and then switches, so that an interrupt cannot come between h and c."""
         for spare, own, value in zip(self._states[self._turn ^ 1], self._states[self._turn], values, strict=True):
             if not isinstance(rows, slice):
                 spare[...] = own
@@ -158,7 +158,7 @@ class Stream(Generic[State]):
         return f"{self._frozen!r}.stream({self.batch_size})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """So a copy goes on from the same state, by itself."""
+        """A copy goes on independently from the same state."""
         return {"frozen": self._frozen, "batch_size": self.batch_size, "state": self.get_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -170,7 +170,7 @@ _streams: WeakSet[Stream[Any]] = WeakSet()
 
 
 def _after_a_fork() -> None:
-    """The workers are gone, and so is any thread that held a lock, whose step has not counted."""
+    """The child has no workers, nor any thread that held a stream's lock. That thread's step has no effect."""
     for stream in _streams:
         stream._start_afresh()
 

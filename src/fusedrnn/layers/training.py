@@ -74,7 +74,7 @@ class Trainable(Recurrent[State]):
         """Run a training pass, with dropout, and return the output, the final state and a tape for `backward`.
 
         recompute: keep only inputs and states on the tape, and compute the gates again in `backward`.
-        seed: of this pass's dropout masks. By default it is the next one drawn from the layer's own seed.
+        seed: the seed of this pass's dropout masks. By default it is the next one drawn from the layer's own seed.
         resets, history: as in a call. The history comes before the tape.
         """
         x, shapes, initial, checked_lengths = self._inputs(x, state, lengths)
@@ -188,7 +188,7 @@ class Trainable(Recurrent[State]):
         return context, None if dy is None else shapes.time_major(dy), shapes.batched(dfinal), delivery
 
     def _with_zeros(self, name: str, gradients: Any, shapes: Sequence[tuple[int, ...]]) -> Any:
-        """In place of each None within a tuple."""
+        """Replaces each None in a tuple of gradients with zeros."""
         if gradients is None or self._state_count == 1:
             return gradients
         given = zip(checks.several(name, gradients, self._state_count), shapes, strict=True)

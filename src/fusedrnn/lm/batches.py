@@ -13,7 +13,7 @@ PADDING = -1  # as a target
 def batches(
     sentences: Sequence[Sentence], buckets: Sequence[int], size: int, shuffler: np.random.Generator | None = None
 ) -> list[list[Sentence]]:
-    """Every sentence once. A bucket's last batch may be smaller."""
+    """Puts every sentence in one batch. A bucket's last batch may be smaller."""
     order = shuffler.permutation(len(sentences)) if shuffler else np.arange(len(sentences))
     bucket_of = np.searchsorted(sorted(buckets), [len(sentences[index]) for index in order])
     members = (order[bucket_of == bucket] for bucket in np.unique(bucket_of))
@@ -24,7 +24,7 @@ def batches(
 
 
 def tensors(batch: Sequence[Sentence], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Inputs and targets, (T, N), padded to the longest sentence. No sentences give one step of padding."""
+    """Returns inputs and targets, (T, N), padded to the longest sentence. An empty batch is one step of padding."""
     targets = np.full((max(map(len, batch), default=1), len(batch) or 1), PADDING, np.int64)
     for column, sentence in enumerate(batch):
         targets[: len(sentence), column] = sentence

@@ -33,7 +33,7 @@ class Epoch(NamedTuple):
 
 @dataclass
 class Position:
-    """Within the epoch after the finished ones."""
+    """How far the unfinished epoch has got."""
 
     batches: int = 0
     loss: float = 0

@@ -96,7 +96,7 @@ def _require(source: str, sentences: Words, fewest: int) -> None:
 
 
 def _sentences(contents: str, settings: Settings) -> Words:
-    """One that is too long for every bucket is cut into several."""
+    """A sentence that is too long for every bucket is cut into several."""
     most = max(settings.buckets) - 1
     whole = text.sentences(contents, settings.sentences)
     return [sentence[start : start + most] for sentence in whole for start in range(0, len(sentence), most)]

@@ -46,7 +46,7 @@ class LanguageModel(nn.Module):
         return self.decoder(y[-1]), state
 
     def _loop_of_cells(self, x: Tensor) -> Tensor:
-        """The functions that torch.nn's Cell modules call."""
+        """Runs the layers step by step, through the functions that torch.nn's Cell modules call."""
         cell, paired = _CELLS[self.rnn.mode], self.rnn.mode == "LSTM"
         zeros = x.new_zeros(x.shape[1], self.rnn.hidden_size)
         for layer, weights in enumerate(self.rnn.all_weights):

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -13,7 +14,7 @@ from fusedrnn.lm.settings import UserError
 from fusedrnn.runtime.files import write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
-_HIGHEST = 1e30  # perplexity that is drawn. The axis cannot reach all that a diverging run does.
+_HIGHEST = 1e30  # the highest perplexity that is drawn, since a diverging run's would overflow the axis
 
 
 def plot(paths: Sequence[Path], output: Path) -> None:
@@ -28,7 +29,7 @@ def plot(paths: Sequence[Path], output: Path) -> None:
             raise UserError(f"the run in {path} has not finished an epoch")
         epochs, *perplexities, _, seconds = zip(*run.history, strict=True)
         train, valid = ([min(value, _HIGHEST) if value > 0 else _HIGHEST for value in curve] for curve in perplexities)
-        minutes = [sum(seconds[: index + 1]) / 60 for index in range(len(seconds))]
+        minutes = [total / 60 for total in accumulate(seconds)]
         for axes, x in [(by_epoch, epochs), (by_time, minutes)]:
             (line,) = axes.plot(x, valid, marker="o", markersize=3)
             axes.plot(x, train, linestyle="--", color=line.get_color())

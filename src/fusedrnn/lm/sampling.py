@@ -12,7 +12,7 @@ from fusedrnn.lm.settings import UserError
 
 
 def sample(path: Path, prompt: str, count: int, temperature: float, seed: int) -> Iterator[str]:
-    """Each begins with the prompt, and has only words of the vocabulary. At temperature 0 it is the likeliest."""
+    """Yields sentences that continue the prompt with known words. Temperature 0 always takes the likeliest word."""
     if not 0 <= temperature < math.inf:
         raise UserError(f"--temperature must be at least 0, got {temperature}")
     run = checkpoint.read_run(path)

@@ -56,7 +56,7 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        """They may come from a file."""
+        """Checks every field, since they may come from a file."""
         for field in fields(self):
             value = getattr(self, field.name)
             if expected := _fault(field.name, field.type, value):
@@ -68,7 +68,7 @@ class Settings:
 
 
 def _fault(name: str, kind: Any, value: Any) -> str | None:
-    """What the value should have been."""
+    """Says what the value should have been, or returns None if it is valid."""
     if get_origin(kind) is Literal:
         return None if value in get_args(kind) else f"one of {', '.join(get_args(kind))}"
     if name == "buckets":
@@ -86,7 +86,7 @@ def _fault(name: str, kind: Any, value: Any) -> str | None:
 
 
 def _is_name(value: Any) -> bool:
-    """One that the operating system can be given."""
+    """Whether it is a string that the operating system can take."""
     try:
         return isinstance(value, str) and b"\0" not in os.fsencode(value)
     except UnicodeError:

@@ -34,7 +34,7 @@ class Trainer:
             checkpoint.read_optimiser(resume_from, self.model, self._optimiser)
 
     def epochs(self, folder: Path, save_every: float, progress: Callable[[int, int, int], None]) -> Iterator[Epoch]:
-        """Yields each once it is saved. `progress` is told the epoch, the batches done, and how many there are."""
+        """Yields each epoch once it is saved. `progress` is told the epoch, the batches done, and their total."""
         run, settings, saved_at = self.run, self.run.settings, time.monotonic()
         while (epoch := len(run.history) + 1) <= settings.epochs:
             shuffler, position = np.random.default_rng([settings.seed, epoch]), run.position
@@ -82,7 +82,7 @@ class Trainer:
         return _perplexity(workers.total(loss), _tokens(sentences))
 
     def save(self, folder: Path) -> float:
-        """Returns the time."""
+        """Returns the monotonic time at which it finished."""
         if self.workers.rank == 0:
             checkpoint.save(folder, self.run, self.model, self._optimiser)
         return time.monotonic()

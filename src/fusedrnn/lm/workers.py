@@ -28,7 +28,7 @@ class Workers(NamedTuple):
         return tensor.item()
 
     def synchronised(self, model: torch.nn.Module) -> torch.nn.Module:
-        """Its gradients are averaged over the workers."""
+        """Wraps the model so that its gradients are averaged over the workers."""
         return torch.nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
 
 

@@ -36,7 +36,7 @@ def write_atomically(path: Path, contents: bytes, durable: bool = True) -> None:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Of writes to it that were killed half-way. None may be under way."""
+    """Removes the temporary files of killed writes to `path`. No write to it may be under way."""
     pattern = f"{glob.escape(path.name[:_KEPT_LETTERS])}.{'[0-9a-f]' * 2 * _RANDOM_BYTES}.tmp"
     for leftover in path.parent.glob(pattern):
         leftover.unlink()

@@ -18,10 +18,10 @@ _MOST_KEPT, _MOST_KEPT_IN_ALL = 256 << 20, 384 << 20  # of one scratch buffer or
 _MOST_SPARE_SCRATCH, _MOST_SPARE_LEASES = 8, 64
 _LEASED_FROM, _SMALLEST_LEASE = 512 << 10, 4 << 10
 
-# Adding to and popping from these are atomic, so there is no lock for a fork or a signal to strand.
+# Adding to and popping from these are atomic, so a fork or a signal cannot leave a lock held.
 _spare_scratch: list[Bytes] = []
 _spare_leases: dict[int, Bytes] = {}  # by their ids, oldest first
-_huge_lease: list[Bytes] = []  # the last one released of those too large to keep, whose pages are on offer
+_huge_lease: list[Bytes] = []  # the last one that was too large to keep; the system may reclaim its pages
 
 
 def allocate(size: int, trim: bool = True) -> Bytes:
@@ -40,7 +40,7 @@ def allocate(size: int, trim: bool = True) -> Bytes:
 
 
 def take_scratch(size: int) -> Bytes:
-    """At least `size` bytes, for one call. A buffer that is too small is replaced, so one caller keeps only one."""
+    """Lends at least `size` bytes for one call. A spare that is too small is dropped, so a caller keeps only one."""
     try:
         spare = _spare_scratch.pop()
     except IndexError:
@@ -69,7 +69,7 @@ class Lease:
             if size <= len(spare) <= 2 * max(size, _SMALLEST_LEASE) and _spare_leases.pop(key, None) is not None:
                 self.memory = spare
                 return
-        step = max(1 << size.bit_length() >> 4, _SMALLEST_LEASE)  # at most an eighth, so that similar sizes share
+        step = max(1 << size.bit_length() >> 4, _SMALLEST_LEASE)  # rounding up by at most 1/8 lets similar sizes share
         self.memory = allocate(size if size > _MOST_KEPT else size + -size % step or step)
 
     @property
@@ -92,7 +92,7 @@ class Lease:
 
 
 def empty_like_each(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-    """The large ones share a lease. From malloc they would often be fresh pages, whose faults cost more than a copy."""
+    """Large arrays share a lease, since malloc would often give fresh pages, whose faults cost more than a copy."""
     arena = Arena()
     offsets = [arena.reserve(array.nbytes) if array.nbytes >= _LEASED_FROM else None for array in arrays]
     block = np.asarray(Lease(arena.size)) if arena.size else None

@@ -128,7 +128,7 @@ def offer_back(address: int, size: int) -> bool:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """For another allocator's memory that is about to be written in full: one fault then does the work of 512."""
+    """Asks for huge pages under another allocator's memory that is about to be written: one fault replaces 512."""
     begin, end = address + -address % HUGE_PAGE, (address + size) // HUGE_PAGE * HUGE_PAGE
     if begin < end:
         _advise(begin, end - begin, "MADV_HUGEPAGE")
@@ -149,7 +149,7 @@ def _c_library() -> ctypes.CDLL:
 
 
 def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
-    """Of a function in `library`, or else in the C library."""
+    """Looks the function up in `library`, or by default in the C library."""
     return ctypes.cast(getattr(library or ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
 
 
@@ -166,7 +166,7 @@ def start_native_thread(entry: int, argument: int) -> bool:
 
 
 def pytorch_openmp() -> ctypes.CDLL | None:
-    """The GNU OpenMP that PyTorch has loaded, unless this is a forked child, where its team would hang."""
+    """The GNU OpenMP that PyTorch has loaded, unless this is a forked child, where its threads are gone."""
     flags = _read("/proc/self/stat").rpartition(")")[2].split()[6:7]
     if not flags or int(flags[0]) & _FORKED_WITHOUT_EXEC:
         return None

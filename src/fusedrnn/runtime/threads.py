@@ -9,9 +9,9 @@ from fusedrnn.runtime import system
 
 MOST_THREADS = 1024
 
-# For calls that take turns with another library's threads, against which PyTorch's would spin for milliseconds
+# Whether a call may run on PyTorch's OpenMP threads, which spin for milliseconds against another library's
 may_borrow = ContextVar("may_borrow", default=True)
-limit = ContextVar("limit", default=0)  # on the threads of one caller's calls, if it is not 0
+limit = ContextVar("limit", default=0)  # the most threads for one caller's calls, or 0 for no limit
 
 _requested: int | None = None
 effective = ctypes.c_int64()  # 0 until it is first needed; generated code reads it too

@@ -1,4 +1,4 @@
-"""A stack as one oneDNN primitive for each layer: its own stacks keep the two directions apart until the top."""
+"""One oneDNN primitive runs each layer, since its multi-layer ones do not join the directions between layers."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,7 +36,7 @@ class _Record(NamedTuple):
 
     problem: Problem
     arrays: dict[int, Array]  # its inputs and results, by argument
-    workspaces: list[Lease]  # one, until a backward pass takes it and spoils it
+    workspaces: list[Lease]  # one, until a backward pass takes and overwrites it
 
 
 class _Tape(NamedTuple):
@@ -107,7 +107,7 @@ class OneDnnEngine:
                 plan, leases = plan_for(problem, "training" if tape else "inference"), list[Lease]()
                 on_top = layer == self._stack.layers - 1
                 y = output.array if on_top and in_place else np.empty(output.array.shape, np.float32)
-                arrays = {SRC: _dropped(x, layer, tape.how) if tape else x, DST: y}
+                arrays = {SRC: drop(x, layer, tape.how) if tape else x, DST: y}
                 for index, state in enumerate(self._of_layer(final, layer), 1):
                     arrays[SRC + index] = self._of_layer(initial, layer)[index - 1] if initial else np.zeros_like(state)
                     arrays[DST + index] = np.empty_like(state)
@@ -140,7 +140,7 @@ class OneDnnEngine:
                 found = _differentiate(tape.layers[layer], weights, dy, self._of_layer(dfinal, layer))
                 for index, state in enumerate(self._of_layer(requests.state, layer), 1):
                     state[...] = found[SRC + index]
-                dy, gradients[layer] = _dropped(found.pop(SRC), layer, tape.how), found
+                dy, gradients[layer] = drop(found.pop(SRC), layer, tape.how), found
         if requests.x:
             requests.x.receive(dy)
         return gradients
@@ -173,7 +173,7 @@ def _differentiate(record: _Record, weights: Weights, dy: Array, dfinal: Sequenc
     found = {number: np.empty(shapes[number], np.float32) for number in (SRC, SRC + 1, SRC + 2) if number in shapes}
     for index in range(1, len(found)):
         arrays[DIFF + DST + index] = dfinal[index - 1] if dfinal else np.zeros(shapes[DST + index], np.float32)
-    # It adds to the parameters' gradients.
+    # oneDNN adds to the parameters' gradients.
     found |= {number: np.zeros(shapes[number], np.float32) for number in (BIAS, PEEPHOLES) if number in shapes}
     for number in MATRICES.keys() & shapes.keys():
         arrays[DIFF + number] = leased(DIFF + number)
@@ -198,16 +198,9 @@ def _take_workspace(record: _Record, weights: Weights) -> Lease:
     return workspace
 
 
-def _dropped(values: Array, layer: int, how: Recording) -> Array:
-    with np.errstate(all="ignore"):
-        return drop(values, layer, how)
-
-
 def _refuse_what_it_lacks(stack: Stack) -> None:
-    known = {
-        "peepholes",
-        *["activations"] * (stack.kind == "rnn" and stack.activations in [((a,),) for a in ACTIVATIONS]),
-    }
+    is_plain_rnn = stack.kind == "rnn" and stack.activations in [((name,),) for name in ACTIVATIONS]
+    known = ["peepholes", "activations"] if is_plain_rnn else ["peepholes"]
     lacking = [stack.dtype] if stack.dtype != "float32" else [name for name in stack.changes if name not in known]
     if lacking:
         raise ValueError(f"oneDNN cannot run a layer with {' or '.join(lacking)}: use the native back end")

@@ -48,7 +48,7 @@ class Library:
 
     @contextmanager
     def threads(self, count: int) -> Iterator[None]:
-        """Only an OpenMP build can be told. The setting is this thread's, and PyTorch may share it."""
+        """Only an OpenMP build takes a thread count. The setting is per thread, and PyTorch may share it."""
         before = self.set_threads(count)
         try:
             yield

@@ -51,7 +51,7 @@ def dense(shape: Sequence[int], order: Sequence[int] | None = None, dtype: str =
 
 
 def any_layout(shape: Sequence[int], dtype: str = "float32") -> Layout:
-    """For the primitive to choose."""
+    """Leaves the layout for the primitive to choose."""
     return Layout(
         library().create("memory_desc", len(shape), _Dimensions(*shape), _TYPES[dtype], _ANY_FORMAT, how="_with_tag")
     )
@@ -68,7 +68,7 @@ class Primitive(_Owned):
     """Each run brings its own scratch memory, so any number of threads may share one."""
 
     def __init__(self, kind: str, *arguments: Any, scales: Scales | None = None) -> None:
-        """The arguments of dnnl_<kind>_primitive_desc_create, without the first and the last."""
+        """Takes the arguments of dnnl_<kind>_primitive_desc_create, without the first and the last."""
         dnnl = library()
         attributes = _Owned("primitive_attr", dnnl.create("primitive_attr"))
         dnnl.call("primitive_attr_set_scratchpad_mode", attributes, _USER_SCRATCHPAD)
@@ -101,7 +101,7 @@ class Primitive(_Owned):
 
     @contextmanager
     def bound(self, arrays: Mapping[int, Array]) -> Iterator[Callable[[], None]]:
-        """For any number of runs on the same arrays. Each must be in its argument's layout."""
+        """Yields a function that runs on these arrays. Each must be in its argument's layout."""
         dnnl, scratch = library(), take_scratch(self.layout(_SCRATCHPAD).size)
         with ExitStack() as stack:
             stream = dnnl.create("stream", dnnl.engine, _IN_ORDER)

@@ -9,7 +9,7 @@ from fusedrnn.backends.onednn.library import library
 from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive, Scales, any_layout, dense, reorder
 from fusedrnn.backends.stack import Stack
 
-# Arguments, from dnnl_types.h. A gradient's number is DIFF more. States follow SRC and DST.
+# The numbers of arguments, from dnnl_types.h. Add DIFF for a gradient. The states follow SRC and DST.
 WEIGHTS_IH, WEIGHTS_HH, PEEPHOLES, WEIGHTS_HR, BIAS, DIFF = 33, 34, 35, 36, 41, 128
 MATRICES = {WEIGHTS_IH: "weight_ih", WEIGHTS_HH: "weight_hh", WEIGHTS_HR: "weight_hr"}
 ACTIVATIONS = {"relu": 0x20, "tanh": 0x21, "sigmoid": 0x29}
@@ -44,21 +44,21 @@ class Problem(NamedTuple):
         return cls(*cell, steps, batch, stack.gates, width, stack.hidden_size, stack.output_size, threads)
 
     def shapes(self) -> dict[int, tuple[int, ...]]:
-        """By argument, as oneDNN orders their axes."""
-        lanes, hidden, output = (1, self.directions), self.hidden_size, self.output_size
+        """Returns each argument's shape, with the axes in oneDNN's order."""
+        leading, hidden, output = (1, self.directions), self.hidden_size, self.output_size
         shapes: dict[int, tuple[int, ...]] = {
             SRC: (self.steps, self.batch, self.input_size),
             DST: (self.steps, self.batch, self.directions * output),
-            WEIGHTS_IH: (*lanes, self.input_size, self.gates, hidden),
-            WEIGHTS_HH: (*lanes, output, self.gates, hidden),
-            BIAS: (*lanes, self.gates + (self.cell == "gru"), hidden),
+            WEIGHTS_IH: (*leading, self.input_size, self.gates, hidden),
+            WEIGHTS_HH: (*leading, output, self.gates, hidden),
+            BIAS: (*leading, self.gates + (self.cell == "gru"), hidden),
         }
         for index, width in enumerate([output, hidden] if self.cell.startswith("lstm") else [output], 1):
-            shapes[SRC + index] = shapes[DST + index] = (*lanes, self.batch, width)
+            shapes[SRC + index] = shapes[DST + index] = (*leading, self.batch, width)
         if self.peepholes:
-            shapes[PEEPHOLES] = (*lanes, 3, hidden)
+            shapes[PEEPHOLES] = (*leading, 3, hidden)
         if self.cell == "lstm_projected":
-            shapes[WEIGHTS_HR] = (*lanes, hidden, output)
+            shapes[WEIGHTS_HR] = (*leading, hidden, output)
         return shapes
 
 

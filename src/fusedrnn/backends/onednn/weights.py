@@ -14,7 +14,7 @@ _LAYOUTS_KEPT = 8  # of a frozen layer's matrices: oneDNN's choice depends on th
 
 
 def _gates(stack: Stack, array: Array) -> list[Array]:
-    """Views, in oneDNN's order. It has a GRU's update gate first."""
+    """Returns a view of each gate in oneDNN's order, which has a GRU's update gate first."""
     gates = np.split(array, stack.gates)
     return [gates[1], gates[0], gates[2]] if stack.kind == "gru" else gates
 
@@ -27,7 +27,7 @@ class Weights:
         self._kept: list[tuple[int, Layout, Lease]] = []
 
     def for_plan(self, plan: Plan, leases: list[Lease]) -> dict[int, Array]:
-        """By argument. The arrays last as long as `leases`."""
+        """Returns the plan's weight arguments, which stay valid for as long as `leases`."""
         arrays = {BIAS: np.stack([self._bias(direction) for direction in self._directions])}
         if self._stack.peepholes:
             arrays[PEEPHOLES] = np.array(
@@ -82,7 +82,7 @@ def weights_by_layer(stack: Stack, arrays: Sequence[Array], keep: bool = False) 
 
 
 def gradient_of(stack: Stack, kind: str, direction: int, gradients: Mapping[int, Array]) -> Array:
-    """One parameter's, from a layer's gradients by argument. Those of matrices are already in PyTorch's layout."""
+    """Picks one parameter's gradient from a layer's. The matrices' are already in PyTorch's layout."""
     if kind.startswith("peephole"):
         return np.asarray(gradients[PEEPHOLES][0, direction, "ifo".index(kind[-1])])
     if kind.startswith("bias"):

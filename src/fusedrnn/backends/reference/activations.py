@@ -18,7 +18,7 @@ def inside(x: Array, low: float, high: float) -> Array:
     return result
 
 
-# The value from x and the parameters; and a gradient g taken back through it, from x, the value and the parameters
+# Each entry is the activation y(x, *parameters), and the gradient of x given y's gradient g.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "sigmoid": (_sigmoid, lambda g, x, y: g * y * (1 - y)),
     "tanh": (np.tanh, lambda g, x, y: g * (1 - y * y)),

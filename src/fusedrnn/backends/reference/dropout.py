@@ -14,7 +14,7 @@ def _mix(key: Array, index: Array) -> Array:
 
 
 def mask(shape: tuple[int, ...], number: int, probability: float, seed: int) -> Array:
-    """Over steps, rows and columns: 0 where an element is dropped, and elsewhere the scale."""
+    """Returns (steps, rows, columns) factors: 0 where an element is dropped, and elsewhere the scale."""
     steps, rows, columns = (np.arange(size) for size in shape)
     key = _mix(_mix(_mix(np.array([seed], np.uint64), np.array([number])), steps)[:, None], rows)[..., None]
     bits = columns.astype(np.uint32) * np.uint32(0x9E3779B9) + key.astype(np.uint32)
@@ -24,25 +24,26 @@ def mask(shape: tuple[int, ...], number: int, probability: float, seed: int) -> 
 
 
 def drop(values: Array, layer: int, how: Recording) -> Array:
-    """On a layer's input, or on its gradient."""
+    """Applies the dropout between layers to a layer's input, or to that input's gradient."""
     if not layer or not round(how.dropout * 2**24):
         return values
     factors = mask(values.shape, layer, how.dropout, how.seed).astype(values.dtype)
-    return np.where(factors == 0, 0, values * factors)
+    with np.errstate(all="ignore"):
+        return np.where(factors == 0, 0, values * factors)
 
 
 class LaneMasks:
-    """Those of one direction of one layer."""
+    """The regularisers' masks for one direction of one layer."""
 
     def __init__(self, stack: Stack, layer: int, direction: int, seed: int) -> None:
         self._stack, self._layer, self._direction, self._seed = stack, layer, direction, seed
 
     def recurrent(self, batch: int, width: int) -> Array:
-        """For the operand of weight_hh."""
+        """Returns the mask of the operand of weight_hh."""
         return self._mask(0, (1, batch, width), self._stack.recurrent_dropout).reshape(batch, width)
 
     def weights(self, shape: tuple[int, ...]) -> Array:
-        """For weight_hh."""
+        """Returns the mask of weight_hh."""
         return self._mask(1, (1, *shape), self._stack.weight_dropout).reshape(shape)
 
     def zoned_out(self, state: int, steps: int, batch: int) -> Array:

@@ -24,8 +24,8 @@ from fusedrnn.backends.reference.dropout import drop
 from fusedrnn.backends.reference.steps import STEPS, Backward, Step, Term
 from fusedrnn.backends.stack import Stack
 
-Lane = tuple[int, int]  # a layer and a direction
-Deltas = dict[tuple[Lane, str, int], list[Term]]  # by lane, product and first row
+LayerDirection = tuple[int, int]
+Deltas = dict[tuple[LayerDirection, str, int], list[Term]]  # also by matmul and first row
 
 _KNOWN_CHANGES = ("activations", "clip", "peepholes", "coupled", "state_clip", "skip_input")
 
@@ -37,7 +37,7 @@ class _Tape(NamedTuple):
     shape: tuple[int, ...]  # of the output, padded
     lengths: Lengths | None
     how: Recording
-    steps: dict[Lane, list[tuple[int, Array, Backward]]]  # the time, the running rows, and how to go back
+    steps: dict[LayerDirection, list[tuple[int, Array, Backward]]]  # each step's time, rows and backward step
 
 
 class ReferenceEngine:
@@ -92,7 +92,7 @@ class ReferenceEngine:
     ) -> Array:
         context.refuse_extras("the reference")
         stack, x = self._stack, _padded(x, lengths)
-        weights: dict[Lane, dict[str, Array]] = defaultdict(dict)
+        weights: dict[LayerDirection, dict[str, Array]] = defaultdict(dict)
         for parameter, array in zip(stack.parameters(), self._frozen or context.parameters, strict=True):
             weights[parameter.layer, parameter.direction][parameter.kind] = array
         lengths = np.full(x.shape[1], len(x)) if lengths is None else lengths
@@ -160,19 +160,17 @@ class ReferenceEngine:
         return deltas
 
     def backward_weights(self, context: Context, tape: _Tape, deltas: Deltas, requests: Requests) -> None:
-        """One large product for each weight, over all steps."""
+        """Each weight's gradient is one large matmul over all steps."""
         with _quietly():
             for parameter in self._stack.parameters():
                 if parameter.name not in requests.parameters:
                     continue
                 kind, name = parameter.kind.split("_")
                 total = np.zeros(parameter.shape, self._stack.dtype)
-                for (lane, product, first_row), terms in deltas.items():
-                    if (lane, product) == ((parameter.layer, parameter.direction), name):
+                for (owner, matmul, first_row), terms in deltas.items():
+                    if (owner, matmul) == ((parameter.layer, parameter.direction), name):
                         delta = np.concatenate([term.delta for term in terms])
-                        part = (
-                            delta.sum(0) if kind != "weight" else delta.T @ np.concatenate([t.operand for t in terms])
-                        )
+                        part = delta.T @ np.vstack([t.operand for t in terms]) if kind == "weight" else delta.sum(0)
                         total[first_row : first_row + len(part)] = part
                 _deliver(total, requests.parameters[parameter.name])
 

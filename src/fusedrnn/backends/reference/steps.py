@@ -15,7 +15,7 @@ States = tuple[Array, ...]
 
 
 class Term(NamedTuple):
-    """One step's share of a product's parameter gradients: `delta.T @ operand`, and the sum of `delta`."""
+    """One step's share of a matmul's parameter gradients: `delta.T @ operand`, and the sum of `delta`."""
 
     name: str  # "ih", "hh" or "hr"; or a peephole's gate, which has only the sum
     first_row: int
@@ -23,7 +23,7 @@ class Term(NamedTuple):
     delta: Array
 
 
-# From the new states' gradients to those of x and of the old states
+# A backward step takes the new states' gradients to those of x and of the old states.
 Backward = Callable[..., tuple[Array, States, list[Term]]]
 Step = tuple[States, Backward]
 

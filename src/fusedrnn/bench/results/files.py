@@ -17,7 +17,7 @@ MOST_LINES = 200_000
 
 
 class ResultFileError(ValueError):
-    """It names the file, and the line if there is one."""
+    """A fault in a result file. The message names the file, and the line if there is one."""
 
 
 def read(path: Path) -> Results:

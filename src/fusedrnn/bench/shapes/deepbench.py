@@ -13,7 +13,7 @@ _TRAINING_BATCHES = (16, 32, 64, 128)
 _SERVER_BATCHES = (1, 2, 4)
 
 _SPEECH_WIDTHS = (1760, 2048, 2560, 4096)
-_GRU_WIDTHS = (2560, 2048, 1536, 2816, 1024)  # a GRU's product has three times as many rows
+_GRU_WIDTHS = (2560, 2048, 1536, 2816, 1024)  # a GRU's GEMM has three times as many rows
 
 
 def _narrow_gemms(n: int, a_t: bool = False) -> list[GemmShape]:

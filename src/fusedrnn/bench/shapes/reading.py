@@ -1,6 +1,5 @@
 """The user's own shapes, from a flag or from a file."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +20,7 @@ _NO_DEFAULTS: Mapping[str, object] = MappingProxyType({})
 
 
 def from_text(kind: type[_S], text: str, defaults: Mapping[str, object] = _NO_DEFAULTS) -> _S:
-    """Values in the order of the fields, then any by name: `1760,16,1760` or `1760,k=1760,n=16`."""
+    """Reads values in the order of the fields, then any by name: `1760,16,1760` or `1760,k=1760,n=16`."""
     fallbacks = _checked(defaults)
     with _at(f"the shape {quoted(text)}"):
         values = {}
@@ -103,7 +102,7 @@ def _is_comment(row: Line, columns: Mapping[str, int]) -> bool:
 
 
 def _values_in(row: Line, columns: Mapping[str, int], width: int) -> dict[str, Any]:
-    """Without the empty cells."""
+    """Returns the value of each field whose cell is not empty."""
     if len(row.cells) > width:
         raise ShapeError(
             f"line {row.number}, column {len(row.cells)}: {quoted(row.cells[-1])} has no header. "
@@ -144,23 +143,13 @@ def _build(kind: type[_S], values: dict[str, Any]) -> _S:
 
 
 def _volume(shape: Any) -> float:
-    """Of the other kinds, no three sizes can reach the limit."""
+    """Returns the product of a shape's sizes, or 0 for the kinds that have too few to reach the limit."""
     if isinstance(shape, ConvShape):
-        return math.prod(
-            [
-                shape.w + 2 * shape.pad_w,
-                shape.h + 2 * shape.pad_h,
-                shape.c,
-                shape.n,
-                shape.k,
-                shape.filter_w,
-                shape.filter_h,
-            ]
-        )
+        pixels = (shape.w + 2 * shape.pad_w) * (shape.h + 2 * shape.pad_h)
+        return pixels * shape.c * shape.n * shape.k * shape.filter_w * shape.filter_h
     if isinstance(shape, RnnShape):
-        return math.prod(
-            [shape.hidden, max(shape.hidden, shape.input), shape.batch, shape.timesteps, shape.layers, shape.directions]
-        )
+        weights = shape.hidden * max(shape.hidden, shape.input) * shape.layers * shape.directions
+        return weights * shape.batch * shape.timesteps
     return 0
 
 

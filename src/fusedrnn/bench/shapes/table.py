@@ -54,7 +54,7 @@ def _text_of(path: Path) -> str:
 
 
 def _find_header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str]:
-    """Its index, and the delimiter that splits it into those names. Excel's `sep=;` is one more title line."""
+    """Returns the header's index and its delimiter. Excel's `sep=;` counts as one more title line."""
     nearest, fewest_missing = 0, list(required)
     for index, line in enumerate(lines[: MOST_TITLE_LINES + 1]):
         for delimiter in _DELIMITERS:

@@ -1,4 +1,4 @@
-"""From the text of one field to its value. A mistake is a `ShapeError` that the caller says the place of."""
+"""Reads one field's value. A mistake raises `ShapeError`, to which the caller adds its place."""
 
 import re
 import unicodedata
@@ -27,12 +27,12 @@ def value_of(field: str, text: str) -> object:
 
 
 def quoted(text: str) -> str:
-    """For a message: short, and with control characters spelt out."""
+    """Shortens text for a message, and escapes its control characters."""
     return repr(text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}...")
 
 
 def _number(text: str) -> Decimal | None:
-    """With a decimal point or a decimal comma."""
+    """Takes a decimal point or a decimal comma."""
     return Decimal(text.replace(",", ".")) if _DECIMAL.fullmatch(text) else None
 
 
