@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from fusedrnn.backends.reference.dropout import LaneMasks, mask
+from fusedrnn.backends.reference.dropout import DirectionMasks, mask
 
 
 class Gates(tuple):
@@ -92,7 +92,7 @@ def run(function, layer, parameters, x, states, lengths=None, resets=None, seed=
         for direction in range(stack.directions):
             suffix, lane = f"_l{number}{'_reverse' * direction}", number * stack.directions + direction
             own = {name.removesuffix(suffix): p for name, p in parameters.items() if name.endswith(suffix)}
-            masks = None if seed is None else LaneMasks(stack, number, direction, seed)
+            masks = None if seed is None else DirectionMasks(stack, number, direction, seed)
             backwards = bool(direction) or stack.reverse
             history, final = _lane(
                 function, stack, own, masks, x, [s[lane] for s in states], running, resets, backwards

@@ -14,7 +14,7 @@ from support import needs_onednn, run_python
 import fusedrnn
 from fusedrnn import CellLayer, cells
 from fusedrnn.cells import layer_norm, linear, tanh, vector, where
-from fusedrnn.layers.options import checked_stack
+from fusedrnn.layers.options import cell_from_text, checked_stack
 
 
 def _with(mistake):
@@ -204,7 +204,7 @@ VERSION_1 = """{"version":1,"name":"sum","nodes":[["x"],["state",0],["linear",0,
 
 
 def _layer_of(text):
-    stack = checked_stack(text, 1, 1, 1, 1, 1, True, "float32")
+    stack = checked_stack(cell_from_text(text), 1, 1, 1, 1, 1, True, "float32")
     arrays = {parameter.name: np.full(parameter.shape, 2, "float32") for parameter in stack.parameters()}
     return fusedrnn.layers.live.layer_over(stack, arrays)
 
@@ -222,7 +222,7 @@ def test_damaged_equations_are_refused():
                 fields = json.loads(VERSION_1)
                 fields["nodes"][number][field] = value
                 try:
-                    checked_stack(json.dumps(fields), 1, 1, 1, 1, 1, True, "float32")
+                    checked_stack(cell_from_text(json.dumps(fields)), 1, 1, 1, 1, 1, True, "float32")
                 except ValueError:
                     refused += 1
                 else:

@@ -13,7 +13,7 @@ from support import CELLS, Case, assert_close, assert_same_bits, flat, forced_pl
 
 import fusedrnn
 from fusedrnn import CellLayer, cells
-from fusedrnn.backends.reference.dropout import LaneMasks
+from fusedrnn.backends.reference.dropout import DirectionMasks
 from fusedrnn.cells import exp, linear, log, sigmoid, sqrt, tanh, vector
 from fusedrnn.kernels.rnn import planner
 
@@ -106,7 +106,7 @@ def test_masks_have_their_rates_and_are_apart():
     stack = fusedrnn.LSTM(1, 200, 2, recurrent_dropout=0.3, weight_dropout=0.3, zoneout=0.3)._stack
     dropped = []
     for layer, direction, seed in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]:
-        masks = LaneMasks(stack, layer, direction, seed)
+        masks = DirectionMasks(stack, layer, direction, seed)
         dropped += [masks.recurrent(100, 200) == 0, masks.weights((100, 200)) == 0]
         dropped += [*masks.zoned_out(0, 2, 100), masks.zoned_out(1, 1, 100)[0]]
     dropped = np.reshape(dropped, (20, -1))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusedrnn.backends.protocol import Array
+from fusedrnn.cells.variants import GRU, GRU_RESET_BEFORE, LSTM, RNN_TANH
 from fusedrnn.layers import checks
 from fusedrnn.layers.live import Layer, layer_over
 from fusedrnn.layers.options import checked_stack
@@ -15,7 +16,7 @@ __all__ = ["from_weights"]
 _ACTIVATIONS: dict[str, Any] = {name: name for name in ("sigmoid", "tanh", "relu", "elu", "softsign", "softplus")}
 _ACTIVATIONS |= {"linear": "affine", "leaky_relu": ("leaky_relu", 0.2), "hard_sigmoid": "hard_sigmoid"}
 _HARD_SIGMOID_SLOPES = {2: 0.2, 3: 1 / 6}
-_KINDS = {1: "rnn_tanh", 3: "gru", 4: "lstm"}
+_CELLS = {1: RNN_TANH, 3: GRU, 4: LSTM}  # by their number of gates
 
 
 def from_weights(
@@ -40,18 +41,18 @@ def from_weights(
         raise ValueError("go_backwards must be False for the weights of a Bidirectional")
     kernel, recurrent, *bias = halves[0]
     hidden = len(recurrent)
-    if not hidden or kernel.shape[1] % hidden or kernel.shape[1] // hidden not in _KINDS:
+    if not hidden or kernel.shape[1] % hidden or kernel.shape[1] // hidden not in _CELLS:
         raise ValueError(f"weights must be of a SimpleRNN, GRU or LSTM, got shapes {[a.shape for a in halves[0]]}")
-    cell = _KINDS[kernel.shape[1] // hidden]
-    if cell == "gru" and not _resets_after(bias, reset_after):
-        cell = "gru_reset_before"
-    elif reset_after is not None and cell != "gru":
+    cell = _CELLS[kernel.shape[1] // hidden]
+    if cell == GRU and not _resets_after(bias, reset_after):
+        cell = GRU_RESET_BEFORE
+    elif reset_after is not None and cell != GRU:
         raise ValueError("reset_after is only for a GRU, and these weights are not a GRU's")
     gate, candidate = (_activation(name, keras_version) for name in (recurrent_activation, activation))
-    if cell == "rnn_tanh" and gate != "sigmoid":
+    if cell == RNN_TANH and gate != "sigmoid":
         raise ValueError("recurrent_activation is not for a SimpleRNN, which these weights are of")
 
-    activations = {"rnn_tanh": [candidate], "lstm": [gate, candidate, candidate]}.get(cell, [gate, candidate])
+    activations = {RNN_TANH: [candidate], LSTM: [gate, candidate, candidate]}.get(cell, [gate, candidate])
     dtype = "float64" if kernel.dtype == np.float64 else "float32"
     sizes = (len(kernel), hidden, hidden, 1, len(halves))
     stack = checked_stack(cell, *sizes, bool(bias), dtype, go_backwards, activations)
@@ -60,9 +61,9 @@ def from_weights(
     for suffix, (kernel, recurrent, *bias) in zip(("_l0", "_l0_reverse"), halves, strict=False):
         own = {"weight_ih": kernel.T, "weight_hh": recurrent.T}
         if bias:
-            if bias[0].shape != (expected := (*[2] * (cell == "gru"), kernel.shape[1])):
+            if bias[0].shape != (expected := (*[2] * (cell == GRU), kernel.shape[1])):
                 raise ValueError(f"the bias must have shape {expected}, got {bias[0].shape}")
-            own["bias_ih"], own["bias_hh"] = bias[0] if cell == "gru" else (bias[0], np.zeros_like(bias[0]))
+            own["bias_ih"], own["bias_hh"] = bias[0] if cell == GRU else (bias[0], np.zeros_like(bias[0]))
         for kind, array in own.items():
             gates = np.array_split(array, stack.gates)
             arrays[kind + suffix] = np.concatenate([gates[1], gates[0], gates[2]] if stack.kind == "gru" else gates)

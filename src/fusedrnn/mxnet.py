@@ -11,6 +11,7 @@ import numpy as np
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.stack import Stack
+from fusedrnn.cells.variants import GRU, GRU_RESET_BEFORE, LSTM, LSTM_PROJECTED, RNN_RELU, RNN_TANH
 from fusedrnn.layers import checks
 from fusedrnn.layers.gradients import Gradients
 from fusedrnn.layers.live import Layer, layer_over
@@ -18,6 +19,8 @@ from fusedrnn.layers.options import checked_stack
 from fusedrnn.layers.training import Tape
 
 __all__ = ["from_layer", "rnn", "rnn_backward", "rnn_forward", "to_layer"]
+
+_MODES = {"rnn_relu": RNN_RELU, "rnn_tanh": RNN_TANH, "lstm": LSTM, "gru": GRU}
 
 
 class _Tape(NamedTuple):
@@ -125,12 +128,12 @@ def to_layer(
     """A layer with a copy of the flat vector's values. It always returns its states, and takes lengths."""
     checks.flag("state_outputs", state_outputs)
     checks.flag("use_sequence_length", use_sequence_length)
-    cell = checks.choice("mode", mode, ("rnn_relu", "rnn_tanh", "lstm", "gru"))
+    cell = _MODES[checks.choice("mode", mode, _MODES)]
     hidden = output = checks.integer("state_size", state_size, 1)
     if projection_size is not None:
-        if cell != "lstm":
+        if cell != LSTM:
             raise ValueError(f"projection_size is only for mode 'lstm', got mode {mode!r}")
-        cell, output = "lstm_projected", checks.integer("projection_size", projection_size, 1, hidden)
+        cell, output = LSTM_PROJECTED, checks.integer("projection_size", projection_size, 1, hidden)
     bounds = (lstm_state_clip_min, lstm_state_clip_max)
     clips = lstm_state_clip_min is not None
     if clips != (lstm_state_clip_max is not None):
@@ -155,21 +158,20 @@ def from_layer(layer: Layer[Any]) -> tuple[Array, dict[str, Any]]:
         raise TypeError(f"layer must be a fusedrnn.GRU, LSTM or RNN, got {type(layer).__name__}")
     stack = layer._stack._replace(bias=True)
     lacking = [name for name in stack.changes if name != "state_clip"] + ["reverse"] * stack.reverse
-    if lacking := lacking + ["reset_after=False"] * (stack.cell == "gru_reset_before"):
+    if lacking := lacking + ["reset_after=False"] * (stack.cell == GRU_RESET_BEFORE):
         raise ValueError(f"MXNet's operator has no layer with {' or '.join(lacking)}")
     flat = np.zeros(_length(stack), stack.dtype)
     for name, view in _views(stack, flat).items():
         view[...] = layer.params.get(name, 0)
 
-    attributes: dict[str, Any] = {"mode": stack.cell.removesuffix("_projected"), "state_size": stack.hidden_size}
-    attributes |= {"num_layers": stack.layers, "bidirectional": layer.bidirectional, "p": layer.dropout}
-    if stack.cell == "lstm_projected":
+    attributes: dict[str, Any] = {"mode": "lstm" if stack.cell.projects else stack.cell.text}
+    attributes |= {"state_size": stack.hidden_size, "num_layers": stack.layers}
+    attributes |= {"bidirectional": layer.bidirectional, "p": layer.dropout}
+    if stack.cell.projects:
         attributes["projection_size"] = stack.output_size
     if stack.state_clip:
-        values = (*stack.state_clip, stack.state_clip_nan)
-        attributes |= {
-            f"lstm_state_clip_{end}": value for end, value in zip(("min", "max", "nan"), values, strict=True)
-        }
+        attributes["lstm_state_clip_min"], attributes["lstm_state_clip_max"] = stack.state_clip
+        attributes["lstm_state_clip_nan"] = stack.state_clip_nan
     return flat, attributes
 
 

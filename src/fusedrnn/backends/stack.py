@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fusedrnn.cells.program import Program, is_program, parsed
-from fusedrnn.cells.variants import Variant, program_for
+from fusedrnn.cells.program import Program
+from fusedrnn.cells.variants import Builtin, Variant, program_for
 
 _GATES = {"gru": 3, "lstm": 4, "rnn": 1}
 
@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 class Stack(NamedTuple):
     """A stack of recurrent layers, without its weights."""
 
-    cell: str  # gru, gru_reset_before, lstm, lstm_projected, rnn_tanh, rnn_relu, or a `Program`'s text
+    cell: Builtin | Program
     input_size: int
     hidden_size: int
     output_size: int  # of one direction
@@ -46,24 +46,22 @@ class Stack(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return "custom" if is_program(self.cell) else self.cell.split("_")[0]
+        return "custom" if isinstance(self.cell, Program) else self.cell.kind
 
     def fields(self) -> dict[str, Any]:
-        """For storing. Those at their defaults are left out, so that a release without them can still read it."""
-        defaults = self._field_defaults
-        return {
-            name: value for name, value in self._asdict().items() if name not in defaults or value != defaults[name]
-        }
+        """The fields as they are stored. Defaults are left out, so that a release without them can read the rest."""
+        fields, defaults = self._asdict() | {"cell": self.cell.text}, self._field_defaults
+        return {name: value for name, value in fields.items() if name not in defaults or value != defaults[name]}
 
     def program(self, direction: int = 0) -> Program:
-        if is_program(self.cell):
-            return parsed(self.cell)
+        if isinstance(self.cell, Program):
+            return self.cell
         options = (getattr(self, name) for name in Variant._fields[1:])
         return program_for(self.cell, Variant(self.activations_of(direction), *options))
 
     @property
     def is_random(self) -> bool:
-        """In training, beside the dropout between layers."""
+        """Whether training draws masks, other than those of the dropout between layers."""
         return bool(self.recurrent_dropout or self.weight_dropout or self.zoneout)
 
     @property
@@ -72,9 +70,7 @@ class Stack(NamedTuple):
 
     @property
     def usual_activations(self) -> tuple[tuple[Any, ...], ...]:
-        """Of the gates, the candidate, and an LSTM's cell state, as far as the cell has them."""
-        names = {"gru": "sigmoid tanh", "lstm": "sigmoid tanh tanh"}.get(self.kind, self.cell.removeprefix("rnn_"))
-        return tuple((name,) for name in names.split())
+        return () if isinstance(self.cell, Program) else tuple(zip(self.cell.activations))
 
     def activations_of(self, direction: int) -> tuple[tuple[Any, ...], ...]:
         usual = self.usual_activations
@@ -85,16 +81,16 @@ class Stack(NamedTuple):
         """The options in which its equations differ from the usual ones."""
         names: tuple[str, ...] = ("activations", "clip", "peepholes", "coupled", "state_clip", "skip_input")
         names += ("recurrent_dropout", "weight_dropout", "zoneout")
-        return ["a cell of its own"] * is_program(self.cell) + [name for name in names if getattr(self, name)]
+        return ["a cell of its own"] * (self.kind == "custom") + [name for name in names if getattr(self, name)]
 
     @property
     def state_widths(self) -> tuple[int, ...]:
-        count = len(self.program().results) if is_program(self.cell) else 1 + self.cell.startswith("lstm")
+        count = len(self.cell.results) if isinstance(self.cell, Program) else 1 + (self.cell.kind == "lstm")
         return (self.output_size, *[self.hidden_size] * (count - 1))
 
     def parameters(self) -> Iterator[Parameter]:
-        """In PyTorch's order."""
-        return self._declared_parameters() if is_program(self.cell) else self._usual_parameters()
+        """Yields the parameters in PyTorch's order."""
+        return self._declared_parameters() if self.kind == "custom" else self._usual_parameters()
 
     def _declared_parameters(self) -> Iterator[Parameter]:
         declared, sizes = self.program().parameters(), {"hidden": self.hidden_size, "output": self.output_size}
@@ -106,7 +102,7 @@ class Stack(NamedTuple):
                     yield Parameter(kind, layer, direction, shape, initial)
 
     def _usual_parameters(self) -> Iterator[Parameter]:
-        """Written out, so that the reference back end does not depend on the traced equations."""
+        """These are written out, so that the reference back end does not depend on the traced equations."""
         rows = self.gates * self.hidden_size
         for layer in range(self.layers):
             width = self.directions * self.output_size if layer else self.input_size
@@ -115,7 +111,7 @@ class Stack(NamedTuple):
                 del shapes["weight_ih"]
             if self.bias:
                 shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
-            if self.cell == "lstm_projected":
+            if self.cell.projects:
                 shapes["weight_hr"] = (self.output_size, self.hidden_size)
             if self.peepholes:
                 shapes |= {f"peephole_{gate}": (self.hidden_size,) for gate in ("io" if self.coupled else "ifo")}

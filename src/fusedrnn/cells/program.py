@@ -189,11 +189,6 @@ def _is_name(name: object) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", name))
 
 
-def is_program(cell: object) -> bool:
-    """As opposed to the name of a built-in cell."""
-    return isinstance(cell, str) and cell.startswith("{")
-
-
 @lru_cache(256)
 def parsed(text: str) -> Program:
     """The inverse of `Program.text`. Raises ValueError."""

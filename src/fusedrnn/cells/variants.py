@@ -1,8 +1,8 @@
-"""From a built-in layer's options to its program."""
+"""The built-in cells, and the program that each has under a layer's options."""
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fusedrnn.cells.activations import ACTIVATIONS, Activation
 from fusedrnn.cells.gru import gru, gru_reset_before
@@ -13,19 +13,29 @@ from fusedrnn.cells.rnn import rnn
 from fusedrnn.cells.symbols import Symbol
 from fusedrnn.cells.tracing import trace
 
-EQUATIONS: dict[str, Callable[..., Any]] = {
-    "gru": gru,
-    "gru_reset_before": gru_reset_before,
-    "lstm": lstm,
-    "lstm_projected": lstm_projected,
-    "rnn_tanh": rnn,
-    "rnn_relu": rnn,  # the variant has its activation
-}
+
+class Builtin(NamedTuple):
+    """A cell that every back end knows. Only those that need its program trace `equations`."""
+
+    text: str  # its name in files and in PyTorch's operators
+    kind: Literal["gru", "lstm", "rnn"]
+    equations: Callable[..., Any]
+    activations: tuple[str, ...]  # the usual ones, in the order of `_ROLES`
+    projects: bool = False
+
+
+GRU = Builtin("gru", "gru", gru, ("sigmoid", "tanh"))
+GRU_RESET_BEFORE = Builtin("gru_reset_before", "gru", gru_reset_before, GRU.activations)
+LSTM = Builtin("lstm", "lstm", lstm, ("sigmoid", "tanh", "tanh"))
+LSTM_PROJECTED = Builtin("lstm_projected", "lstm", lstm_projected, LSTM.activations, projects=True)
+RNN_TANH, RNN_RELU = Builtin("rnn_tanh", "rnn", rnn, ("tanh",)), Builtin("rnn_relu", "rnn", rnn, ("relu",))
+BUILTINS = {cell.text: cell for cell in (GRU, GRU_RESET_BEFORE, LSTM, LSTM_PROJECTED, RNN_TANH, RNN_RELU)}
+RNNS = {"tanh": RNN_TANH, "relu": RNN_RELU}  # by nonlinearity
 _ROLES = {1: ["candidate"], 2: ["gate", "candidate"], 3: ["gate", "candidate", "squash"]}
 
 
 class Variant(NamedTuple):
-    """Of one direction. Its numbers are compiled in."""
+    """The options that change one direction's equations. Their numbers are compiled in."""
 
     activations: tuple[tuple[Any, ...], ...]  # each a name, followed by its parameters
     clip: float | None = None
@@ -36,7 +46,7 @@ class Variant(NamedTuple):
 
 
 @cache
-def program_for(name: str, variant: Variant) -> Program:
+def program_for(cell: Builtin, variant: Variant) -> Program:
     options: dict[str, Any] = {
         role: _activation(variant.clip if role != "squash" else None, *choice)
         for role, choice in zip(_ROLES[len(variant.activations)], variant.activations, strict=True)
@@ -44,7 +54,7 @@ def program_for(name: str, variant: Variant) -> Program:
     options |= {flag: True for flag in ("peepholes", "coupled") if getattr(variant, flag)}
     if variant.state_clip:
         options["limit"] = _limit(*variant.state_clip, variant.state_clip_nan)
-    return trace(partial(EQUATIONS[name], **options))
+    return trace(partial(cell.equations, **options))
 
 
 def _activation(clip: float | None, name: str, *parameters: float) -> Activation:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fusedrnn.backends.protocol import Array, Context, Engine, Lengths
 from fusedrnn.backends.stack import Stack
+from fusedrnn.cells.variants import GRU_RESET_BEFORE, RNN_RELU
 from fusedrnn.layers import checks
 from fusedrnn.layers.shapes import Shapes, shapes_for
 from fusedrnn.runtime.threads import get_num_threads
@@ -181,7 +182,7 @@ class Recurrent(Generic[State]):
         if self._state_count == 1:
             return [(name, state)]
         arrays = checks.several(name, state, self._state_count)
-        if self._stack.cell.startswith("lstm"):
+        if self._stack.kind == "lstm":
             return [(f"{name}[0] (h)", arrays[0]), (f"{name}[1] (c)", arrays[1])]
         return [(f"{name}[{index}]", array) for index, array in enumerate(arrays)]
 
@@ -205,9 +206,9 @@ def constructor_call(name: str, stack: Stack, batch_first: bool, dropout: float,
         "batch_first": batch_first or None,
         "dropout": dropout or None,
         "bidirectional": stack.directions == 2 or None,
-        "proj_size": stack.output_size if stack.program().projects else None,
-        "reset_after": False if stack.cell == "gru_reset_before" else None,
-        "nonlinearity": "relu" if stack.cell == "rnn_relu" and not stack.activations else None,
+        "proj_size": stack.output_size if stack.cell.projects else None,
+        "reset_after": False if stack.cell == GRU_RESET_BEFORE else None,
+        "nonlinearity": "relu" if stack.cell == RNN_RELU and not stack.activations else None,
         "backend": None if backend == "native" else backend,
     }
     options |= {field: getattr(stack, field) or None for field in Stack._field_defaults}

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from fusedrnn.backends import BACKENDS, backend_name, shared_engine
 from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.stack import Stack
+from fusedrnn.cells import variants
 from fusedrnn.layers import checks, storage
 from fusedrnn.layers.base import Recurrent, State, constructor_call
 from fusedrnn.layers.frozen import Frozen
-from fusedrnn.layers.options import Activations, cell_stack, checked_stack
+from fusedrnn.layers.options import Activations, cell_from_text, cell_stack, checked_stack
 from fusedrnn.layers.parameters import Parameters, checked_arrays, empty_arrays, initial_arrays
 from fusedrnn.layers.precisions import checked_precision, lowered
 from fusedrnn.layers.training import Trainable
@@ -69,7 +70,8 @@ class Layer(Trainable[State]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != _PICKLE_VERSION:
             raise ValueError(f"this pickle has version {state['version']}, and needs a newer fusedrnn")
-        stack, random = Stack(**state["stack"]), np.random.default_rng()
+        stack = Stack(**state["stack"] | {"cell": cell_from_text(state["stack"]["cell"])})
+        random = np.random.default_rng()
         random.bit_generator.state = state["random"]
         self._bind(
             stack, state["batch_first"], state["dropout"], backend_name(state["backend"]), empty_arrays(stack), random
@@ -151,7 +153,7 @@ class GRU(Layer[Array]):
         backend: str | None = None,
         seed: int | None = None,
     ) -> None:
-        cell = "gru" if checks.flag("reset_after", reset_after) else "gru_reset_before"
+        cell = variants.GRU if checks.flag("reset_after", reset_after) else variants.GRU_RESET_BEFORE
         sizes = (input_size, hidden_size, hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
         noise = {"recurrent_dropout": recurrent_dropout, "weight_dropout": weight_dropout, "zoneout": zoneout}
         stack = checked_stack(cell, *sizes, bias, dtype, reverse, activations, clip, skip_input=skip_input, **noise)
@@ -159,7 +161,7 @@ class GRU(Layer[Array]):
 
     @property
     def reset_after(self) -> bool:
-        return self._stack.cell == "gru"
+        return self._stack.cell == variants.GRU
 
 
 class LSTM(Layer[tuple[Array, Array]]):
@@ -197,14 +199,14 @@ class LSTM(Layer[tuple[Array, Array]]):
         directions = 1 + checks.flag("bidirectional", bidirectional)
         sizes = (input_size, hidden_size, width or hidden_size, num_layers, directions)
         changes = (activations, clip, peepholes, coupled, state_clip, state_clip_nan)
-        cell = "lstm_projected" if width else "lstm"
+        cell = variants.LSTM_PROJECTED if width else variants.LSTM
         noise = {"recurrent_dropout": recurrent_dropout, "weight_dropout": weight_dropout, "zoneout": zoneout}
         stack = checked_stack(cell, *sizes, bias, dtype, reverse, *changes, skip_input=skip_input, **noise)
         self._configure(stack, batch_first, dropout, backend, seed)
 
     @property
     def proj_size(self) -> int:
-        return self._stack.output_size if self._stack.cell == "lstm_projected" else 0
+        return self._stack.output_size if self._stack.cell.projects else 0
 
     @property
     def peepholes(self) -> bool:
@@ -250,7 +252,7 @@ class RNN(Layer[Array]):
         backend: str | None = None,
         seed: int | None = None,
     ) -> None:
-        cell = "rnn_" + checks.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
+        cell = variants.RNNS[checks.choice("nonlinearity", nonlinearity, variants.RNNS)]
         if activations is not None and nonlinearity != "tanh":
             raise ValueError(f"give nonlinearity or activations, not both: got {nonlinearity!r} and {activations!r}")
         sizes = (input_size, hidden_size, hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
@@ -261,7 +263,7 @@ class RNN(Layer[Array]):
     @property
     def nonlinearity(self) -> str | None:
         """The nonlinearity, or None if `activations` replaces it."""
-        return None if self._stack.activations else self._stack.cell.removeprefix("rnn_")
+        return None if self._stack.activations else self._stack.usual_activations[0][0]
 
 
 class CellLayer(Layer[Any]):
@@ -299,7 +301,7 @@ class CellLayer(Layer[Any]):
 
     @property
     def proj_size(self) -> int:
-        return self._stack.output_size if self._stack.program().projects else 0
+        return self._stack.output_size if self._stack.cell.projects else 0
 
 
 def layer_over(

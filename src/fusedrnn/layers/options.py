@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusedrnn.backends.stack import Stack
-from fusedrnn.cells.program import is_program, parsed
+from fusedrnn.cells.program import LARGEST, Program, parsed
 from fusedrnn.cells.staging import RECURRENT
 from fusedrnn.cells.tracing import trace
-from fusedrnn.cells.variants import EQUATIONS
+from fusedrnn.cells.variants import BUILTINS, RNNS, Builtin
 from fusedrnn.layers import checks
 
 MOST_LAYERS = 4096
@@ -31,18 +31,22 @@ ACTIVATIONS: dict[str, tuple[float, ...]] = {
     "softsign": (),
     "softplus": (),
 }
-_LARGEST = float(np.finfo(np.float32).max)
+
+
+def cell_from_text(text: Any) -> Builtin | Program:
+    """Reads a cell's `text` from a file, a pickle or a PyTorch operator: a program's JSON, or a built-in's name."""
+    is_json = isinstance(text, str) and text.startswith("{")
+    return parsed(text) if is_json else BUILTINS[checks.choice("cell", text, BUILTINS)]
 
 
 def checked_stack(*values: Any, **named: Any) -> Stack:
     """Checks `Stack`'s fields and normalises them, so that equal options give equal stacks."""
     raw = Stack(*values, **named)
-    projects = parsed(raw.cell).projects if is_program(raw.cell) else raw.cell == "lstm_projected"
     stack = Stack(
-        raw.cell if is_program(raw.cell) else checks.choice("cell", raw.cell, EQUATIONS),
+        raw.cell,
         checks.integer("input_size", raw.input_size, 1),
         hidden := checks.integer("hidden_size", raw.hidden_size, 1),
-        checks.integer("the output's width", raw.output_size, 1 if projects else hidden, hidden),
+        checks.integer("the output's width", raw.output_size, 1 if raw.cell.projects else hidden, hidden),
         checks.integer("num_layers", raw.layers, 1, MOST_LAYERS),
         checks.integer("directions", raw.directions, 1, 2),
         checks.flag("bias", raw.bias),
@@ -70,7 +74,7 @@ def checked_stack(*values: Any, **named: Any) -> Stack:
     if stack.state_clip_nan and not (stack.state_clip and math.isfinite(stack.state_clip[0])):
         raise ValueError(f"state_clip_nan needs a state_clip with a finite lower bound, got {stack.state_clip}")
     if stack.kind != "lstm" and (stack.peepholes or stack.coupled or stack.state_clip):
-        raise ValueError(f"peepholes, coupled gates and state clipping are only for an LSTM, got {stack.cell}")
+        raise ValueError(f"peepholes, coupled gates and state clipping are only for an LSTM, got {stack.cell.text}")
     return stack if raw.activations is None else _with_activations(stack, raw.activations)
 
 
@@ -86,7 +90,7 @@ def cell_stack(
             f"the cell {program.name} has {has} projection, so proj_size must be {must_be}, got {proj_size}"
         )
     sizes = (input_size, hidden_size, width or hidden_size, num_layers, 1 + checks.flag("bidirectional", bidirectional))
-    return checked_stack(program.text, *sizes, bias=True, **options)
+    return checked_stack(program, *sizes, bias=True, **options)
 
 
 def _checked_custom(stack: Stack, raw: Stack) -> Stack:
@@ -119,7 +123,7 @@ def _with_activations(stack: Stack, given: Any) -> Stack:
     chosen = tuple(map(_activation, given))
     chosen = chosen[:count] if chosen[:count] == chosen[count:] else chosen
     if stack.kind == "rnn" and chosen in [(("tanh",),), (("relu",),)]:
-        return stack._replace(cell=f"rnn_{chosen[0][0]}")
+        return stack._replace(cell=RNNS[chosen[0][0]])
     return stack if chosen == stack.usual_activations else stack._replace(activations=chosen)
 
 
@@ -138,7 +142,7 @@ def _number(name: str, value: Any, largest: float = math.inf) -> float:
     value = checks.builtin(value)
     if not -largest <= value <= largest:
         raise ValueError(f"{name} must be from {-largest} to {largest}, got {value}")
-    return float(value) if -_LARGEST <= value <= _LARGEST else math.inf if value > 0 else -math.inf
+    return float(value) if -LARGEST <= value <= LARGEST else math.inf if value > 0 else -math.inf
 
 
 def _clip(value: Any) -> float | None:

@@ -14,7 +14,7 @@ from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.stack import Stack
 from fusedrnn.kernels.matmul.quantisation import Quantised, groups_in
 from fusedrnn.layers import checks
-from fusedrnn.layers.options import checked_stack
+from fusedrnn.layers.options import cell_from_text, checked_stack
 from fusedrnn.layers.parameters import check_shapes
 from fusedrnn.layers.precisions import check_stored, checked_precision
 from fusedrnn.runtime.files import write_atomically
@@ -101,7 +101,7 @@ def _description(metadata: Mapping[str, str]) -> Saved:
     options = _options(metadata["options"])
     batch_first = checks.flag("batch_first", options.pop("batch_first"))
     dropout = checks.probability("dropout", options.pop("dropout"))
-    stack = checked_stack(**options)
+    stack = checked_stack(cell_from_text(options.pop("cell")), **options)
     precision = checked_precision(stack, metadata["precision"]) if format == _FROZEN else None
     return Saved(stack, batch_first, dropout, {}, precision)
 

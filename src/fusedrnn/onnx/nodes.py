@@ -8,6 +8,7 @@ import onnx
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.stack import Stack
+from fusedrnn.cells.variants import GRU, GRU_RESET_BEFORE, LSTM, RNN_TANH
 from fusedrnn.layers import checks
 from fusedrnn.layers.live import Layer, layer_over
 from fusedrnn.layers.options import ACTIVATIONS, checked_stack
@@ -81,7 +82,7 @@ def to_layer(
 
 
 def _stack(operator: str, attributes: Mapping[str, Any], weights: Mapping[str, Array]) -> Stack:
-    cell = {"RNN": "rnn_tanh", "LSTM": "lstm"}.get(operator)
+    cell = {"RNN": RNN_TANH, "LSTM": LSTM}.get(operator)
     direction = checks.choice(
         "direction", attributes.get("direction", "forward"), ("forward", "reverse", "bidirectional")
     )
@@ -90,7 +91,7 @@ def _stack(operator: str, attributes: Mapping[str, Any], weights: Mapping[str, A
     if operator == "RNN" and len(activations) == 2:  # the specification's default has two, whatever the direction
         activations = activations[:directions]
     return checked_stack(
-        cell or ("gru" if _switch(attributes, "linear_before_reset") else "gru_reset_before"),
+        cell or (GRU if _switch(attributes, "linear_before_reset") else GRU_RESET_BEFORE),
         *(weights["W"].shape[2], hidden, hidden, 1, directions),
         bias="B" in weights,
         dtype="float64" if weights["W"].dtype == np.float64 else "float32",
@@ -166,7 +167,7 @@ def attributes_of(stack: Stack) -> dict[str, Any]:
         raise ValueError(
             f"ONNX's recurrent operators cannot have {'zoneout' if stack.zoneout else 'a cell of their own'}"
         )
-    for name, present in {"proj_size": stack.cell == "lstm_projected", "state_clip": stack.state_clip}.items():
+    for name, present in {"proj_size": stack.cell.projects, "state_clip": stack.state_clip}.items():
         if present:
             raise ValueError(f"ONNX's LSTM has nothing like {name}, which this layer has")
     direction = "bidirectional" if stack.directions == 2 else "reverse" if stack.reverse else "forward"
@@ -178,7 +179,7 @@ def attributes_of(stack: Stack) -> dict[str, Any]:
         "activation_alpha": [choice[1] for choice in chosen if choice[1:]],
         "activation_beta": [choice[2] for choice in chosen if choice[2:]],
         "clip": stack.clip,
-        "linear_before_reset": int(stack.cell == "gru"),
+        "linear_before_reset": int(stack.cell == GRU),
         "input_forget": int(stack.coupled),
     }
     return {name: value for name, value in attributes.items() if value}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import dropout
 
 from fusedrnn.backends.protocol import Recording
-from fusedrnn.backends.reference.dropout import LaneMasks, drop
+from fusedrnn.backends.reference.dropout import DirectionMasks, drop
 from fusedrnn.backends.stack import Stack
 
 Lane = tuple[int, int]  # a layer and a direction
@@ -63,5 +63,5 @@ class Replayed:
     def zoned_out(self, lane: Lane, index: int, steps: int, state: Tensor) -> Tensor:
         return torch.from_numpy(self._of(lane).zoned_out(index, steps, len(state)))
 
-    def _of(self, lane: Lane) -> LaneMasks:
-        return LaneMasks(self._stack, *lane, self._how.seed)
+    def _of(self, lane: Lane) -> DirectionMasks:
+        return DirectionMasks(self._stack, *lane, self._how.seed)

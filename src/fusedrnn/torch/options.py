@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedrnn.backends.stack import Stack
-from fusedrnn.cells.program import is_program
-from fusedrnn.layers.options import checked_stack
+from fusedrnn.cells.variants import BUILTINS
+from fusedrnn.layers.options import cell_from_text, checked_stack
 
 REGULARISERS = ("recurrent_dropout", "weight_dropout", "zoneout")
 # The regularisers draw masks; the last input holds the resets; the results end with each state's history.
@@ -28,7 +28,7 @@ class Options(NamedTuple):
         """For inference."""
         sizes = (stack.input_size, stack.hidden_size, stack.output_size, stack.layers, stack.directions)
         shares = {"zoneout": spelt(stack.zoneout)} if stack.zoneout else {}
-        return cls(stack.cell, sizes, stack.bias, backend).regularised(shares, training=False)
+        return cls(stack.cell.text, sizes, stack.bias, backend).regularised(shares, training=False)
 
     def regularised(self, shares: Mapping[str, str], training: bool) -> "Options":
         """`shares` are `spelt`, by the regularisers' names. Out of training only zoneout acts."""
@@ -44,13 +44,13 @@ class Options(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether torch.nn could run it."""
-        return "|" not in self.cell and not is_program(self.cell)
+        return self.cell in BUILTINS
 
     def stack(self, dtype: str = "float32") -> Stack:
         """Its fields have Python's own types, since a cache would take a NumPy integer for the equal `int`."""
         cell, *words = self.cell.split("|")
         width, hidden, output, layers, directions = map(operator.index, self.sizes)
-        fields = (cell, width, hidden, output, layers, directions, bool(self.bias), dtype)
+        fields = (cell_from_text(cell), width, hidden, output, layers, directions, bool(self.bias), dtype)
         if self.is_plain:
             return Stack(*fields)
         shares = {}

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from fusedrnn.backends.onednn.library import library
 from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive, Scales, any_layout, dense, reorder
 from fusedrnn.backends.stack import Stack
+from fusedrnn.cells.variants import GRU
 
 # The numbers of arguments, from dnnl_types.h. Add DIFF for a gradient. The states follow SRC and DST.
 WEIGHTS_IH, WEIGHTS_HH, PEEPHOLES, WEIGHTS_HR, BIAS, DIFF = 33, 34, 35, 36, 41, 128
@@ -17,14 +18,14 @@ PYTORCH_ORDER = (0, 1, 3, 4, 2)  # of the axes of a matrix of gates
 
 Pass = Literal["inference", "training", "backward"]
 _PROPAGATIONS = {"training": 64, "inference": 96, "backward": 128}
-_KINDS = {"gru": "lbr_gru", "gru_reset_before": "gru", "lstm": "lstm", "lstm_projected": "lstm"}
 _PLANS_KEPT = 256
 
 
 class Problem(NamedTuple):
     """All that a primitive depends on. Every memory format follows from it, or is chosen by oneDNN from it."""
 
-    cell: str
+    kind: str  # the name of oneDNN's primitive
+    projects: bool
     activation: str  # of a plain RNN
     peepholes: bool
     reverse: bool
@@ -40,8 +41,10 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, stack: Stack, x_shape: Sequence[int], threads: int) -> "Problem":
         steps, batch, width = x_shape
-        cell = (stack.cell, stack.activations_of(0)[0][0], stack.peepholes, stack.reverse, stack.directions)
-        return cls(*cell, steps, batch, stack.gates, width, stack.hidden_size, stack.output_size, threads)
+        kind = "lbr_gru" if stack.cell == GRU else "vanilla_rnn" if stack.kind == "rnn" else stack.kind
+        cell = (kind, stack.cell.projects, stack.activations_of(0)[0][0], stack.peepholes, stack.reverse)
+        sizes = (stack.directions, steps, batch, stack.gates, width, stack.hidden_size, stack.output_size)
+        return cls(*cell, *sizes, threads)
 
     def shapes(self) -> dict[int, tuple[int, ...]]:
         """Returns each argument's shape, with the axes in oneDNN's order."""
@@ -51,13 +54,13 @@ class Problem(NamedTuple):
             DST: (self.steps, self.batch, self.directions * output),
             WEIGHTS_IH: (*leading, self.input_size, self.gates, hidden),
             WEIGHTS_HH: (*leading, output, self.gates, hidden),
-            BIAS: (*leading, self.gates + (self.cell == "gru"), hidden),
+            BIAS: (*leading, self.gates + (self.kind == "lbr_gru"), hidden),
         }
-        for index, width in enumerate([output, hidden] if self.cell.startswith("lstm") else [output], 1):
+        for index, width in enumerate([output, hidden] if self.kind == "lstm" else [output], 1):
             shapes[SRC + index] = shapes[DST + index] = (*leading, self.batch, width)
         if self.peepholes:
             shapes[PEEPHOLES] = (*leading, 3, hidden)
-        if self.cell == "lstm_projected":
+        if self.projects:
             shapes[WEIGHTS_HR] = (*leading, hidden, output)
         return shapes
 
@@ -75,7 +78,7 @@ def primitive_for(
     scales: Scales | None = None,
 ) -> Primitive:
     """`types` has those of the arguments that are not float32. A backward primitive needs its `forward` one."""
-    shapes, kind = problem.shapes(), _KINDS.get(problem.cell, "vanilla_rnn")
+    shapes, kind = problem.shapes(), problem.kind
     states = range(1, 3 if kind == "lstm" else 2)
     order = [SRC, *(SRC + i for i in states), WEIGHTS_IH, WEIGHTS_HH, *[PEEPHOLES, WEIGHTS_HR] * (kind == "lstm"), BIAS]
     order += [DST, *(DST + i for i in states)]

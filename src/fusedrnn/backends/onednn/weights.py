@@ -8,6 +8,7 @@ from fusedrnn.backends.onednn.primitives import DST, SRC, Layout, Primitive
 from fusedrnn.backends.onednn.recurrent import BIAS, MATRICES, PEEPHOLES, WEIGHTS_HH, WEIGHTS_IH, Plan
 from fusedrnn.backends.protocol import Array
 from fusedrnn.backends.stack import Stack
+from fusedrnn.cells.variants import GRU
 from fusedrnn.runtime.memory import Lease
 
 _LAYOUTS_KEPT = 8  # of a frozen layer's matrices: oneDNN's choice depends on the batch
@@ -49,11 +50,11 @@ class Weights:
     def _bias(self, direction: Mapping[str, Array]) -> Array:
         stack = self._stack
         if not stack.bias:
-            return np.zeros((stack.gates + (stack.cell == "gru"), stack.hidden_size), np.float32)
+            return np.zeros((stack.gates + (stack.cell == GRU), stack.hidden_size), np.float32)
         from_x, from_h = (np.array(_gates(stack, direction[kind])) for kind in ("bias_ih", "bias_hh"))
         with np.errstate(all="ignore"):
             total: Array = from_x + from_h
-        return np.array([*total[:2], from_x[2], from_h[2]]) if stack.cell == "gru" else total
+        return np.array([*total[:2], from_x[2], from_h[2]]) if stack.cell == GRU else total
 
     def _matrix(self, number: int, reorder: Primitive) -> Lease:
         layout = reorder.layout(DST)
@@ -87,7 +88,7 @@ def gradient_of(stack: Stack, kind: str, direction: int, gradients: Mapping[int,
         return np.asarray(gradients[PEEPHOLES][0, direction, "ifo".index(kind[-1])])
     if kind.startswith("bias"):
         rows: Array = gradients[BIAS][0, direction]
-        rows = rows[[0, 1, 2 if kind == "bias_ih" else 3]].ravel() if stack.cell == "gru" else rows.ravel()
+        rows = rows[[0, 1, 2 if kind == "bias_ih" else 3]].ravel() if stack.cell == GRU else rows.ravel()
     else:
         rows = gradients[next(number for number, name in MATRICES.items() if name == kind)][direction]
     return np.concatenate(_gates(stack, rows)) if stack.kind == "gru" else rows

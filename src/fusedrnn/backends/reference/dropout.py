@@ -32,7 +32,7 @@ def drop(values: Array, layer: int, how: Recording) -> Array:
         return np.where(factors == 0, 0, values * factors)
 
 
-class LaneMasks:
+class DirectionMasks:
     """The regularisers' masks for one direction of one layer."""
 
     def __init__(self, stack: Stack, layer: int, direction: int, seed: int) -> None:

@@ -106,7 +106,7 @@ class ReferenceEngine:
                 for time in range(lengths.max())[:: -1 if direction or stack.reverse else 1]:
                     rows = np.flatnonzero(lengths > time)
                     step = partial(
-                        STEPS[stack.cell],
+                        STEPS[stack.cell.text],
                         stack,
                         stack.activations_of(direction),
                         weights[layer, direction],
