@@ -1,4 +1,4 @@
-"""ONNX's RNN, GRU and LSTM nodes: loaded as layers, run alone or in their model, and written."""
+"""Loads ONNX's RNN, GRU and LSTM nodes as layers, runs them alone or in their model, and exports layers."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""ONNX's interface for running models. Recurrent nodes run on our layers, and what joins them on its own operators."""
+"""ONNX's `Backend` interface. Recurrent nodes run on our layers, and the others on onnx's reference operators."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ class _Recurrent(OpRun):  # type: ignore[misc]
         inputs = {role: array for role, array in zip(nodes.INPUTS, arrays, strict=False) if array is not None}
         try:
             layer = self._layer({role: np.asarray(inputs[role]) for role in nodes.WEIGHTS if role in inputs})
-            return tuple(map(np.ascontiguousarray, running.call(layer, inputs, self.onnx_node.op_type == "LSTM")))
+            return tuple(map(np.ascontiguousarray, running.call(layer, inputs)))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self.onnx_node.op_type} node {nodes.name_of(self.onnx_node)!r}: {error}") from None
 
@@ -56,7 +56,7 @@ def _unknown_operators(model: onnx.ModelProto) -> str:
 
 
 def _older_quantisers(model: onnx.ModelProto) -> list[type]:
-    """The newest stand in for those that onnx cannot evaluate."""
+    """onnx cannot evaluate the quantising operators of older opsets, so their newest versions stand in."""
     if any(not entry.domain and entry.version >= FIRST_QUANTISING_OPSET for entry in model.opset_import):
         return []
     return [type(name, (load_op("", name),), {"op_domain": ""}) for name in ("QuantizeLinear", "DequantizeLinear")]
@@ -86,7 +86,7 @@ class _Prepared(base.BackendRep):  # type: ignore[misc]
         self._accepted = {value.name for value in model.graph.input}
 
     def run(self, inputs: Array | Sequence[Array] | Mapping[str, Array]) -> Any:
-        """The inputs in order, or by name. The outputs can be taken either way."""
+        """Takes the inputs in order or by name. The outputs can be indexed either way."""
         if not isinstance(inputs, Mapping):
             arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
             if not isinstance(arrays, Sequence):
@@ -103,7 +103,7 @@ class _Prepared(base.BackendRep):  # type: ignore[misc]
 
 
 class Backend(base.Backend):  # type: ignore[misc]
-    """`backend=` chooses ours, as for a layer."""
+    """Runs models of recurrent nodes and simple operators. `backend=` chooses the back end, as for a layer."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -1,4 +1,4 @@
-"""How much may be computed for a model's weights. A few bytes of a file can ask for any amount."""
+"""Limits the work of computing a model's weights, since a few bytes of a file can ask for any amount."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _BROADCASTING = {"Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "
 
 
 class Budget:
-    """One for a model, in elements."""
+    """The number of elements that may still be computed for one model."""
 
     def __init__(self) -> None:
         self._left: float = MOST_ELEMENTS
@@ -32,7 +32,7 @@ class Budget:
 
 
 def cost(node: onnx.NodeProto, inputs: Sequence[Array]) -> float:
-    """At least the elements of its results."""
+    """An upper bound on the number of elements in the node's results."""
     options: dict[str, int] = {attribute.name: attribute.i for attribute in node.attribute}
     shapes = [array.shape for array in inputs]
     if options.get("to") == onnx.TensorProto.STRING or any(array.dtype.kind in "OSU" for array in inputs):
@@ -60,12 +60,12 @@ def cost(node: onnx.NodeProto, inputs: Sequence[Array]) -> float:
 
 
 def _spanned(*shapes: Sequence[int]) -> float:
-    """When broadcast together. An empty axis counts as 1, since a sum along it is not empty."""
+    """The size of these shapes' broadcast. An empty axis counts as 1, since a sum along it is not empty."""
     return math.prod(float(max(1, *sizes)) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1))
 
 
 def _along(x: Sequence[int], scales: Sequence[int], axis: int, block: int) -> Sequence[int]:
-    """The shape that scales or zero points are given, to meet x."""
+    """The shape to which scales or zero points are expanded before they are broadcast with x."""
     if math.prod(scales) == 1 and not block:
         return ()
     shape = list(scales) if block else [1] * len(x)

@@ -1,14 +1,14 @@
-"""Works out the values that depend on none of a model's inputs, in each of its graphs."""
+"""Evaluates the values that depend on none of a model's inputs, in each of its graphs."""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.onnx.budget import Budget, cost
-from fusedrnn.onnx.external import is_external
 from fusedrnn.onnx.graphs import as_graph, subgraphs
 
 LONGEST_CHAIN = 128  # of the operators that compute one value
@@ -20,7 +20,7 @@ SIMPLE_OPERATORS = frozenset(
     Gemm Greater Identity Less MatMul Mul Neg Not Or Pow QuantizeLinear Range ReduceL2 ReduceSum Relu Reshape Shape
     Sigmoid Size Slice Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
-FIRST_QUANTISING_OPSET = 19  # that onnx can evaluate; it only adds to the earlier ones
+FIRST_QUANTISING_OPSET = 19  # the first whose quantising operators onnx can evaluate; they extend the earlier ones
 
 
 class Scope:
@@ -35,14 +35,14 @@ class Scope:
         self.budget: Budget = outer.budget if outer else Budget()
 
     def walk(self) -> Iterator[tuple[onnx.NodeProto, "Scope"]]:
-        """Every node, in subgraphs too."""
+        """Yields every node with its scope, in subgraphs too."""
         for node in self._graph.node:
             yield node, self
             for graph in subgraphs(node):
                 yield from Scope(graph, self._opsets, self).walk()
 
     def value(self, name: str, depth: int = 0) -> Array:
-        """Raises ValueError if it is not a constant. An input with an initializer counts as one."""
+        """Raises ValueError if `name` is not a constant. An input with an initializer counts as one."""
         if name not in self._known:
             if name in self._initializers:
                 self._known[name] = self._stored(self._initializers[name])
@@ -57,7 +57,7 @@ class Scope:
         return self._known[name]
 
     def _stored(self, tensor: onnx.TensorProto) -> Array:
-        if is_external(tensor):
+        if uses_external_data(tensor):
             raise ValueError(f"the initializer {tensor.name!r} is in another file: give the model's path")
         try:
             array: Array = numpy_helper.to_array(tensor)

@@ -1,30 +1,25 @@
-"""What a node gains on our kernels, and what it costs to cut the model there.
+"""The cost model: what a node saves on our kernels, and what it costs to partition the model there.
 
-The figures are microseconds, from models of one node between two products, with H from 8 to 1024, T up to 256 and N up
-to 32, on two cores of an AMD EPYC (Zen 3). Each saving is at the low end of what was measured: a node that stays loses
-nothing.
+The figures are microseconds, from models of one node between two matmuls, with H from 8 to 1024, T up to 256 and N up
+to 32, on two cores of an AMD EPYC (Zen 3). Savings are at the low end of those measured, since staying loses nothing.
 """
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from fusedrnn.backends.protocol import Array
-
-_SWITCH_COST = 100  # half is one more run of ONNX Runtime and our own call, and half is waking each side's threads
-# At each step, for each recurrent weight. It is a saving on fetching them, which matters less as the batch grows.
+# Leaving ONNX Runtime and coming back costs this. Half is the two extra calls, and half is waking each side's threads.
+_SWITCH_COST = 100
+# This is saved on fetching each recurrent weight at each step. It matters less as the batch grows.
 _PER_WEIGHT = {"float32": 1.5e-5, "float16": 1.5e-5, "int8": 2.5e-5}
 _PER_ROW = 0.03  # for each step, sequence and direction
 _PER_OUTPUT = {"RNN": 0.01, "GRU": 0.005, "LSTM": 0}  # ONNX Runtime's pointwise work is lean only for the LSTM
-# In a large product of floats its kernels may be 3% ahead.
+# In a large floating-point matmul, ONNX Runtime's kernels may be 3% ahead.
 _PER_MULTIPLY_ADD = {"float32": -4e-7, "float16": -4e-7, "int8": 2e-6}
 _LOSS_PER_HALF = 0.004  # for each element of a float16 X or Y, which NumPy converts
-_PADDING = 0.1  # the share of a batch with `sequence_lens` that is taken for padding, which only ONNX Runtime computes
+_PADDING = 0.1  # the assumed fraction of padding with `sequence_lens`, which only ONNX Runtime computes
 
-# In a cut model each side's threads sleep through the other's turn, and may wake on a core that is taken. That was
-# seen to slow the other nodes by up to this share. Their rates are rough: half of the FMA peak, and 4 GB/s.
+# In a partitioned model each side's threads sleep while the other runs, and may wake on a busy core. That slows
+# the other nodes by up to this fraction. Their rates are rough: half of the FMA peak, and 4 GB/s.
 _INTERFERENCE = 0.1
 _MULTIPLY_ADDS_PER_MICROSECOND, _ELEMENTS_PER_MICROSECOND = 45_000, 1000
 
@@ -33,32 +28,26 @@ class NodeShape(NamedTuple):
     operator: str
     directions: int
     gate_rows: int  # G * H
-    inputs: int
-    hidden: int
+    inputs: int  # I
+    hidden: int  # H
     is_half: bool
     has_lengths: bool
 
     @property
     def multiply_adds(self) -> int:
-        """For each step, sequence and direction."""
+        """The count for one step of one sequence in one direction."""
         return self.gate_rows * (self.inputs + self.hidden)
 
 
-def widths(operator: str, weights: Mapping[str, Array], has_lengths: bool) -> NodeShape:
-    directions, gate_rows, inputs = weights["W"].shape
-    is_half = weights["W"].dtype == np.float16
-    return NodeShape(operator, directions, gate_rows, inputs, weights["R"].shape[2], is_half, has_lengths)
-
-
 def is_small(node: NodeShape, steps: int, batch: int) -> bool:
-    """Whether the hand-over would be a tenth of its time, or more."""
+    """Whether leaving ONNX Runtime would cost at least a tenth of the node's time."""
     return steps * batch * node.directions * node.multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND <= 10 * _SWITCH_COST
 
 
 def saving(node: NodeShape, steps: int, batch: int, precision: str) -> float:
-    """Less the hand-over."""
+    """The time that our kernels save on this node, minus the cost of leaving ONNX Runtime."""
     if not (steps and batch):
-        return math.inf  # the model emptied it, and ONNX Runtime would abort
+        return math.inf  # ONNX Runtime would abort on the empty input
     per_row = _PER_ROW + _PER_OUTPUT[node.operator] * node.hidden
     per_row += _PER_MULTIPLY_ADD[precision] * node.multiply_adds
     if node.has_lengths and batch > 1:
@@ -69,5 +58,5 @@ def saving(node: NodeShape, steps: int, batch: int, precision: str) -> float:
 
 
 def interference(multiply_adds: int, elements: int) -> float:
-    """What cutting may cost the model's other nodes, which do this much."""
+    """The time that partitioning may add to the model's other nodes, given the work that they do."""
     return _INTERFERENCE * (multiply_adds / _MULTIPLY_ADDS_PER_MICROSECOND + elements / _ELEMENTS_PER_MICROSECOND)

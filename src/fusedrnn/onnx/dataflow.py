@@ -1,4 +1,4 @@
-"""What depends on what in a model's main graph, and parts of it as models of their own. Nodes go by their index."""
+"""Finds the dependencies in a model's main graph, and extracts parts of it as models. Nodes go by their index."""
 
 from collections.abc import Collection, Iterable, Mapping
 from graphlib import TopologicalSorter
@@ -22,7 +22,7 @@ class Dataflow:
         earlier = {i: [self.producers[n] for n in names if n in self.producers] for i, names in enumerate(self.reads)}
         self.order = list(TopologicalSorter(earlier).static_order())
 
-        # Every part that needs one of these works it out again, so that ONNX Runtime can fold it.
+        # Every part that needs a constant computes it again, so that ONNX Runtime can fold it.
         self.constants = self.stored - self.inputs
         for index in self.order:
             if self.nodes[index].op_type in SIMPLE_OPERATORS and self.reads[index] <= self.constants:
@@ -46,7 +46,7 @@ class Dataflow:
     def part(
         self, indices: Collection[int], outputs: Collection[str], types: Mapping[str, onnx.TypeProto]
     ) -> onnx.ModelProto:
-        """`types` has those of the values that other nodes compute. It may also replace an input or an initializer."""
+        """A model of these nodes. Each value that they read and that `types` names becomes an input of that type."""
         whole, sources = self.model.graph, self.sources(indices, outputs)
         model = onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import)
         graph, kept = model.graph, sources - types.keys()
@@ -61,7 +61,7 @@ class Dataflow:
         return model
 
     def stub(self) -> onnx.ModelProto:
-        """The model's inputs, outputs and metadata, without its nodes: each output is an input too."""
+        """A model with the same inputs, outputs and metadata, but no nodes. Each output is an input too."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         for field in ("node", "initializer", "sparse_initializer", "value_info", "input"):
@@ -78,7 +78,7 @@ def _stored(graph: onnx.GraphProto) -> set[str]:
 
 
 def _reads(node: onnx.NodeProto) -> set[str]:
-    """With the names that its subgraphs take from outside."""
+    """The node's inputs, and the names that its subgraphs take from outside."""
     names = set(node.input)
     for graph in subgraphs(node):
         own = _stored(graph).union((value.name for value in graph.input), *(step.output for step in graph.node))

@@ -1,4 +1,4 @@
-"""A model cut at some of its recurrent nodes: ONNX Runtime's parts and our layers take turns."""
+"""Runs a model that is partitioned at some of its recurrent nodes, alternating between ONNX Runtime and our layers."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,14 +13,14 @@ from fusedrnn.onnx.takeover import SessionSettings
 from fusedrnn.runtime.threads import limit, may_borrow
 
 Values = dict[str, Any]
-_TRANSPOSED = "{} as (T, N, D, H)"  # the name of a Y that is handed over as we wrote it
+_TRANSPOSED = "{} as (T, N, D, H)"  # names a Y that is passed on in the layout that our kernels write
 
 
 class _Stage(NamedTuple):
-    """ONNX Runtime's nodes, which may be none, and then ours."""
+    """A stage runs some nodes on ONNX Runtime, perhaps none, and then some on our kernels."""
 
     theirs: set[int]
-    results: list[str]  # that ONNX Runtime must give
+    results: list[str]  # the values that ONNX Runtime must return
     ours: list[int]
 
 
@@ -35,17 +35,16 @@ class _OrtPart:
         self.reads = [value.name for value in inputs]
         self.writes = [value.name for value in model.graph.output]
 
-    def run(self, values: Values, run_options: Any) -> Sequence[Any]:
+    def run(self, values: Values, run_options: Any) -> Any:
         # An optional input, or one with an initializer, may be absent.
         feed = {name: values[name] for name in self.reads if name in values}
-        results: list[Any] = self.session.run(self.writes, feed, run_options)
-        return results
+        return self.session.run(self.writes, feed, run_options)
 
 
 class _FusedNode:
     def __init__(self, flow: Dataflow, index: int, settings: SessionSettings, precision: str) -> None:
         node = flow.nodes[index]
-        self._title, self._paired = f"{node.op_type} node {nodes.name_of(node)!r}", node.op_type == "LSTM"
+        self._title = f"{node.op_type} node {nodes.name_of(node)!r}"
         self._roles = nodes.inputs_of(node, nodes.OPERANDS)
         self.reads, self.writes = list(self._roles.values()), list(node.output)
 
@@ -59,7 +58,7 @@ class _FusedNode:
         state: list[int | None] = [1 + layer.bidirectional, layer.hidden_size]
         state.insert(0 if layer.batch_first else 1, None)
         y = [state[0], None, *state[1:]] if layer.batch_first else [None, *state]
-        # Most models transpose Y to the order in which we write it, and ONNX Runtime cancels two such moves.
+        # Most models transpose Y to the layout that we write, and ONNX Runtime cancels two opposite transposes.
         self.transposed = layer.bidirectional and not layer.batch_first and node.output[0] not in ("", *flow.outputs)
         y = [None, None, 2, layer.hidden_size] if self.transposed else y
         types = [onnx.helper.make_tensor_type_proto(element, shape) for shape in (y, state, state)]
@@ -72,39 +71,40 @@ class _FusedNode:
             raise RuntimeError("the run was ended by run_options.terminate")
         inputs = {role: values[name] for role, name in self._roles.items()}
         try:
-            y, *states = running.call(self._layer, inputs, self._paired)
+            y, *states = running.call(self._layer, inputs)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self._title}: {error}") from None
         return list(map(np.ascontiguousarray, (y.swapaxes(1, 2) if self.transposed else y, *states)))
 
 
 class PartitionedExecutor:
-    """Raises ValueError if the model cannot be cut there. A run changes nothing in it."""
+    """The constructor raises ValueError if the model cannot be partitioned at `moved`. Runs share no state."""
 
     def __init__(self, flow: Dataflow, moved: Collection[int], settings: SessionSettings, precision: str) -> None:
         stages, self._threads = list(_stages(flow, moved)), settings.threads
-        self._runners: list[_OrtPart | _FusedNode] = []
+        runners: list[_OrtPart | _FusedNode] = []
         types, transposed = dict[str, onnx.TypeProto](), set[str]()
         for number, stage in enumerate(stages):
             later = set[str]().union(*(flow.sources(after.theirs, ()) for after in stages[number + 1 :]))
             made = {name for index in stage.theirs for name in flow.nodes[index].output} - flow.constants
             wanted = {name for after in stages[number:] for index in after.ours for name in flow.reads[index]}
             if results := sorted({*stage.results, *made & {*later, *wanted, *flow.outputs}}):
-                self._runners.append(part := _OrtPart(flow.part(stage.theirs, results, types), settings, transposed))
+                runners.append(part := _OrtPart(flow.part(stage.theirs, results, types), settings, transposed))
                 for value in part.session.get_outputs():
                     if value.name in later & made:
                         if (kind := ort.type_of(value)) is None:
                             raise ValueError(f"{value.name!r}, of type {value.type}, cannot be handed over")
                         types[value.name] = kind
             for index in stage.ours:
-                self._runners.append(layer := _FusedNode(flow, index, settings, precision))
+                runners.append(layer := _FusedNode(flow, index, settings, precision))
                 types |= layer.types
                 if layer.transposed:
                     transposed.add(flow.nodes[index].output[0])
 
-        last_use = {name: runner for runner in self._runners for name in (*runner.writes, *runner.reads)}
+        # Each value is freed after its last use.
+        last_use = {name: runner for runner in runners for name in (*runner.writes, *runner.reads)}
         spent = {name: runner for name, runner in last_use.items() if name not in flow.outputs}
-        self._steps = [(runner, [name for name in spent if spent[name] is runner]) for runner in self._runners]
+        self._steps = [(runner, [name for name in spent if spent[name] is runner]) for runner in runners]
 
     def run(self, output_names: Sequence[str], feed: Mapping[str, Any], run_options: Any) -> list[Any]:
         values, borrowing, limited = dict(feed), may_borrow.set(False), limit.set(self._threads)

@@ -1,4 +1,4 @@
-"""A layer as an ONNX model, with one standard node for each layer of the stack."""
+"""Exports a layer as an ONNX model, with one standard node for each layer of the stack."""
 
 import os
 from typing import Any
@@ -19,7 +19,7 @@ _OPSET, _IR_VERSION = 14, 8
 def export(
     layer: Layer[Any], path: str | os.PathLike[str] | None = None, *, state: bool = False, lengths: bool = False
 ) -> onnx.ModelProto:
-    """The model, which is also written to `path` if there is one.
+    """Returns the layer as a model, and also writes it to `path` if there is one.
 
     Its inputs are x; with `state`, h0 and an LSTM's c0; and with `lengths`, int32 lengths. Its outputs are y, h and
     an LSTM's c. All are shaped as in a batched call of the layer, with any T and N.

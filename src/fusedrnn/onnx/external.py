@@ -1,4 +1,4 @@
-"""External data: the tensors that a model keeps in other files.
+"""Reads external data, which is the tensors that a model keeps in other files.
 
 onnx's own reader refuses every link, so it cannot open a model in Hugging Face's cache. This follows ONNX Runtime.
 """
@@ -10,13 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.external_data_helper import uses_external_data
 
 from fusedrnn.layers import checks
 from fusedrnn.onnx.graphs import nodes_of, subgraphs
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Those whose data is still in another file, in any of the model's graphs and functions."""
+    """The tensors whose data is still in another file, in any of the model's graphs and functions."""
     steps = list(nodes_of(model))
     graphs = [model.graph, *(graph for node in steps for graph in subgraphs(node))]
     attributes = [attribute for node in steps for attribute in node.attribute]
@@ -24,11 +25,7 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     found = [tensor for graph in graphs for tensor in graph.initializer]
     found += [tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors)]
     found += [tensor for one in sparse for tensor in (one.values, one.indices)]
-    return filter(is_external, found)
-
-
-def is_external(tensor: onnx.TensorProto) -> bool:
-    return bool(tensor.data_location == onnx.TensorProto.EXTERNAL)
+    return filter(uses_external_data, found)
 
 
 def file_of(tensor: onnx.TensorProto, path: Path) -> Path:
@@ -44,7 +41,7 @@ def file_of(tensor: onnx.TensorProto, path: Path) -> Path:
 
 
 def load(model: onnx.ModelProto, path: Path) -> None:
-    """Reads their data into the model, whose own file is `path`."""
+    """Reads all external data into the model, whose own file is `path`."""
     for tensor in tensors(model):
         try:
             file, entries = file_of(tensor, path), _entries(tensor)
@@ -69,7 +66,7 @@ def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
 
 
 def _size(tensor: onnx.TensorProto) -> int:
-    """In bytes. Types such as INT4 are packed."""
+    """The tensor's size in bytes. Types such as INT4 hold several elements in a byte."""
     if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
         raise ValueError(f"{tensor.name!r} has the unknown type {tensor.data_type}")
     eight = onnx.numpy_helper.from_array(np.zeros(8, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)))

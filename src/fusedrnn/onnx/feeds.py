@@ -1,4 +1,4 @@
-"""Checks of a run's arguments, against the inputs and outputs that ONNX Runtime reports."""
+"""Checks a run's arguments against the inputs and outputs that ONNX Runtime reports."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,11 +20,11 @@ class Interface:
             if element not in (None, onnx.TensorProto.STRING)
         }
         self.outputs = [value.name for value in outputs]
-        # Those that the model fixes, or the options by overriding its free dimensions
+        # The model may fix an input's shape, and so may the options, by overriding its free dimensions.
         self.fixed_shapes = {v.name: (*v.shape,) for v in inputs if v.shape and {*map(type, v.shape)} == {int}}
 
     def checked_outputs(self, names: Any) -> list[str]:
-        """No names mean all."""
+        """None or an empty list stands for all outputs."""
         if names is not None and (not isinstance(names, Iterable) or (isinstance(names, str | bytes) and names)):
             raise TypeError(f"output_names must be a list of names or None, got {names!r}")
         names = [name.decode() if isinstance(name, bytes) else name for name in (() if names is None else names)]
@@ -34,7 +34,7 @@ class Interface:
         return names or self.outputs
 
     def checked(self, feed: Any) -> dict[str, Any]:
-        """Lists and OrtValues become arrays. Inputs that are not of numbers are left for ONNX Runtime to check."""
+        """Lists and OrtValues become arrays. Inputs that are not numeric are left for ONNX Runtime to check."""
         if not isinstance(feed, Mapping):
             raise TypeError(f"input_feed must be a dict of arrays by name, got {type(feed).__name__}")
         for name in feed:

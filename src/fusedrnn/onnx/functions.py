@@ -1,4 +1,4 @@
-"""Writes out the calls of a model's own functions."""
+"""Inlines the calls of a model's own functions."""
 
 import copy
 import math
@@ -12,16 +12,16 @@ from fusedrnn.onnx.graphs import every_node
 
 DEEPEST, MOST_GROWTH = 64, 256 << 20
 _NODE_BYTES = 1024  # so that small nodes, too, are bounded in number
-_BYTES = ""  # in a size, whose other keys count the copies of the enclosing function's attributes
+_BYTES = ""  # the key of a size's bytes; its other keys count the uses of the enclosing function's attributes
 
 
 def inlined(original: onnx.ModelProto) -> onnx.ModelProto:
-    """onnx's inliner drops attributes' defaults, and passes over a function of another opset."""
+    """onnx's inliner drops attributes' defaults and skips functions of another opset, so both are mended first."""
     model = copy.deepcopy(original)
     as_written = _Sizes([], math.inf).of(node for owner in [model.graph, *model.functions] for node in owner.node)
     sizes = _Sizes(model.functions, as_written[_BYTES] + MOST_GROWTH)
     sizes.of(model.graph.node)
-    for node in every_node([*model.graph.node, *(node for function in sizes.called for node in function.node)]):
+    for node in every_node([*model.graph.node, *(node for key in sizes.bodies for node in sizes.functions[key].node)]):
         node.attribute.extend(sizes.defaults(node))
     # A valid model's functions use only operators that mean the same in its own opsets.
     versions = {entry.domain: entry.version for entry in model.opset_import}
@@ -34,19 +34,15 @@ def inlined(original: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class _Sizes:
-    """Of nodes once they are inlined, or ValueError. Functions that each call the next twice grow exponentially."""
+    """Sizes nodes as if inlined, and raises ValueError beyond `most`, since nested calls can grow exponentially."""
 
     def __init__(self, functions: Iterable[onnx.FunctionProto], most: float) -> None:
-        self._functions, self._most = {(f.domain, f.name, f.overload): f for f in functions}, most
-        self._bodies: dict[tuple[str, str, str], Counter[str]] = {}
-
-    @property
-    def called(self) -> list[onnx.FunctionProto]:
-        return [self._functions[key] for key in self._bodies]
+        self.functions, self._most = {(f.domain, f.name, f.overload): f for f in functions}, most
+        self.bodies: dict[tuple[str, str, str], Counter[str]] = {}  # the sizes of the functions that are called
 
     def defaults(self, node: onnx.NodeProto) -> list[onnx.AttributeProto]:
-        """Those that a call leaves out."""
-        function, given = self._functions.get(_key(node)), {attribute.name for attribute in node.attribute}
+        """The default attributes that this call does not override."""
+        function, given = self.functions.get(_key(node)), {attribute.name for attribute in node.attribute}
         return [default for default in function.attribute_proto if default.name not in given] if function else []
 
     def of(self, nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Counter[str]:
@@ -54,9 +50,9 @@ class _Sizes:
             raise ValueError(f"they call themselves, or with their subgraphs are more than {DEEPEST} deep")
         total = Counter[str]()
         for node in nodes:
-            if (key := _key(node)) in self._functions and key not in self._bodies:
-                self._bodies[key] = self.of(self._functions[key].node, depth + 1)
-            body = self._bodies.get(key, Counter())
+            if (key := _key(node)) in self.functions and key not in self.bodies:
+                self.bodies[key] = self.of(self.functions[key].node, depth + 1)
+            body = self.bodies.get(key, Counter())
             total[_BYTES] += body[_BYTES] + _NODE_BYTES + sum(map(len, [node.name, *node.input, *node.output]))
             for attribute in [*node.attribute, *self.defaults(node)]:
                 for name, count in self._of_attribute(attribute, depth).items():

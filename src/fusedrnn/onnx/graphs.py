@@ -1,4 +1,4 @@
-"""Nodes and the graphs that hold them."""
+"""Walks over nodes and their subgraphs."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,7 @@ import onnx
 
 
 def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their subgraphs."""
+    """Yields these nodes and those of their subgraphs."""
     for node in steps:
         yield node
         for graph in subgraphs(node):
@@ -14,7 +14,7 @@ def every_node(steps: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def nodes_of(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """With those of its subgraphs and functions."""
+    """Yields the nodes of the model's graph, subgraphs and functions."""
     return every_node(node for owner in [model.graph, *model.functions] for node in owner.node)
 
 

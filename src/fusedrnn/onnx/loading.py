@@ -1,4 +1,4 @@
-"""A layer for every recurrent node of a model."""
+"""Reads a model, and makes a layer of each of its recurrent nodes."""
 
 import copy
 import os
@@ -40,7 +40,7 @@ class Found(NamedTuple):
 def load(
     path: str | os.PathLike[str] | onnx.ModelProto, backend: str | None = None, *, strict: bool = True
 ) -> dict[str, Layer[Any]]:
-    """A layer for each RNN, GRU and LSTM node, by its name, or by its first output's if it has none.
+    """Returns a layer for each RNN, GRU and LSTM node, by its name, or by its first output's if it has none.
 
     Nodes that cannot be loaded are named in a ValueError, or without `strict` in a warning. A model with no such
     node gives a warning too.
@@ -57,7 +57,7 @@ def load(
 
 
 def read(path: Source) -> onnx.ModelProto:
-    """With its external data, if it comes from a file, and normalised."""
+    """Returns the normalised model, with its external data if it comes from a file."""
     model = parse(path)
     if not isinstance(path, bytes | onnx.ModelProto):
         external.load(model, checks.path(path))
@@ -65,7 +65,7 @@ def read(path: Source) -> onnx.ModelProto:
 
 
 def parse(path: Source) -> onnx.ModelProto:
-    """As it is written, without its external data."""
+    """Returns the model as it is stored, without its external data."""
     data: Any = path
     if not isinstance(path, bytes | onnx.ModelProto):
         if checks.file_size(file := checks.path(path)) > _LARGEST_FILE:
@@ -83,11 +83,11 @@ def parse(path: Source) -> onnx.ModelProto:
 
 
 def normalised(model: onnx.ModelProto, path: Source) -> onnx.ModelProto:
-    """With its functions inlined, and the standard domain spelt as the empty name."""
+    """Inlines the model's functions, and renames the domain "ai.onnx" to its other name, the empty string."""
     try:
-        if _spelt_out(model):
+        if _with_long_domain(model):
             model = copy.deepcopy(model) if model is path else model
-            for entry in _spelt_out(model):
+            for entry in _with_long_domain(model):
                 entry.domain = ""
         return inlined(model) if model.functions else model
     except (DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
@@ -109,13 +109,13 @@ def _title(path: Source) -> str:
     return "the model" if isinstance(path, bytes | onnx.ModelProto) else str(checks.path(path))
 
 
-def _spelt_out(model: onnx.ModelProto) -> list[onnx.NodeProto | onnx.OperatorSetIdProto]:
+def _with_long_domain(model: onnx.ModelProto) -> list[onnx.NodeProto | onnx.OperatorSetIdProto]:
     opsets = (entry for owner in [model, *model.functions] for entry in owner.opset_import)
     return [entry for entry in [*nodes_of(model), *opsets] if entry.domain == "ai.onnx"]
 
 
 def is_listed(node: onnx.NodeProto) -> bool:
-    """Whether `find` gives it."""
+    """Whether `find` yields this node."""
     return nodes.is_recurrent(node) or node.op_type in _FOREIGN
 
 

@@ -1,4 +1,4 @@
-"""One node's attributes and weights as a layer, and the other way round."""
+"""Converts one node's attributes and weights to a layer, and back. An input's *role* is its name in `INPUTS`."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -41,14 +41,14 @@ def name_of(node: onnx.NodeProto) -> str:
 
 
 def inputs_of(node: onnx.NodeProto, roles: Collection[str]) -> dict[str, str]:
-    """The name of each of these inputs that it has."""
+    """The names of the values that the node has in these roles."""
     return {role: name for role, name in zip(INPUTS, node.input, strict=False) if name and role in roles}
 
 
 def to_layer(
     node: onnx.NodeProto, weights: Mapping[str, Array], backend: str | None, share_plans: bool = False
 ) -> Layer[Any]:
-    """`weights` has W and R, and perhaps B and P. The layer has copies."""
+    """`weights` has W and R, and perhaps B and P. The layer copies them."""
     attributes = _attributes(node)
     if any(node.input[(most := len(INPUTS) if node.op_type == "LSTM" else INPUTS.index("initial_c")) :]):
         raise ValueError(f"it may have at most {most} inputs, got {len(node.input)}")
@@ -120,7 +120,7 @@ def _activations(attributes: Mapping[str, Any]) -> list[tuple[Any, ...]]:
 
 
 def has_disputed_default(node: onnx.NodeProto) -> bool:
-    """For these activations ONNX Runtime takes a missing alpha or beta as 0, and a layer as their operators do."""
+    """Whether an alpha or beta is missing that ONNX Runtime takes as 0, and a layer as its operator's default."""
     attributes = _attributes(node)
     given = [len(attributes.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
     for name, *parameters in _activations(attributes):
@@ -157,7 +157,6 @@ def _value(attribute: onnx.AttributeProto) -> Any:
 
 
 def _reorder_gates(array: Array, old: str, new: str) -> Array:
-    """Gates lie along the second axis."""
     gates = np.split(array, len(old), axis=1)
     return np.concatenate([gates[old.index(gate)] for gate in new], axis=1)
 
@@ -186,23 +185,23 @@ def attributes_of(stack: Stack) -> dict[str, Any]:
 
 
 def weights_of(layer: Layer[Any], number: int) -> dict[str, Array]:
-    """Of one layer of the stack."""
+    """The weights of one layer of the stack, by role."""
     stack, suffixes = layer._stack, ("", "_reverse")[: layer._stack.directions]
 
     def both(kind: str) -> Array:
         absent = np.zeros(stack.hidden_size, stack.dtype)  # a coupled forget gate has no peephole
         return np.stack([layer.params.get(f"{kind}_l{number}{suffix}", absent) for suffix in suffixes])
 
-    def regated(kind: str) -> Array:
+    def reordered(kind: str) -> Array:
         return _reorder_gates(both(kind), _OUR_GATES[stack.kind], _THEIR_GATES[stack.kind])
 
     if stack.skip_input and number == 0:  # ONNX's operators always multiply
         input_weights = np.tile(np.eye(stack.hidden_size, dtype=stack.dtype), (stack.directions, stack.gates, 1))
     else:
-        input_weights = regated("weight_ih")
-    weights = {"W": input_weights, "R": regated("weight_hh")}
+        input_weights = reordered("weight_ih")
+    weights = {"W": input_weights, "R": reordered("weight_hh")}
     if stack.bias:
-        weights["B"] = np.hstack([regated("bias_ih"), regated("bias_hh")])
+        weights["B"] = np.hstack([reordered("bias_ih"), reordered("bias_hh")])
     if stack.peepholes:
         weights["P"] = np.hstack([both(f"peephole_{gate}") for gate in "iof"])
     return weights

@@ -1,4 +1,4 @@
-"""ONNX Runtime's sessions: of the whole model, of its parts, and those that only infer shapes."""
+"""Creates ONNX Runtime's sessions and options, and translates its types."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -14,7 +14,7 @@ EMPTY_MODEL = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 14]> i
 
 
 def module() -> Any:
-    """Imported late, since the rest of the package works without it."""
+    """ONNX Runtime is imported late, since the rest of the package works without it."""
     import onnxruntime
 
     return onnxruntime
@@ -23,7 +23,7 @@ def module() -> Any:
 def copy_options(options: Any, **changes: Any) -> Any:
     """A copy of SessionOptions, without their providers and their libraries of custom operators.
 
-    They have no method for it. A session has a copy, which keeps the supplied weights only until it is initialised.
+    They have no copy method, so this takes the copy of an uninitialised session, which still has the supplied weights.
     """
     session = module().capi._pybind_state.InferenceSession
     copy = session(options, EMPTY_MODEL.SerializeToString(), False, False).session_options
@@ -33,7 +33,7 @@ def copy_options(options: Any, **changes: Any) -> Any:
 
 
 def quiet_options() -> Any:
-    """For a session that starts no threads and prints nothing."""
+    """Options for a session that starts no threads and prints nothing."""
     options = module().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, FATAL
     return options
@@ -49,7 +49,7 @@ def create_session(model: onnx.ModelProto, options: Any, disabled_optimizers: Co
 
 
 def infer_shapes(model: onnx.ModelProto) -> dict[str, Sequence[int]]:
-    """Of its outputs. Unlike onnx's inference, ONNX Runtime's sees through computed shapes."""
+    """The known shapes of the outputs. Unlike onnx's inference, ONNX Runtime's sees through computed shapes."""
     options = quiet_options()
     options.graph_optimization_level = module().GraphOptimizationLevel.ORT_ENABLE_BASIC
     outputs = create_session(model, options).get_outputs()
@@ -57,13 +57,13 @@ def infer_shapes(model: onnx.ModelProto) -> dict[str, Sequence[int]]:
 
 
 def element_type(text: str) -> int | None:
-    """Of a type such as `tensor(float)`, if it is of tensors that NumPy can hold."""
+    """The element type that a name such as `tensor(float)` gives, or None if NumPy cannot hold such a value."""
     match = re.fullmatch(r"tensor\((\w+)\)", text)
     return onnx.TensorProto.DataType.Value(match[1].upper()) if match and match[1] in _NUMPYS_TYPES.split() else None
 
 
 def type_of(value: Any) -> onnx.TypeProto | None:
-    """Of a session's output, if it can be fed to another session."""
+    """The type of a session's output, or None if it cannot be fed to another session."""
     if element := element_type(value.type):
         # Two sessions may invent one name for different sizes. No dimensions may mean that their number is unknown.
         shape = [size if isinstance(size, int) else None for size in value.shape]

@@ -1,4 +1,4 @@
-"""Which recurrent nodes move to our kernels, and why the others stay."""
+"""Decides which recurrent nodes move to our kernels, and why the others stay."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -13,21 +13,21 @@ from fusedrnn.onnx.sizes import Sizes, Workload
 
 class Placement(NamedTuple):
     moved: bool
-    reason: str  # why not
+    reason: str  # why it stays on ONNX Runtime
 
 
 class _Movable(NamedTuple):
-    number: int  # among the graph's nodes
-    widths: costs.NodeShape
-    defaults: set[str]  # inputs whose initializers its weights come from
+    number: int  # its index among the graph's nodes
+    shape: costs.NodeShape
+    defaults: set[str]  # the inputs whose initializers its weights come from
 
 
 class Placer:
     def __init__(self, flow: Dataflow, precision: str, everything: bool) -> None:
-        self._precision, self._reasons = precision, dict[str, str]()
+        self.flow, self.precision, self._reasons = flow, precision, dict[str, str]()
         self.movable: dict[str, _Movable] = {}
-        self.ort_lacks_nodes = False  # whether ONNX Runtime cannot run one of them
-        # Names may repeat, but a message is one object for as long as `flow` holds it.
+        self.ort_lacks_nodes = False  # whether ONNX Runtime cannot run one of the movable nodes
+        # Names may repeat, but a NodeProto keeps its identity for as long as `flow` holds it.
         numbers, used = {id(node): number for number, node in enumerate(flow.nodes)}, flow.needed(flow.outputs)
         for found in loading.find(flow.model, backend_name(None)):
             number = numbers.get(id(found.node))
@@ -40,24 +40,19 @@ class Placer:
             self.ort_lacks_nodes |= double or found.layer.batch_first
             defaults = flow.sources(flow.needed(weights), weights) & flow.inputs
             has_lengths = bool(nodes.inputs_of(found.node, ["sequence_lens"]))
-            widths = costs.widths(found.node.op_type, found.weights, has_lengths)
-            self.movable[found.name] = _Movable(number, widths, defaults)
+            w, hidden = found.weights["W"], found.layer.hidden_size
+            shape = costs.NodeShape(found.node.op_type, *w.shape, hidden, w.dtype == np.float16, has_lengths)
+            self.movable[found.name] = _Movable(number, shape, defaults)
         self.forced = everything or self.ort_lacks_nodes
         self._sizes = Sizes(flow, [] if self.forced else [node.number for node in self.movable.values()])
-
-    @property
-    def open_inputs(self) -> list[str]:
-        """Those on whose shapes the choice depends."""
-        return self._sizes.open_inputs
+        self.open_inputs = list(self._sizes.open)  # the choice depends on their shapes
 
     def forbid(self, reason: str) -> None:
         self._reasons |= dict.fromkeys(self.movable, reason)
         self.movable = {}
 
-    def place(
-        self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str], thread_restriction: str
-    ) -> dict[str, Placement]:
-        """`thread_restriction` says why our kernels would have fewer threads than ONNX Runtime, if they would."""
+    def place(self, shapes: Mapping[str, tuple[int, ...]], fed: Collection[str], veto: str) -> dict[str, Placement]:
+        """A `veto` is a reason to distrust the cost model, and keeps every node that need not move."""
         reasons, free = dict(self._reasons), {}
         for name, node in self.movable.items():
             if overridden := node.defaults.intersection(fed):
@@ -67,11 +62,7 @@ class Placer:
         # ONNX Runtime's kernels abort the process on an empty input, which can also hide the nodes' sizes.
         is_empty = any(0 in shapes.get(name, ()) for name in self.open_inputs)
         if free and not (self.forced or is_empty):
-            reasons |= (
-                dict.fromkeys(free, thread_restriction)
-                if thread_restriction
-                else self._unprofitable(free, self._sizes.of(shapes))
-            )
+            reasons |= dict.fromkeys(free, veto) if veto else self._unprofitable(free, self._sizes.of(shapes))
         return {name: Placement(not reason, reason) for name, reason in reasons.items()}
 
     def _unprofitable(self, free: Mapping[str, _Movable], workload: Workload) -> dict[str, str]:
@@ -79,9 +70,9 @@ class Placer:
         for name, node in free.items():
             if (size := workload.sequences.get(node.number)) is None:
                 reasons[name] = "its size does not follow from the shapes of the inputs"
-            elif (saving := costs.saving(node.widths, *size, self._precision)) > 0:
+            elif (saving := costs.saving(node.shape, *size, self.precision)) > 0:
                 total += saving
-            elif costs.is_small(node.widths, *size):
+            elif costs.is_small(node.shape, *size):
                 reasons[name] = "it is too small to repay the hand-over"
             else:
                 reasons[name] = "ONNX Runtime is about as fast at this width and batch size"

@@ -1,4 +1,4 @@
-"""A layer called as its node is: with ONNX's inputs, and ONNX's shapes."""
+"""Calls a layer with an ONNX node's inputs, and gives its results the node's shapes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,16 +9,12 @@ from fusedrnn.backends.protocol import Array
 from fusedrnn.layers.base import Recurrent
 
 
-def call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> list[Array]:
-    """`inputs` are by role. Returns Y, Y_h and, if the state is `paired`, Y_c, which may not be contiguous."""
+def call(layer: Recurrent[Any], inputs: Mapping[str, Array]) -> list[Array]:
+    """`inputs` are by role. Returns Y, Y_h and an LSTM's Y_c, which may not be contiguous."""
     if "X" not in inputs:
         raise ValueError("X must be an array, got None")
-    x, lengths, dtype, batch_first = (
-        np.asarray(inputs["X"]),
-        inputs.get("sequence_lens"),
-        layer.dtype,
-        layer.batch_first,
-    )
+    x, lengths = np.asarray(inputs["X"]), inputs.get("sequence_lens")
+    dtype, batch_first, paired = layer.dtype, layer.batch_first, layer._stack.kind == "lstm"
     if x.dtype != dtype and ("float" not in x.dtype.name or np.float64 in (x.dtype, dtype)):
         raise ValueError(f"X must have W's type, got {x.dtype}")
     if x.ndim != 3:
@@ -41,6 +37,6 @@ def call(layer: Recurrent[Any], inputs: Mapping[str, Array], paired: bool) -> li
 
 
 def _state(array: Array | None, other: Array | None, dtype: np.dtype[Any], batch_first: bool) -> Array:
-    """An absent one is zeros, shaped like the `other`."""
+    """An absent state is zeros, shaped like the `other` one."""
     state = np.zeros_like(other, dtype) if array is None else np.asarray(array, dtype)
     return state.swapaxes(0, 1) if batch_first else state

@@ -1,4 +1,4 @@
-"""ONNX Runtime's session, with the model's recurrent nodes on our kernels where that pays."""
+"""A subclass of ONNX Runtime's session that runs recurrent nodes on our kernels where that is faster."""
 
 import os
 import warnings
@@ -19,17 +19,17 @@ from fusedrnn.onnx.placing import Placement, Placer
 from fusedrnn.onnx.routing import Router
 
 _KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")  # ONNX Runtime's
-_UNREAD = "the whole model"  # stands for the nodes of one that we cannot read
+_UNREAD = "the whole model"  # the only key of `placements` for a model that we cannot read
 
 
 class _Analysis(NamedTuple):
     flow: Dataflow
     placer: Placer
-    options: Any  # that suit the model as it was read
+    options: Any  # session options for the model with its external data read in
 
 
 def _on_the_whole_model(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For the ways to run that belong to ONNX Runtime's own memory or threads."""
+    """Wraps a method that uses ONNX Runtime's own memory or threads, and so cannot run a partitioned model."""
 
     @wraps(method)
     def run(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
@@ -43,7 +43,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """An `onnxruntime.InferenceSession`, and as safe to run from several threads.
 
     precision: of the weights of the nodes that move, as for `freeze`.
-    move: "auto" moves the nodes that are large enough to repay the hand-over, by the shapes of each run's inputs.
+    move: "auto" moves the nodes that save more than leaving ONNX Runtime costs, judged by each run's input shapes.
         "all" moves every node that can move.
     """
 
@@ -85,7 +85,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._take_over(analysis, kwargs.get("disabled_optimizers"))
 
     def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
-        """The outputs of these names, or all of them."""
+        """Returns the outputs of these names, or all of them."""
         if (router := self._router) and router.may_move and (executor := router.route(input_feed)):
             if not takeover.needs_whole_model(run_options):
                 names = self._interface.checked_outputs(output_names)
@@ -95,7 +95,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             return super().run(output_names or self._interface.outputs, input_feed, run_options)
         except Exception as error:
             failure = error
-        # Only now, so that good calls pay nothing, and a mistake still raises the same wherever the nodes are.
+        # Checking after a failure costs good calls nothing, and a mistake raises the same error wherever nodes run.
         self._interface.checked_outputs(output_names)
         self._interface.checked(input_feed)
         raise failure
@@ -106,7 +106,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     run_with_ortvaluevector = _on_the_whole_model(onnxruntime.InferenceSession.run_with_ortvaluevector)
 
     def placements(self, input_feed: Mapping[str, Any] | None = None) -> dict[str, Placement]:
-        """For each recurrent node, by name: whether it is `moved` in a run on this feed, and if not the `reason`.
+        """Says for each recurrent node, by name, whether a run on this feed has it `moved`, and if not the `reason`.
 
         The feed may be left out if the choice does not depend on its shapes.
         """
@@ -129,11 +129,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             raise
 
     def _read(self) -> _Analysis | ValueError:
-        """Or why we cannot, which need not keep ONNX Runtime from running the model."""
+        """Returns an error in place of raising it, since ONNX Runtime may run a model that we cannot read."""
         source, options = self._source, self._given_options
         try:
             model = loading.parse(source)
-            if loading.has_recurrent_node(model):  # or its weights, which may be huge, are of no use to us
+            if loading.has_recurrent_node(model):  # otherwise its weights, which may be huge, are of no use to us
                 options = takeover.load_weights(model, source if isinstance(source, Path) else None, options)
             flow = Dataflow(loading.normalised(model, source))
         except CycleError:
@@ -145,18 +145,18 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _take_over(self, analysis: _Analysis | ValueError, disabled_optimizers: Iterable[str] | None = None) -> None:
         inputs = super().get_inputs()
         if isinstance(analysis, _Analysis):
-            inputs = [value for value in inputs if value.name in analysis.flow.inputs]  # an stub has more
+            inputs = [value for value in inputs if value.name in analysis.flow.inputs]  # a stub has more
         interface, router = Interface(inputs, self.get_overridable_initializers(), self.get_outputs()), None
         if isinstance(analysis, _Analysis):
             settings = takeover.SessionSettings(self, analysis.flow.model, disabled_optimizers)
-            router = Router(analysis.flow, analysis.placer, settings, interface, self._precision)
+            router = Router(analysis.placer, settings, interface)
         else:
             self._why_unread = str(analysis)
             self._warn(f"no node moves: {analysis}")
         self._inputs, self._interface, self._router = inputs, interface, router
 
     def _bypass(self, what: str) -> None:
-        """Call before ONNX Runtime runs the whole model, where nodes might have moved."""
+        """Warns or raises, as fits, before ONNX Runtime runs the whole model where nodes might have moved."""
         if self._is_stub:
             raise ValueError(f"{what} needs ONNX Runtime to run the whole model, and it lacks some of the nodes")
         if self._router and self._router.may_move:

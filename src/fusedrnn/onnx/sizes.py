@@ -1,4 +1,4 @@
-"""How large a run's nodes will be, from the shapes of the model's inputs. Nothing is run."""
+"""Infers how much work a run's nodes will do from the shapes of the model's inputs, without running it."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -16,11 +16,11 @@ _MATMULS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
 class Workload(NamedTuple):
-    """As far as it follows from shapes."""
+    """The work of one run, as far as it follows from shapes."""
 
     sequences: dict[int, tuple[int, int]]  # T and N of each recurrent node
-    multiply_adds: int = 0  # of the other nodes
-    elements: int = 0  # that they write
+    multiply_adds: int = 0  # of all other nodes
+    elements: int = 0  # written by all other nodes
 
 
 class Sizes:
@@ -29,7 +29,8 @@ class Sizes:
         self._needed = flow.needed(self._xs.values())
         sources, graph = flow.sources(self._needed, self._xs.values()) - flow.stored, flow.model.graph
         tensors = (value for value in graph.input if value.name in sources and value.type.HasField("tensor_type"))
-        self._open = {value.name: value.type.tensor_type for value in tensors if not _is_fixed(value.type.tensor_type)}
+        # These are the inputs whose shapes matter and are not fixed.
+        self.open = {value.name: value.type.tensor_type for value in tensors if not _is_fixed(value.type.tensor_type)}
         self._weights = {
             tensor.name: onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
             for tensor in graph.initializer
@@ -37,26 +38,21 @@ class Sizes:
         }
         self._infer = lru_cache(256)(self._inferred)
 
-    @property
-    def open_inputs(self) -> list[str]:
-        """Those whose shapes matter, and are not fixed."""
-        return list(self._open)
-
     def of(self, shapes: Mapping[str, tuple[int, ...]]) -> Workload:
         """Inferring shapes takes milliseconds, and every call may have a new length. So open dimensions are rounded
         down to powers of two, unless the model refuses those.
         """
-        exact = tuple((name, shapes[name]) for name in self._open if name in shapes)
+        exact = tuple((name, shapes[name]) for name in self.open if name in shapes)
         found = self._infer(tuple((name, self._rounded(name, shape)) for name, shape in exact))
         return found or self._infer(exact) or Workload({})
 
     def _rounded(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        fixed = {axis for axis, size in enumerate(self._open[name].shape.dim) if size.dim_value > 0}
+        fixed = {axis for axis, size in enumerate(self.open[name].shape.dim) if size.dim_value > 0}
         return tuple(size if axis in fixed else 1 << size.bit_length() >> 1 for axis, size in enumerate(shape))
 
     def _inferred(self, shapes: Shapes) -> Workload | None:
         flow = self._flow
-        types = {name: onnx.helper.make_tensor_type_proto(self._open[name].elem_type, shape) for name, shape in shapes}
+        types = {name: onnx.helper.make_tensor_type_proto(self.open[name].elem_type, shape) for name, shape in shapes}
         for indices in (flow.needed(flow.outputs), self._needed):  # later nodes may refuse rounded shapes
             steps = (flow.nodes[index] for index in indices)
             others = [node for node in steps if not (nodes.is_recurrent(node) or flow.constants >= {*node.output})]

@@ -1,4 +1,4 @@
-"""Whether a model may be taken over from ONNX Runtime with these options, and with which weights.
+"""Decides whether a session's options let us take a model over from ONNX Runtime, and with which weights.
 
 Anything that runs a model, or some of it, in place of ONNX Runtime's session asks here. Most options cannot be read
 back from Python, so ONNX Runtime is made to apply them itself, in small sessions that have a copy of them.
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx.external_data_helper import uses_external_data
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.onnx import external, ort
@@ -20,10 +21,10 @@ from fusedrnn.onnx.graphs import every_node
 from fusedrnn.onnx.loading import DeclinedError
 
 _IDLE_PROVIDERS = {"AzureExecutionProvider"}  # it is in ONNX Runtime's CPU build, and takes no standard node
-_BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "com.ms.")  # and those that begin so
+_BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "com.ms.")  # as prefixes
 _FOLDER = "session.model_external_initializers_file_folder_path"
 _STOP_SPINNING = "session.force_spinning_stop"
-# Config entries with which ONNX Runtime writes or keeps a record of every node
+# With any of these config entries, ONNX Runtime writes or keeps a record of every node.
 _RECORDS = ("ep.context_enable", "session.collect_node_memory_stats_to_file", "session.record_ep_graph_assignment_info")
 
 
@@ -36,7 +37,7 @@ def load_weights(model: onnx.ModelProto, path: Path | None, options: Any) -> Any
     constants = (node for node in model.graph.node if node.op_type == "Constant")
     stored = {name: a.t for node in constants for name, a in zip(node.output, node.attribute, strict=False)}
     stored |= {tensor.name: tensor for tensor in model.graph.initializer}  # options reach no other tensor
-    wanted = {name: tensor for name, tensor in stored.items() if external.is_external(tensor)}
+    wanted = {name: tensor for name, tensor in stored.items() if uses_external_data(tensor)}
     folder = _entry(options, _FOLDER) if options else ""
     if options and wanted:
         if reason := _recording(options):
@@ -56,8 +57,8 @@ def _ask_for(wanted: dict[str, onnx.TensorProto], model: onnx.ModelProto, path: 
     quiet = {"optimized_model_filepath": "", "log_severity_level": ort.FATAL}
     copy, attempts = ort.copy_options(options, **quiet), [probe]
     if path:
-        # The probe has no folder of its own, so it names real paths. But files in memory go by the written names.
-        # Versions that have no such files may ignore the folder, and would look for those names in the working one.
+        # The probe has no folder of its own, so it names real paths. Files supplied in memory need the original names,
+        # so those are tried next. Versions without that feature would look for them in the working directory.
         located = onnx.ModelProto.FromString(probe.SerializeToString())
         attempts = [located, probe] if hasattr(copy, "add_external_initializers_from_files_in_memory") else [located]
         copy.add_session_config_entry(_FOLDER, root := path.resolve().anchor)
@@ -88,23 +89,23 @@ def _bytes_of(value: Any) -> bytes:
 class SessionSettings:
     """What the providers and options of one of ONNX Runtime's sessions ask of whatever runs in its place.
 
-    obstacle: why nothing may, or an empty string. If there is one, the methods must not be called.
+    obstacle: why nothing may run in its place, or an empty string. If there is one, the methods must not be called.
     threads: the most that our kernels may use, or 0 for no limit.
-    thread_restriction: why that is fewer than ONNX Runtime has, or an empty string.
+    fewer_threads: why that is fewer than ONNX Runtime has, or an empty string.
     """
 
     def __init__(self, session: Any, model: onnx.ModelProto, disabled_optimizers: Iterable[str] | None = None) -> None:
         options = session.get_session_options()
         self.obstacle = _obstacle(session.get_providers(), options, model)
-        self.thread_restriction = "" if options.intra_op_num_threads == 1 else _rule_for_threads(options)
-        self.threads: int = 1 if self.thread_restriction else max(options.intra_op_num_threads, 0)
+        self.fewer_threads = "" if options.intra_op_num_threads == 1 else _thread_restriction(options)
+        self.threads: int = 1 if self.fewer_threads else max(options.intra_op_num_threads, 0)
 
         self._disabled = set(disabled_optimizers or ())
         if self.obstacle:
             return
-        self._options = ort.copy_options(options, optimized_model_filepath="")  # the whole model is there
+        self._options = ort.copy_options(options, optimized_model_filepath="")  # or a part would overwrite the file
         if not _entry(options, _STOP_SPINNING):
-            # Each part has its own pool, whose idle threads would spin through our turn and the other parts'.
+            # Each part has its own thread pool, which would spin while our kernels and the other parts run.
             self._options.add_session_config_entry(_STOP_SPINNING, "1")
 
     def create_session(self, part: onnx.ModelProto) -> Any:
@@ -155,8 +156,8 @@ def _recording(options: Any) -> str:
     return f"ONNX Runtime is recording the whole model, for {keys[0]}" if keys else ""
 
 
-def _rule_for_threads(options: Any) -> str:
-    """One that our workers cannot follow, and that the calling thread alone does not break."""
+def _thread_restriction(options: Any) -> str:
+    """Names an option that our workers cannot obey, so that only the calling thread may run the kernels."""
     rules = {
         "session.intra_op_thread_affinities": _entry(options, "session.intra_op_thread_affinities"),
         "session.intra_op.allow_spinning": _entry(options, "session.intra_op.allow_spinning") == "0",
