@@ -35,7 +35,7 @@ from torch_support import NAMES, assert_same, engine_calls, results_and_gradient
 
 import fusedrnn
 import fusedrnn.torch
-from fusedrnn.torch import bridge, private, shortcut
+from fusedrnn.torch import bridge, fast_path, private
 
 
 def modules_for(case, **options):
@@ -74,7 +74,7 @@ def assert_matches_torch(case, form, batch_first=False, backend="native"):
         with torch.no_grad():
             inferred = flat(call(ours, *inputs))
     with torch.no_grad():
-        torch.testing.assert_close(flat(call(ours, *inputs)), inferred, rtol=0, atol=0)  # perhaps by a shortcut
+        torch.testing.assert_close(flat(call(ours, *inputs)), inferred, rtol=0, atol=0)  # perhaps by a fast path
     assert calls == (["forward", "backward", "infer"] if backend == "native" else [])
     expected = expected + expected[: len(inferred)]
     assert_close([t.numpy() for t in got + inferred], [t.numpy() for t in expected], case.dtype, case.least_scale)
@@ -194,7 +194,7 @@ def test_results_have_torch_nns_strides_and_are_the_callers(batch_first):
 
 
 def test_contiguous_tensors_are_not_copied():
-    shortcut._shortcuts.clear()
+    fast_path._cache.clear()
     module, x, h = fusedrnn.torch.GRU(3, 4), torch.randn(5, 2, 3), torch.randn(1, 2, 4)
     with mock.patch.object(fusedrnn.backends.native.NativeEngine, "infer") as infer, torch.no_grad():
         results = module(x, h)
@@ -259,7 +259,7 @@ def test_a_repeated_call_notices_every_difference():
                 after_an_ordinary_call()(*other)
         for mode in (torch.autocast("cpu", torch.bfloat16), FlopCounterMode(display=False)):
             after_an_ordinary_call()
-            with mode, mock.patch.object(shortcut.Shortcut, "__call__", side_effect=AssertionError):
+            with mode, mock.patch.object(fast_path.FastPath, "__call__", side_effect=AssertionError):
                 ours(x, h)
         torch.testing.assert_close(make_fx(after_an_ordinary_call())(x, h)(x + 1, h), theirs(x + 1, h))
         with mock.patch.object(bridge.Bridge, "check", side_effect=AssertionError):
@@ -320,13 +320,13 @@ def test_a_gradient_that_is_known_to_be_zero_and_a_cell_with_one_bias():
 
 def test_the_tape_lives_as_long_as_the_graph_needs_it():
     gc.collect()
-    module, before = fusedrnn.torch.GRU(3, 4), set(bridge._tickets)
+    module, before = fusedrnn.torch.GRU(3, 4), set(bridge._handles)
     y = module(torch.randn(5, 2, 3))[0]
-    (ticket,) = [weakref.ref(value) for key, value in bridge._tickets.items() if key not in before]
+    (handle,) = [weakref.ref(value) for key, value in bridge._handles.items() if key not in before]
     first = torch.autograd.grad(y.sum(), module.weight_hh_l0, retain_graph=True)
-    assert ticket() is not None
+    assert handle() is not None
     assert torch.equal(*first, *torch.autograd.grad(y.sum(), module.weight_hh_l0))
-    assert ticket() is None
+    assert handle() is None
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 3), (5, 0, 3)])

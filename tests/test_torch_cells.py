@@ -152,7 +152,7 @@ def test_calling_conventions(kind, frozen):
 
     expected = plain_call(kind)(live, X, *states)[: 1 + len(states)]
     with torch.no_grad():
-        for _ in range(2):  # the second takes the shortcut
+        for _ in range(2):  # the second takes the fast path
             y, final = other(X.transpose(0, 1), as_hx(states))
             assert_close((y.transpose(0, 1), final), (expected[0], as_hx(expected[1:])))
         _, final, history = other(X[:0].transpose(0, 1), as_hx(states), resets=RESETS[:0].T, history=True)

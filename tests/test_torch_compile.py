@@ -47,8 +47,8 @@ def test_opcheck(training, ragged):
         torch.library.opcheck(operators._forward.default, (*call, *options))
     else:
         torch.library.opcheck(operators._infer.default, (inputs, lengths, *options))
-        y, *_, ticket = operators._forward(*call, *options)
-        backward = (*call, ticket, [y, None, c], [True] * len(inputs), *options)
+        y, *_, handle = operators._forward(*call, *options)
+        backward = (*call, handle, [y, None, c], [True] * len(inputs), *options)
         torch.library.opcheck(operators._backward.default, backward)
 
 

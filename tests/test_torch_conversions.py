@@ -104,8 +104,8 @@ def test_an_interrupt_at_any_line_changes_nothing(before, convert, monkeypatch):
     model, files = before(assorted()), (swapping.__file__, weights.__file__)
     expected = [module(X[0]) for module in model]
     if convert is freeze:  # only to save time: taking a snapshot changes nothing
-        snapshots = {module: swapping._snapshot_of(module, "float32") for module in model}
-        monkeypatch.setattr(swapping, "_snapshot_of", lambda module, _: snapshots[module])
+        snapshots = {module: swapping._frozen_weights_of(module, "float32") for module in model}
+        monkeypatch.setattr(swapping, "_frozen_weights_of", lambda module, _: snapshots[module])
     original, tracer = identities(model), sys.gettrace()
 
     def interrupt(frame, event, _):

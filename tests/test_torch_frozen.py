@@ -86,7 +86,7 @@ def test_against_torch_nn(name, options, batched, precision, x):
     assert list(ours.parameters()) == []
     with torch.no_grad():
         state = theirs(x)[1] if name in LAYERS else theirs(x)
-        for arguments in [(x,), (x, state), (-x,), (-x, state)]:  # the last two take the shortcut
+        for arguments in [(x,), (x, state), (-x,), (-x, state)]:  # the last two take the fast path
             assert_close(ours(*arguments), theirs(*arguments), rtol=0, atol=PRECISIONS[precision])
 
 

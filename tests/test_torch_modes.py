@@ -43,7 +43,7 @@ def twins_and_input(name):
 def test_flops_are_torch_nns(name):
     def counts(module):
         with torch.no_grad():
-            module(x), module(x)  # so that there is a shortcut
+            module(x), module(x)  # so that there is a fast path
             inference = flops(lambda: module(x))
         return inference, flops(lambda: loss(module, x).backward())
 

@@ -8,7 +8,7 @@ from support import flat
 
 import fusedrnn.torch
 from fusedrnn.backends.native import NativeEngine
-from fusedrnn.torch import shortcut
+from fusedrnn.torch import fast_path
 
 LAYERS = ["GRU", "LSTM", "RNN"]
 NAMES = [*LAYERS, *(name + "Cell" for name in LAYERS)]
@@ -40,7 +40,7 @@ def assert_same(ours, theirs, call, *inputs):
 def engine_calls():
     """The native back end's methods, in the order in which they were called."""
     calls = []
-    shortcut._shortcuts.clear()
+    fast_path._cache.clear()
 
     def spy(name):
         method = getattr(NativeEngine, name)

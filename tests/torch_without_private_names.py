@@ -35,7 +35,7 @@ with pytest.MonkeyPatch.context() as patch:
             patch.delattr(owner, name)
         elif isinstance(owner, type):
             patch.setattr(owner, name, Absent(), raising=False)
-    from fusedrnn.torch import accelerate, allow_compile, private, shortcut
+    from fusedrnn.torch import accelerate, allow_compile, fast_path, private
 
 private.PARAMETERS, private.WEIGHT_NAMES = "_no_parameters", "_no_names"
 plain, tools, frozen, modes = (
@@ -48,7 +48,7 @@ plain.test_weights_are_never_stale("data", steps=1)
 plain.test_the_input_may_be_changed_in_place_or_made_in_inference_mode()
 plain.test_a_gradient_that_is_known_to_be_zero_and_a_cell_with_one_bias()
 plain.test_the_tape_lives_as_long_as_the_graph_needs_it()
-assert not shortcut._shortcuts
+assert not fast_path._cache
 tools.test_autocast("LSTM")
 tools.test_arguments_are_checked_on_every_route()
 tools.test_vmap_and_per_sample_gradients("GRU")

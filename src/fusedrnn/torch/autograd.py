@@ -1,4 +1,4 @@
-"""The derivative: fused where that is enough, and unrolled where it must itself be transformed."""
+"""The backward pass. It is fused, unless it must itself be differentiated, batched or observed: then it is unrolled."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -9,16 +9,15 @@ from torch import Tensor
 
 from fusedrnn.torch import modes, private, unrolled
 from fusedrnn.torch.bridge import Bridge, is_valid, recording
-from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.masks import Replayed
 from fusedrnn.torch.options import Options
 
 
 def save(
-    ctx: Any, inputs: Sequence[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, ticket: Tensor
+    ctx: Any, inputs: Sequence[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, handle: Tensor
 ) -> None:
-    """Autograd frees the ticket, and so the tape, and notices if an input is changed in place."""
-    ctx.save_for_backward(ticket, lengths, seed, *inputs)
+    """Autograd frees the handle, and with it the tape, and notices if an input is changed in place."""
+    ctx.save_for_backward(handle, lengths, seed, *inputs)
     ctx.set_materialize_grads(False)
     ctx.dropout, ctx.x_shape = dropout, inputs[0].shape
 
@@ -30,28 +29,29 @@ def _saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
     except RuntimeError:
         if needs_x or not private.CAN_UNPACK_SINGLY or not is_valid((saved := private.saved_singly(ctx))[0]()):
             raise
-    ticket, lengths, seed, *rest = (unpack() for unpack in (*saved[:3], *saved[4:]))
-    return ticket, lengths, seed, rest[0].new_empty(()).expand(ctx.x_shape), *rest
+    handle, lengths, seed, *rest = (unpack() for unpack in (*saved[:3], *saved[4:]))
+    return handle, lengths, seed, rest[0].new_empty(()).expand(ctx.x_shape), *rest
 
 
 def gradients(
     ctx: Any,
     options: Options,
     fused: Callable[..., list[Tensor]],
-    arriving: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Of each input. `fused` is called like `Bridge.backward`."""
-    given = [gradient for gradient in arriving if gradient is not None]
+    """Returns each input's gradient, or None where it is not `wanted`. `fused` is called like `Bridge.backward`."""
+    given = [gradient for gradient in grads if gradient is not None]
     if not given:
         return [None] * len(wanted)
     transformed = torch.is_grad_enabled() or not all(map(private.has_storage, given))  # double backward, or batched
     unfused = transformed or modes.dispatch_is_observed()
-    ticket, lengths, seed, *inputs = _saved(ctx, needs_x=unfused)
+    handle, lengths, seed, *inputs = _saved(ctx, needs_x=unfused)
     if unfused:
-        found = iter(_unrolled_gradients(options, inputs, lengths, seed, ctx.dropout, arriving, wanted))
+        masks = Replayed(options.stack(), recording(options, seed, ctx.dropout))
+        found = iter(_unrolled_gradients(options, inputs, lengths, masks, grads, wanted))
     else:
-        found = iter(fused(inputs, lengths, seed, ctx.dropout, ticket, arriving, wanted))
+        found = iter(fused(inputs, lengths, seed, ctx.dropout, handle, grads, wanted))
     return [next(found) if needed else None for needed in wanted]
 
 
@@ -59,19 +59,17 @@ def _unrolled_gradients(
     options: Options,
     inputs: Sequence[Tensor],
     lengths: Tensor | None,
-    seed: Tensor | None,
-    dropout: float,
-    arriving: Sequence[Tensor | None],
+    masks: Replayed,
+    grads: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> Sequence[Tensor | None]:
     differentiable = torch.is_grad_enabled()
     # An observer is shown the backward pass, and not this repetition of the forward one.
     with torch.enable_grad(), private.without_dispatch_modes() if modes.dispatch_is_observed() else nullcontext():
-        masks = Replayed(options.stack(), recording(options, seed, dropout))
         # One input may be another, or be computed from it. New nodes keep their gradients apart.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
         results = unrolled.run(options, aliases, lengths, masks)
-    pairs = [(y, dy) for y, dy in zip(results, arriving, strict=True) if dy is not None and y.requires_grad]
+    pairs = [(y, dy) for y, dy in zip(results, grads, strict=True) if dy is not None and y.requires_grad]
     return torch.autograd.grad(
         [y for y, _ in pairs],
         [alias for alias, needed in zip(aliases, wanted, strict=True) if needed],
@@ -82,20 +80,20 @@ def _unrolled_gradients(
 
 
 class Eager(torch.autograd.Function):
-    """What the registered operator does, without the dispatcher, which costs more than a small layer."""
+    """Does what the registered operator does, without the dispatcher, which costs more than a small layer."""
 
     @staticmethod
     def forward(
         ctx: Any, bridge: Bridge, lengths: Tensor | None, seed: Tensor | None, dropout: float, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        *results, ticket = bridge.forward(inputs, lengths, seed, dropout)
-        save(ctx, inputs, lengths, seed, dropout, ticket)
+        *results, handle = bridge.forward(inputs, lengths, seed, dropout)
+        save(ctx, inputs, lengths, seed, dropout, handle)
         ctx.bridge = bridge
         return tuple(results)
 
     @staticmethod
-    @never_traced
-    def backward(ctx: Any, *arriving: Tensor | None) -> tuple[Tensor | None, ...]:
-        resolved = [g.clone() if g is not None and (g.is_neg() or private.is_zero_tensor(g)) else g for g in arriving]
+    @private.never_traced
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        resolved = [g.clone() if g is not None and (g.is_neg() or private.is_zero_tensor(g)) else g for g in grads]
         found = gradients(ctx, ctx.bridge.options, ctx.bridge.backward, resolved, ctx.needs_input_grad[4:])
         return None, None, None, None, *found

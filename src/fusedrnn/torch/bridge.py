@@ -1,4 +1,4 @@
-"""Runs a back end on plain CPU tensors, where they lie."""
+"""Runs a back end on plain CPU tensors, without copying them."""
 
 import ctypes
 import sys
@@ -23,30 +23,30 @@ from fusedrnn.torch.shapes import InputError, Shape
 DTYPES = {torch.float32: "float32", torch.float64: "float64"}
 _CALLS_KEPT = 512
 
-# Arrays are windows on this. `Tensor.numpy` is slower, and would forbid the tensor ever to be resized.
-_ORIGIN = 64  # NumPy takes a buffer at address 0 for none
+# Arrays are views of this buffer over all memory. `Tensor.numpy` is slower, and would forbid resizing the tensor.
+_ORIGIN = 64  # NumPy treats a buffer at address 0 as absent
 _ALL_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _ORIGIN)).from_address(_ORIGIN)).cast("B")
 _address = Tensor.data_ptr
 
 
 class _Call(NamedTuple):
-    """What was found out when inputs of some shapes were first checked."""
+    """The shapes of a call, which are cached once they have been checked."""
 
-    inputs: list[Shape]  # but for the resets
+    inputs: list[Shape]  # without the resets
     results: list[Shape]
-    arrays: list[Shape]  # the results, as a back end wants them
+    arrays: list[Shape]  # the results' shapes as a back end takes them
     first_parameter: int
 
 
-class _Ticket(np.ndarray[Any, Any]):
-    """Autograd and the compiler can save only tensors. One made of this byte keeps a tape alive, and finds it."""
+class _Handle(np.ndarray[Any, Any]):
+    """Autograd and the compiler can save only tensors. A tensor over this one byte keeps a tape alive and finds it."""
 
     tape: Any
-    issued_for: tuple["Bridge", _Call]
+    made_by: tuple["Bridge", _Call]
     storages: list[torch.UntypedStorage]  # a back end's tape may look at the parameters
 
 
-_tickets: WeakValueDictionary[int, _Ticket] = WeakValueDictionary()
+_handles: WeakValueDictionary[int, _Handle] = WeakValueDictionary()
 
 
 @lru_cache(256)
@@ -55,9 +55,9 @@ def bridge_for(options: Options, dtype: torch.dtype) -> "Bridge":
 
 
 class Bridge:
-    """One for each kind of module. It holds plans, and no weights.
+    """Modules with equal options share a bridge, which holds plans and no weights.
 
-    One on a `frozen` engine only infers, and its inputs have no parameters.
+    A bridge to a `frozen` engine runs only inference, and its inputs have no parameters.
     """
 
     def __init__(self, options: Options, dtype: torch.dtype, frozen: Engine | None = None) -> None:
@@ -68,26 +68,26 @@ class Bridge:
         self._names = [] if frozen else [parameter.name for parameter in self.stack.parameters()]
         self._has_resets, self._has_history = options.has(RESETS), options.has(HISTORY)
         self.has_extras, self.is_random = self._has_resets or self._has_history, options.has(RANDOM)
-        self._first_history = 1 + len(self.stack.state_widths)  # among the results
+        self._first_history = 1 + len(self.stack.state_widths)  # an index into the results
         self._calls: dict[tuple[object, ...], _Call] = {}
         self._contexts: Callable[..., Context] = partial(Context, ()) if frozen else lru_cache(64)(self._context_for)
         self._check_shapes = shapes.check_without_parameters if frozen else shapes.check
 
     def infer(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
-        """Returns the results of shapes.py."""
+        """shapes.py defines the inputs and the results."""
         return self._run(self.check(inputs, lengths), _contiguous(inputs), lengths, None)[0]
 
     def forward(
         self, inputs: Sequence[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float
     ) -> list[Tensor]:
-        """Returns the results and a ticket for `backward`."""
-        call, ticket = self.check(inputs, lengths), np.zeros(1, np.uint8).view(_Ticket)
+        """Returns the results and a handle for `backward`."""
+        call, handle = self.check(inputs, lengths), np.zeros(1, np.uint8).view(_Handle)
         inputs = _contiguous(inputs)
-        results, ticket.tape = self._run(call, inputs, lengths, recording(self.options, seed, dropout))
-        ticket.issued_for = (self, call)
-        ticket.storages = [tensor.untyped_storage() for tensor in inputs[call.first_parameter : len(call.inputs)]]
-        results.append(torch.from_numpy(ticket))
-        _tickets[results[-1].data_ptr()] = ticket
+        results, handle.tape = self._run(call, inputs, lengths, recording(self.options, seed, dropout))
+        handle.made_by = (self, call)
+        handle.storages = [tensor.untyped_storage() for tensor in inputs[call.first_parameter : len(call.inputs)]]
+        results.append(torch.from_numpy(handle))
+        _handles[results[-1].data_ptr()] = handle
         return results
 
     def backward(
@@ -96,20 +96,21 @@ class Bridge:
         lengths: Tensor | None,
         seed: Tensor | None,
         dropout: float,
-        ticket: Tensor,
-        arriving: Sequence[Tensor | None],
+        handle: Tensor,
+        grads: Sequence[Tensor | None],
         wanted: Sequence[bool],
     ) -> list[Tensor]:
-        """Returns the `wanted` gradients of the inputs. If the ticket is only a copy, the tape is made again."""
-        call, dy = self.check(inputs, lengths), arriving[0]
-        x, first = inputs[0], call.first_parameter
-        for gradient, shape in zip(arriving, call.results, strict=True):
+        """Returns the `wanted` gradients of the inputs. If the handle is only a copy, the tape is made again."""
+        call = self.check(inputs, lengths)  # again, since a parameter's `.data` may have been replaced meanwhile
+        x, dy, first = inputs[0], grads[0], call.first_parameter
+        for gradient, shape in zip(grads, call.results, strict=True):
             if gradient is not None and (gradient.shape != shape or gradient.dtype != x.dtype):
                 raise InputError(f"a gradient must be {x.dtype} {shape}, got {gradient.dtype} {tuple(gradient.shape)}")
-        found = _tickets.get(ticket.data_ptr())
-        if found is None or found.issued_for != (self, call):
-            ticket = self.forward(inputs, lengths, seed, dropout)[-1]
-            found = _tickets[ticket.data_ptr()]
+        if (found := _handles.get(handle.data_ptr())) is not None and found.made_by == (self, call):
+            tape = found.tape
+        else:
+            inputs = _contiguous(inputs)
+            _, tape = self._run(call, inputs, lengths, recording(self.options, seed, dropout))
 
         wants_state = any(wanted[1:first])  # a back end computes both or neither
         gradients = {
@@ -117,27 +118,27 @@ class Bridge:
             for index, shape in enumerate(call.inputs)
             if wanted[index] or (wants_state and 0 < index < first)
         }
-        given = _with_zeros(x, arriving[1 : self._first_history], call.results[1 : self._first_history])
-        if found.tape is None:  # there were no steps
+        given = _with_zeros(x, grads[1 : self._first_history], call.results[1 : self._first_history])
+        if tape is None:  # there were no steps
             for index, gradient in gradients.items():
                 gradient[...] = given[index - 1] if given and 0 < index < first else 0
         elif gradients:
             parameters = [tensor.contiguous() for tensor in inputs[first : len(call.inputs)]]
             context = self._context(parameters)
             if self._has_history:
-                dhistory = _with_zeros(x, arriving[self._first_history :], call.results[self._first_history :])
-                context = context._replace(history=[self._array(g.shape, g.data_ptr()) for g in dhistory])
+                dhistory = _with_zeros(x, grads[self._first_history :], call.results[self._first_history :])
+                context = context._replace(history=self._arrays(call, dhistory, self._first_history))
             requests = self._requests(call, gradients, lengths)
             dy_array = None if dy is None else self.sequence(dy, lengths)
-            self.engine.backward(context, found.tape, dy_array, self._states(call, given), requests)
+            self.engine.backward(context, tape, dy_array, self._arrays(call, given), requests)
         return [gradient for index, gradient in gradients.items() if wanted[index]]
 
     def _requests(self, call: _Call, gradients: Mapping[int, Tensor], lengths: Tensor | None) -> Requests:
-        """`gradients` are the tensors to fill, by their inputs' places."""
+        """`gradients` are the tensors to fill, by the indices of their inputs."""
         first = call.first_parameter
         return Requests(
             Destination(self.sequence(gradients[0], lengths), False) if 0 in gradients else None,
-            self._states(call, [gradients[index] for index in range(1, first) if index in gradients]),
+            self._arrays(call, [gradients[index] for index in range(1, first) if index in gradients]),
             {
                 name: Destination(self._array(call.inputs[index], gradients[index].data_ptr()), False)
                 for index, name in enumerate(self._names, first)
@@ -148,7 +149,7 @@ class Bridge:
     def _run(
         self, call: _Call, inputs: Sequence[Tensor], lengths: Tensor | None, how: Recording | None
     ) -> tuple[list[Tensor], Any]:
-        """On checked inputs, all but x contiguous. Returns the results, and with `how` a tape."""
+        """The inputs must be checked, and all but x contiguous. Returns the results, and with `how` a tape."""
         x, first = inputs[0], call.first_parameter
         checked_lengths = None if lengths is None else shapes.checked_lengths(lengths, x)
         results = [new_result(x, shape) for shape in call.results]
@@ -157,8 +158,8 @@ class Bridge:
             for index, tensor in enumerate(results[1 : self._first_history], 1):
                 tensor[...] = inputs[index] if first > 1 else 0
             return results, None
-        y, *final = map(self._array, call.arrays, map(_address, results))
-        context, initial = self._context(inputs[first : len(call.inputs)]), self._states(call, inputs[1:first])
+        y, *final = self._arrays(call, results, 0)
+        context, initial = self._context(inputs[first : len(call.inputs)]), self._arrays(call, inputs[1:first])
         if self.has_extras:
             final, history = final[: self._first_history - 1], final[self._first_history - 1 :]
             context = context._replace(resets=resets, history=history)
@@ -197,8 +198,9 @@ class Bridge:
             raise InputError(f"a tensor of shape {tuple(shape)} has no memory: its storage was freed")
         return np.ndarray(shape, self._dtype, _ALL_MEMORY, address - _ORIGIN, strides)
 
-    def _states(self, call: _Call, tensors: Sequence[Tensor]) -> list[Array]:
-        return [self._array(call.arrays[index], tensor.data_ptr()) for index, tensor in enumerate(tensors, 1)]
+    def _arrays(self, call: _Call, tensors: Sequence[Tensor], first: int = 1) -> list[Array]:
+        """Views contiguous tensors that are shaped like the results from `first` on. Result 1 is the first state."""
+        return list(map(self._array, call.arrays[first:], map(_address, tensors)))
 
     def sequence(self, tensor: Tensor, lengths: Tensor | None = None) -> Array:
         strides = None if tensor.is_contiguous() else [stride * self._dtype.itemsize for stride in tensor.stride()]
@@ -214,8 +216,8 @@ def new_result(like: Tensor, shape: Shape) -> Tensor:
     return tensor
 
 
-def is_valid(ticket: Tensor) -> bool:
-    return ticket.data_ptr() in _tickets
+def is_valid(handle: Tensor) -> bool:
+    return handle.data_ptr() in _handles
 
 
 def threads() -> int:

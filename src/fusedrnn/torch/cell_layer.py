@@ -1,4 +1,4 @@
-"""Layers of any cell, as a module."""
+"""A module for layers of any cell."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +54,7 @@ class CellLayer(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Uniform in +-1/sqrt(hidden_size), as in torch.nn, unless the cell says otherwise."""
+        """Draws them uniformly from +-1/sqrt(hidden_size), as in torch.nn, unless the cell says otherwise."""
         bound = self.hidden_size**-0.5
         initial = {parameter.name: parameter.initial for parameter in self._options().stack().parameters()}
         for path, tensor in self.named_parameters():

@@ -1,4 +1,4 @@
-"""What a module becomes when a snapshot takes its parameters' place. All that would reach for them acts or raises."""
+"""The mixin of frozen modules. Whatever would use their parameters uses the frozen weights instead, or raises."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,40 +9,41 @@ from torch import Tensor, nn
 
 from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.kernels.matmul.quantisation import Quantised, groups_in
+from fusedrnn.torch.frozen_weights import RESTORE_FIRST, FrozenWeights
 from fusedrnn.torch.modules import Fused
 from fusedrnn.torch.options import REGULARISERS, Options
 from fusedrnn.torch.private import Overrides
 from fusedrnn.torch.routes import Route
-from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 from fusedrnn.torch.weights import weight_names
 
 _FIXED = ("mode", "nonlinearity", "input_size", "hidden_size", "proj_size", "num_layers", "bidirectional", "bias")
 _WEIGHT = re.compile(r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?")
+_STATE_KEY = "_snapshot"  # of the frozen layer in pickles, so it is fixed
 
 
 class FrozenModule(Overrides, Fused):
-    """It goes in front of a fused class, whose `forward` stays."""
+    """It precedes a fused class among the bases, and keeps that class's `forward`."""
 
-    _snapshot: Snapshot
+    _frozen_weights: FrozenWeights
 
     def _tensors(self, x: Any, hx: Any, names: Sequence[str]) -> tuple[Sequence[Tensor], list[Tensor]]:
         return Fused._tensors(self, x, hx, ())
 
     def _options(self, biased: bool = False) -> Options:
-        return self._snapshot.options
+        return self._frozen_weights.options
 
     def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:
         if self._fused_regularisers and self.training:
             raise RuntimeError(
                 f"a frozen module cannot apply {' or '.join(self._fused_regularisers)}: call eval() on it"
             )
-        return self._snapshot.choose(options, inputs, simple, mode)
+        return self._frozen_weights.choose(options, inputs, simple, mode)
 
     def _torch_nn_can_run(self, x: Any, hx: Any) -> bool:
         return False
 
     def _is_weight(self, name: str) -> bool:
-        declared = vars(self)["_snapshot"].stack.parameters() if "_snapshot" in vars(self) else ()
+        declared = self._frozen_weights.stack.parameters() if "_frozen_weights" in vars(self) else ()
         return bool(_WEIGHT.fullmatch(name)) or ("_l" in name and any(name == parameter.name for parameter in declared))
 
     def __getattr__(self, name: str) -> Any:
@@ -69,28 +70,32 @@ class FrozenModule(Overrides, Fused):
         raise RuntimeError(f"a frozen module has no parameters to reset: {RESTORE_FIRST}")
 
     def _check_conversion(self, fn: Callable[[Tensor], Tensor]) -> None:
-        dtype = self._snapshot.dtype
+        dtype = self._frozen_weights.dtype
         wanted = fn(torch.empty(0, dtype=dtype, device="cpu"))
         if wanted.dtype != dtype or not wanted.is_cpu:
             change = f"{dtype} on the CPU, and cannot become {wanted.dtype} on {wanted.device}"
             raise RuntimeError(f"this frozen module is {change}: {RESTORE_FIRST}")
 
     def extra_repr(self) -> str:
-        frozen, names = self._snapshot.frozen, weight_names(self, self._snapshot.options)
+        frozen, names = self._frozen_weights.frozen, weight_names(self, self._frozen_weights.options)
         wider = [f"{names[name]}={kept!r}" for name, kept in frozen.precisions.items() if kept != frozen.precision]
         return ", ".join([super().extra_repr(), f"precision={frozen.precision!r}", *wider])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_snapshot": self._snapshot.frozen}  # type: ignore[no-untyped-call]
+        state = dict(super().__getstate__())  # type: ignore[no-untyped-call]
+        state[_STATE_KEY] = state.pop("_frozen_weights").frozen
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_snapshot": Snapshot(state["_snapshot"])})
+        state = dict(state)
+        state["_frozen_weights"] = FrozenWeights(state.pop(_STATE_KEY))
+        super().__setstate__(state)
 
     def _save_weights(self, destination: dict[str, Any], prefix: str) -> None:
         """An int8 matrix is `values` and `scales`, so that no live module can take its integers for weights."""
-        names = weight_names(self, self._snapshot.options)
-        with torch.inference_mode():  # so that an edit in place, which could not reach the snapshot, raises
-            for name, value in self._snapshot.parameters().items():
+        names = weight_names(self, self._frozen_weights.options)
+        with torch.inference_mode():  # so that an edit in place, which could not reach the frozen weights, raises
+            for name, value in self._frozen_weights.parameters().items():
                 key = prefix + names[name]
                 if isinstance(value, Quantised):
                     for field, array in value._asdict().items():
@@ -101,8 +106,8 @@ class FrozenModule(Overrides, Fused):
     def _load_weights(
         self, state_dict: dict[str, Any], prefix: str, missing: list[str], unexpected: list[str], errors: list[str]
     ) -> None:
-        """Freezes the given weights in this module's precision. On an error it keeps all that it had."""
-        old, given, used = self._snapshot, dict[str, Stored](), set[str]()
+        """Freezes the given weights in this module's precision. After an error it keeps its old ones."""
+        old, given, used = self._frozen_weights, dict[str, Stored](), set[str]()
         shapes = {parameter.name: parameter.shape for parameter in old.stack.parameters()}
         try:
             for name, own in weight_names(self, old.options).items():
@@ -120,7 +125,7 @@ class FrozenModule(Overrides, Fused):
             unexpected[:] = [key for key in unexpected if key not in used]
             if given:
                 parameters = given if len(given) == len(shapes) else old.parameters() | given
-                self._snapshot = Snapshot.of(old.options, old.stack.dtype, old.frozen.precision, parameters)
+                self._frozen_weights = FrozenWeights.of(old.options, old.stack.dtype, old.frozen.precision, parameters)
         except ValueError as error:
             errors.append(f"cannot load the frozen {prefix.rstrip('.') or 'model'}: {error}")
 

@@ -1,4 +1,4 @@
-"""One step of a cell's program, in PyTorch's elementary operators."""
+"""Runs one step of a cell's program in PyTorch's elementary operators."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,11 +13,11 @@ from fusedrnn.cells.staging import RECURRENT
 
 
 class Interpreter:
-    """Of one direction of one layer. `parameters` are by kind; `recurrent_mask` holds recurrent dropout's factors."""
+    """It serves one direction of one layer. `parameters` are by kind, and `recurrent_mask` is recurrent dropout's."""
 
     def __init__(self, program: Program, parameters: Mapping[str, Tensor], recurrent_mask: Tensor | None) -> None:
         self._program, self._recurrent_mask = program, recurrent_mask
-        self._fixed: dict[int, Any] = {}  # what some nodes need at every step, by their numbers
+        self._fixed: dict[int, Any] = {}  # the constants and parameters of nodes, by node number
         declared = {parameter.kind: parameter.gates for parameter in program.parameters()}
         like, gates_used = next(iter(parameters.values())), dict[str, int]()
 
@@ -38,14 +38,14 @@ class Interpreter:
                     bias = rows(f"bias_{name}", first, gates) if biased and f"bias_{name}" in parameters else None
                     self._fixed[number] = (rows(f"weight_{name}", first, gates), bias)
                     if program.nodes[operand] == ("x",):
-                        self._input_product = number
+                        self._input_matmul = number
 
-    def input_product(self, x: Tensor) -> Tensor:
-        """For all steps at once."""
-        return linear(x, *self._fixed[self._input_product])
+    def input_matmul(self, x: Tensor) -> Tensor:
+        """Multiplies all steps of x by the input weights at once."""
+        return linear(x, *self._fixed[self._input_matmul])
 
     def step(self, from_x: Tensor, states: Sequence[Tensor], running: Tensor | None) -> list[Tensor]:
-        """Rows that are not `running` give anything, but pass on no gradient, not even a NaN of the cell's making."""
+        """Rows that are not `running` get arbitrary values, but pass on no gradient, even if the cell gives NaN."""
 
         def guarded(value: Tensor) -> Tensor:
             return value if running is None else torch.where(running, value, 0)
@@ -62,7 +62,7 @@ class Interpreter:
                     value = self._fixed[number]
                 case ("vector", *_):
                     value = guarded(self._fixed[number])
-                case ("linear", _, _, gates, *_) if number == self._input_product:
+                case ("linear", _, _, gates, *_) if number == self._input_matmul:
                     value = guarded(from_x).chunk(gates, -1)
                 case ("linear", operand, name, gates, *_):
                     factor = guarded(values[operand])
@@ -71,8 +71,8 @@ class Interpreter:
                     weight, bias = self._fixed[number]
                     factor = factor.expand(*factor.shape[:-1], weight.shape[1])  # a mean has one column
                     value = guarded(linear(factor, weight, bias)).chunk(gates, -1)
-                case ("gate", product, gate):
-                    value = values[product][gate]
+                case ("gate", matmul, gate):
+                    value = values[matmul][gate]
                 case (operation, *operands):
                     value = OPERATIONS[operation].in_torch(torch, *(values[operand] for operand in operands))
             values.append(value)

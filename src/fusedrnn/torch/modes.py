@@ -1,4 +1,4 @@
-"""Tells who else takes part in a call: nobody, one of PyTorch's tracers, or an observer.
+"""Tells whether a call is plain eager, traced by one of PyTorch's tracers, or watched by an observer.
 
 An *observer* is a dispatch mode such as `FlopCounterMode`, a function mode, or a tensor-like argument. It expects to
 see torch.nn's operators, and would learn nothing from ours.
@@ -15,11 +15,11 @@ from torch.utils.module_tracker import ModuleTracker
 from fusedrnn.torch.private import any_dispatch_mode, any_function_mode, dispatch_modes, function_modes
 
 PLAIN = (Tensor, nn.Parameter)
-ALONE, TRACED, OBSERVED = "alone", "traced", "observed"
+EAGER, TRACED, OBSERVED = "eager", "traced", "observed"
 
 
 def of_call(module: Any, x: Any, hx: Any) -> str:
-    """Every call pays for this, so the usual ones leave early."""
+    """Returns the call's mode. Every call pays for this, so the common cases return early."""
     if is_compiling():
         return TRACED
     if any_function_mode() or any_dispatch_mode() or module._fused_observed:
@@ -28,10 +28,10 @@ def of_call(module: Any, x: Any, hx: Any) -> str:
         if in_dispatch_mode() and not dispatch_is_observed():
             return TRACED
     if type(x) is Tensor and (hx is None or type(hx) is Tensor):
-        return ALONE
+        return EAGER
     if type(hx) is tuple and len(hx) == 2 and type(x) is type(hx[0]) is type(hx[1]) is Tensor:
-        return ALONE
-    return OBSERVED if any(type(value) not in PLAIN and is_tensor_like(value) for value in leaves(x, hx)) else ALONE
+        return EAGER
+    return OBSERVED if any(type(value) not in PLAIN and is_tensor_like(value) for value in leaves(x, hx)) else EAGER
 
 
 def _mode_observes(module: Any) -> bool:
@@ -50,12 +50,12 @@ def in_dispatch_mode() -> bool:
 
 
 def dispatch_is_observed() -> bool:
-    """The modes that PyTorch calls its infrastructure are those of its tracers."""
+    """Whether a dispatch mode other than a tracer's is active. PyTorch calls its tracers' modes infrastructure."""
     return (
         bool(any_dispatch_mode()) and not is_compiling() and not all(mode.is_infra_mode() for mode in dispatch_modes())
     )
 
 
 def leaves(x: Any, hx: Any) -> tuple[Any, ...]:
-    """A PackedSequence and an LSTM's state are tuples."""
+    """Flattens the arguments, since a PackedSequence and an LSTM's state are tuples."""
     return (*(x if isinstance(x, tuple) else (x,)), *(hx if isinstance(hx, (tuple, list)) else (hx,)))

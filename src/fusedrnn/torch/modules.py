@@ -1,4 +1,4 @@
-"""torch.nn's recurrent modules with another `forward`, which turns their conventions into a route's."""
+"""torch.nn's recurrent modules with a new `forward`, which normalises its arguments and calls a route."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -24,13 +24,13 @@ CELL_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Fused(nn.Module):
-    """It needs nothing but a back end's name, so an existing module can simply be given one of these classes."""
+    """The base of our modules. Its only state is a back end's name, so an existing module can change to its class."""
 
     _state_count = 1
     _fused_backend: str
     _fused_observed = False  # whether a mode observed the last call
     _choose = staticmethod(routes.choose)
-    _fused_regularisers: Mapping[str, str] = {}  # those that are on, as `Options` spells them
+    _fused_regularisers: Mapping[str, str] = {}  # the rates of those that are on, as `Options` writes them
 
     def __init__(self, *arguments: Any, device: Any = None, backend: str | None = None, **options: Any) -> None:
         name, options = backend_name(backend), {key: checks.builtin(value) for key, value in options.items()}
@@ -51,7 +51,7 @@ class Fused(nn.Module):
         raise TypeError("torch.jit.script takes only torch.nn's own modules: call fusedrnn.torch.restore(model) first")
 
     def _tensors(self, x: Any, hx: Any, names: Sequence[str]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        """The states and the parameters. Pruning and parametrisations put something else in a parameter's place."""
+        """Returns the states and the weights. Pruning and parametrisations make a weight a plain attribute."""
         if not isinstance(x, Tensor):
             raise TypeError(f"input must be a tensor, got {type(x).__name__}")
         state: Any = ()
@@ -70,12 +70,12 @@ class Fused(nn.Module):
         return state, parameters
 
     def _torch_nn_can_run(self, x: Any, hx: Any) -> bool:
-        """If so, an observer gets torch.nn's `forward` at once, and sees nothing of ours before it."""
+        """If it can, an observer gets torch.nn's `forward` at once, and sees nothing of ours before it."""
         tensors = [value for value in (*modes.leaves(x, hx), *self.parameters()) if isinstance(value, Tensor)]
         return not routes.torch_nn_would_fail(tensors)
 
     def _as_a_leaf(self, *arguments: Any, **options: Any) -> Any:
-        """torch.fx traces into every module that is not torch.nn's own."""
+        """Records the call as one node, since torch.fx would trace into any module that is not torch.nn's own."""
         tracer = arguments[0].tracer
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, options)
 
@@ -93,7 +93,7 @@ def _bad_state(hx: Any, count: int) -> TypeError:
 class Layer(Fused):
     """A module for whole sequences. It has the attributes of torch.nn's."""
 
-    mode: str  # one of torch.nn's, or a program's text
+    mode: str  # one of torch.nn's modes, or a cell program's text
     input_size: int
     hidden_size: int
     proj_size: int
@@ -214,12 +214,12 @@ class _DropIn(Layer, nn.RNNBase):
 
 
 def layer_weights(layer: nn.RNNBase | Layer) -> Sequence[str]:
-    """Their names, in PyTorch's order."""
+    """The names of the layer's weights, in PyTorch's order."""
     return getattr(layer, private.WEIGHT_NAMES, None) or [p.name for p in layer_options(layer, "").stack().parameters()]
 
 
 def layer_options(layer: nn.RNNBase | Layer, backend: str) -> Options:
-    """Without its regularisers."""
+    """The layer's options, without its regularisers."""
     mode, hidden, projected = layer.mode, layer.hidden_size, layer.proj_size
     sizes = (layer.input_size, hidden, projected or hidden, layer.num_layers, 2 if layer.bidirectional else 1)
     return Options(
@@ -244,7 +244,7 @@ def _as_tensor(lengths: Any) -> Tensor:
 
 
 def _as_resets(resets: Any, input: Tensor) -> Tensor:
-    """A copy, since callers refill theirs, and autograd saves it."""
+    """Returns a copy, since autograd saves it, and callers may refill their own."""
     try:
         flags = resets.detach().clone() if isinstance(resets, Tensor) else torch.tensor(_readable(resets))
     except (TypeError, ValueError, RuntimeError):

@@ -1,19 +1,19 @@
 """`torch.ops.fusedrnn.rnn`, which is what the compiler and the exporter see.
 
-Exported programs name it, so its schema is fixed. It chooses, each time it is run or compiled, between the three
-operators below it and the unrolled loop.
+Each time it is run or compiled, it decomposes into `_infer`, `_forward` (whose derivative is `_backward`) or the
+unrolled loop. Exported programs hold these operators, so their schemas are fixed, with the names of their arguments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedrnn.torch import autograd, modes, shapes, unrolled
-from fusedrnn.torch.bridge import DTYPES, Bridge, bridge_for
-from fusedrnn.torch.dynamo import never_traced
+from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.options import RANDOM, Options
+from fusedrnn.torch.private import never_traced
 
 _OPTIONS = "str cell, int[] sizes, bool bias, str backend"
 _FIRST_OPTION = -len(Options._fields)  # they end every operator's arguments
@@ -53,33 +53,22 @@ def _options(arguments: Sequence[Any]) -> Options:
     return Options(cell, tuple(sizes), bias, backend)
 
 
-def _bridge(arguments: Sequence[Any]) -> Bridge:
-    return bridge_for(_options(arguments), arguments[0][0].dtype)
+def _register(method: str, fake: Callable[..., list[Tensor]]) -> None:
+    """Makes this method of `Bridge` the CPU kernel of the operator of its name. `fake` gives only the shapes."""
 
+    @torch.library.impl(f"fusedrnn::_{method}", "cpu", lib=_library)
+    @never_traced
+    def kernel(*arguments: Any) -> Any:
+        return getattr(bridge_for(_options(arguments), arguments[0][0].dtype), method)(*arguments[:_FIRST_OPTION])
 
-@torch.library.impl("fusedrnn::_infer", "cpu", lib=_library)
-@never_traced
-def _infer(*arguments: Any) -> list[Tensor]:
-    return _bridge(arguments).infer(*arguments[:_FIRST_OPTION])
-
-
-@torch.library.impl("fusedrnn::_forward", "cpu", lib=_library)
-@never_traced
-def _forward(*arguments: Any) -> list[Tensor]:
-    return _bridge(arguments).forward(*arguments[:_FIRST_OPTION])
-
-
-@torch.library.impl("fusedrnn::_backward", "cpu", lib=_library)
-@never_traced
-def _backward(*arguments: Any) -> list[Tensor]:
-    return _bridge(arguments).backward(*arguments[:_FIRST_OPTION])
+    torch.library.register_fake(f"fusedrnn::_{method}", fake, lib=_library)
 
 
 def _fake_results(inputs: list[Tensor], lengths: Tensor | None, *rest: Any) -> list[Tensor]:
     return [inputs[0].new_empty(shape) for shape in shapes.check(_options(rest), inputs, lengths)]
 
 
-def _fake_results_and_ticket(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
+def _fake_results_and_handle(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
     return [*_fake_results(inputs, *rest), inputs[0].new_empty(1, dtype=torch.uint8)]
 
 
@@ -95,24 +84,21 @@ def _save_without_a_tape(ctx: Any, inputs: Sequence[Any], output: Sequence[Tenso
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     tensors, lengths, seed, dropout = inputs[:4]
-    autograd.save(ctx, tensors, lengths, seed, dropout, ticket=output[-1])
+    autograd.save(ctx, tensors, lengths, seed, dropout, handle=output[-1])
     ctx.options, ctx.results = _options(inputs), len(output) - 1
 
 
 @never_traced
-def _differentiate(ctx: Any, arriving: Sequence[Tensor | None]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     def fused(*arguments: Any) -> Any:
         return torch.ops.fusedrnn._backward(*arguments, *ctx.options)
 
     wanted, *others = ctx.needs_input_grad
-    return autograd.gradients(ctx, ctx.options, fused, arriving[: ctx.results], wanted), *[None] * len(others)
+    return autograd.gradients(ctx, ctx.options, fused, grads[: ctx.results], wanted), *[None] * len(others)
 
 
-for _name, _fake in {
-    "_infer": _fake_results,
-    "_forward": _fake_results_and_ticket,
-    "_backward": _fake_gradients,
-}.items():
-    torch.library.register_fake(f"fusedrnn::{_name}", _fake, lib=_library)
+_register("infer", _fake_results)
+_register("forward", _fake_results_and_handle)
+_register("backward", _fake_gradients)
 torch.library.register_autograd("fusedrnn::_forward", _differentiate, setup_context=_save, lib=_library)
 torch.library.register_autograd("fusedrnn::_infer", _differentiate, setup_context=_save_without_a_tape, lib=_library)

@@ -1,6 +1,6 @@
-"""All that an operator is told of a module and of a call, beside their tensors.
+"""Everything but the tensors that an operator needs to know of a module and a call.
 
-The operator's schema is fixed, so whatever torch.nn lacks follows the cell in its string, as in
+The operator's schema is fixed, so the options that torch.nn lacks are appended to the `cell` string, as in
 `lstm|weight_dropout=0.5|zoneout=0.1,0.2|random|resets|history`. Exported programs hold these strings.
 """
 
@@ -13,7 +13,7 @@ from fusedrnn.cells.variants import BUILTINS
 from fusedrnn.layers.options import cell_from_text, checked_stack
 
 REGULARISERS = ("recurrent_dropout", "weight_dropout", "zoneout")
-# The regularisers draw masks; the last input holds the resets; the results end with each state's history.
+# These flags say that the regularisers draw masks, the last input is the resets, and the results end with histories.
 RANDOM, RESETS, HISTORY = _FLAGS = ("|random", "|resets", "|history")
 
 
@@ -25,14 +25,14 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, stack: Stack, backend: str) -> "Options":
-        """For inference."""
+        """The options that run this stack in inference."""
         sizes = (stack.input_size, stack.hidden_size, stack.output_size, stack.layers, stack.directions)
-        shares = {"zoneout": spelt(stack.zoneout)} if stack.zoneout else {}
-        return cls(stack.cell.text, sizes, stack.bias, backend).regularised(shares, training=False)
+        rates = {"zoneout": format_rates(stack.zoneout)} if stack.zoneout else {}
+        return cls(stack.cell.text, sizes, stack.bias, backend).regularised(rates, training=False)
 
-    def regularised(self, shares: Mapping[str, str], training: bool) -> "Options":
-        """`shares` are `spelt`, by the regularisers' names. Out of training only zoneout acts."""
-        words = [f"|{name}={shares[name]}" for name in shares if training or name == "zoneout"]
+    def regularised(self, rates: Mapping[str, str], training: bool) -> "Options":
+        """`rates` are text, by the regularisers' names. Outside training only zoneout acts."""
+        words = [f"|{name}={rates[name]}" for name in rates if training or name == "zoneout"]
         return self.adding("".join(words) + (RANDOM if training else ""))
 
     def adding(self, words: str) -> "Options":
@@ -47,26 +47,26 @@ class Options(NamedTuple):
         return self.cell in BUILTINS
 
     def stack(self, dtype: str = "float32") -> Stack:
-        """Its fields have Python's own types, since a cache would take a NumPy integer for the equal `int`."""
+        """The stack's fields get Python's own types, since a cache would take a NumPy integer for the equal `int`."""
         cell, *words = self.cell.split("|")
         width, hidden, output, layers, directions = map(operator.index, self.sizes)
         fields = (cell_from_text(cell), width, hidden, output, layers, directions, bool(self.bias), dtype)
         if self.is_plain:
             return Stack(*fields)
-        shares = {}
+        rates = {}
         for word in words:
             name, _, text = word.partition("=")
             if name in REGULARISERS:
-                shares[name] = unspelt(text)
+                rates[name] = parse_rates(text)
             elif f"|{word}" not in _FLAGS:
                 raise ValueError(f"the option {word!r:.80} is unknown, and may need a newer fusedrnn")
-        return checked_stack(*fields, **shares)
+        return checked_stack(*fields, **rates)
 
 
-def spelt(shares: float | tuple[float, ...]) -> str:
-    """As text, which the compiler takes for a constant, as it does not a float."""
-    return ",".join(map(repr, shares)) if isinstance(shares, tuple) else repr(shares)
+def format_rates(rates: float | tuple[float, ...]) -> str:
+    """Rates are kept as text, because the compiler treats a string as a constant, and a float as a variable."""
+    return ",".join(map(repr, rates)) if isinstance(rates, tuple) else repr(rates)
 
 
-def unspelt(text: str) -> Any:
+def parse_rates(text: str) -> Any:
     return tuple(map(float, text.split(","))) if "," in text else float(text)

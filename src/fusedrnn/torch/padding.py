@@ -1,4 +1,4 @@
-"""`lengths`, for the calls that torch.nn's own `forward` runs: it takes only packed sequences, and none empty."""
+"""Adds `lengths` to torch.nn's own `forward`, which needs a PackedSequence for that, and refuses empty sequences."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

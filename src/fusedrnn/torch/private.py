@@ -1,20 +1,22 @@
-"""Every private name of PyTorch's that this package uses, each beside the public way that serves without it.
+"""Every private name of PyTorch's that this package uses, each with a public fallback.
 
-A private name may go in any release, so no other module spells one.
+A private name may go in any release, so no other module uses one.
 """
 
 import pkgutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-# A module's dict of parameters and a layer's list of its weights' names. Callers have a way that needs neither.
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# These attributes hold a module's parameters and the names of a layer's weights. Callers can do without either.
 PARAMETERS, WEIGHT_NAMES = "_parameters", "_flat_weights_names"
 
 
@@ -59,7 +61,7 @@ any_dispatch_mode = _find("torch.utils._python_dispatch:is_in_torch_dispatch_mod
 dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
 
-# It is negative if no tensor can have a tangent. In doubt it is 0, and each tensor is asked.
+# The dual level is negative if no tensor can have a tangent. In doubt it is 0, and each tensor is asked.
 _HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
 dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level") if _HAS_LEVEL else lambda: 0
 # `ctx.saved_tensors` raises if any tensor was changed in place. Without a way to unpack them singly, x is copied.
@@ -73,14 +75,14 @@ _SKIP = _find("torch:_C._dynamo.eval_frame._FrameAction.SKIP")
 
 
 def saved_singly(ctx: Any) -> list[Callable[[], Any]]:
-    """A function for each saved tensor, which unpacks it."""
+    """Returns a function for each saved tensor, which unpacks it."""
     return [saved.unpack for saved in ctx._raw_saved_tensors]
 
 
-def skip_frames(function: Any) -> Any:
-    """It does what `torch.compiler.disable` does, and costs nothing at a call."""
+def never_traced(function: Function) -> Function:
+    """This is `torch.compiler.disable`, at no cost per call. After a graph break, Dynamo would trace our NumPy code."""
     if _set_strategy is None or _Strategy is None or _SKIP is None:
-        return torch.compiler.disable(function)
+        return cast(Function, torch.compiler.disable(function))
     _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
     return function
 
@@ -98,7 +100,7 @@ def onednn_has(dtype: str) -> bool:
 
 
 class Overrides(nn.Module):
-    """The methods that PyTorch calls on each module of a model, to convert, save and load it, under names of ours."""
+    """Forwards the private methods by which PyTorch converts, saves and loads each module to methods of ours."""
 
     _check_conversion: Callable[..., None]
     _save_weights: Callable[..., None]
@@ -114,7 +116,7 @@ class Overrides(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         metadata, strict, missing, unexpected, errors = rest
-        strangers: list[str] = []
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, strangers, errors)
-        self._load_weights(state_dict, prefix, missing if strict else [], strangers, errors)
-        unexpected += strangers
+        unused: list[str] = []
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unused, errors)
+        self._load_weights(state_dict, prefix, missing if strict else [], unused, errors)
+        unexpected += unused

@@ -1,15 +1,15 @@
-"""`recurrent_dropout`, `weight_dropout` and `zoneout` as a module's attributes, which are checked when they are set."""
+"""The descriptor of `recurrent_dropout`, `weight_dropout` and `zoneout`, which checks them when they are set."""
 
 from typing import Any
 
 from torch import nn
 
 from fusedrnn.layers.options import checked_stack
-from fusedrnn.torch.options import spelt, unspelt
+from fusedrnn.torch.options import format_rates, parse_rates
 
 
 class Regulariser:
-    """Its value lives in `_fused_regularisers`, which a module has only while one is on.
+    """Its value lives in `_fused_regularisers`, which a module has only while a regulariser is on.
 
     So an accelerated subclass that had an attribute of the same name keeps it, with its own meaning.
     """
@@ -23,7 +23,7 @@ class Regulariser:
         try:
             return vars(module)[self._name] if self._name in vars(module) else nn.Module.__getattr__(module, self._name)
         except AttributeError:
-            return unspelt(module._fused_regularisers.get(self._name, "0"))
+            return parse_rates(module._fused_regularisers.get(self._name, "0"))
 
     def __set__(self, module: Any, value: Any) -> None:
         name, attributes = self._name, vars(module)
@@ -31,8 +31,8 @@ class Regulariser:
             attributes[name] = value
             return
         checked = getattr(checked_stack(**module._options().stack()._asdict() | {name: value}), name)
-        shares = {other: text for other, text in attributes.pop("_fused_regularisers", {}).items() if other != name}
+        rates = {other: text for other, text in attributes.pop("_fused_regularisers", {}).items() if other != name}
         if checked:
-            shares[name] = spelt(checked[0] if name == "zoneout" and len(set(checked)) == 1 else checked)
-        if shares:
-            attributes["_fused_regularisers"] = dict(sorted(shares.items()))
+            rates[name] = format_rates(checked[0] if name == "zoneout" and len(set(checked)) == 1 else checked)
+        if rates:
+            attributes["_fused_regularisers"] = dict(sorted(rates.items()))

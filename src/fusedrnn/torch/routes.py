@@ -6,23 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, private, shortcut, unrolled
+from fusedrnn.torch import autograd, fast_path, private, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
-from fusedrnn.torch.dynamo import never_traced
-from fusedrnn.torch.modes import ALONE, OBSERVED, PLAIN, TRACED
+from fusedrnn.torch.modes import EAGER, OBSERVED, PLAIN, TRACED
 from fusedrnn.torch.operators import needs_gradient
 from fusedrnn.torch.options import RANDOM, Options
+from fusedrnn.torch.private import never_traced
 
-# From the inputs of shapes.py, lengths and the dropout probability, to its results
+# A route takes the options, the inputs (see shapes.py), lengths and the dropout probability, and returns the results.
 Route = Callable[[Options, list[Tensor], Tensor | None, float], Sequence[Tensor]]
 
 
 def choose(options: Options, inputs: Sequence[Any], simple: bool, mode: str) -> Route | None:
-    """A `simple` call has neither lengths nor dropout, and `mode` is one of modes.py.
-
-    None stands for torch.nn's own `forward`.
-    """
-    if simple and mode == ALONE and (found := shortcut.find(options, inputs)):
+    """Returns None for torch.nn's `forward`. A `simple` call has no lengths or dropout; `mode` is from modes.py."""
+    if simple and mode == EAGER and (found := fast_path.find(options, inputs)):
         return found
     x = inputs[0]
     if unrolled.is_needed(inputs):
@@ -51,7 +48,7 @@ def _fallback(options: Options) -> Route | None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _onednn_can_autocast() -> bool:
-    """If not, torch.nn.LSTM fails there."""
+    """torch.nn.LSTM fails under autocast where oneDNN lacks the dtype."""
     if not torch.backends.mkldnn.is_available():
         return True
     return private.onednn_has("bf16" if torch.get_autocast_dtype("cpu") == torch.bfloat16 else "fp16")
@@ -70,10 +67,7 @@ def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, drop
             inputs[0] = inputs[0].clone()
         seed = _seed(options, dropout)
         return autograd.Eager.apply(bridge, lengths, seed, dropout, *inputs)  # type: ignore[no-untyped-call]
-    results = bridge.infer(inputs, lengths)
-    if lengths is None:
-        shortcut.remember(bridge, inputs, results[0])
-    return results
+    return fast_path.infer_and_cache(bridge, inputs, lengths)
 
 
 def _dispatched(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:

@@ -1,4 +1,4 @@
-"""Checks of a call's tensors, and the shapes of its results. Sizes may be symbolic.
+"""Checks a call's tensors, and computes the shapes of its results. Sizes may be symbolic.
 
 A call's *inputs* are x, the initial states if there are any, the parameters, and the resets if there are any. x is
 (T, N, I), or it is (tokens, I) if it is packed. Without lengths, (N, I) is a cell's single step, whose states are
@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 
 
 class InputError(ValueError, RuntimeError):
-    """torch.nn raises now one and now the other, and its users catch either."""
+    """torch.nn raises ValueError for some bad inputs and RuntimeError for others, and its users catch either."""
 
 
 def split_resets(options: Options, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:
@@ -35,18 +35,18 @@ def split(stack: Stack, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tens
 
 
 def result_shapes(stack: Stack, x: Sequence[int], batch: int | None) -> list[Shape]:
-    """Of y and the final states. `batch` is the number of lengths, if there are any."""
+    """The shapes of y and the final states. `batch` is the number of lengths, if there are any."""
     if len(x) not in (2, 3) or x[-1] != stack.input_size:
         raise InputError(f"input.size(-1) must be equal to input_size. Expected {stack.input_size}, got {x[-1]}")
-    lanes = stack.layers * stack.directions
+    sublayers = stack.layers * stack.directions
     if len(x) == 3:
         if batch is not None and batch != x[1]:
             raise InputError(f"lengths must have {x[1]} items, one for each sequence, got {batch}")
-        leading: Shape = (lanes, x[1])
-    elif batch is None and lanes > 1:
+        leading: Shape = (sublayers, x[1])
+    elif batch is None and sublayers > 1:
         raise InputError(f"input must have 3 dimensions, or come with lengths, got shape {tuple(x)}")
     else:
-        leading = (x[0],) if batch is None else (lanes, batch)
+        leading = (x[0],) if batch is None else (sublayers, batch)
     return [(*x[:-1], stack.directions * stack.output_size), *((*leading, width) for width in stack.state_widths)]
 
 
@@ -58,7 +58,7 @@ def checked_lengths(lengths: Tensor, x: Tensor) -> Lengths:
 
 
 def checked_resets(resets: Tensor) -> Tensor:
-    """A private copy, as booleans."""
+    """Returns a copy, as booleans."""
     flags = resets != 0
     if resets.dtype != torch.bool and (others := flags & (resets != 1)).any():
         raise InputError(f"resets must be booleans, or 0 and 1, got {resets[others][0].item()}")
@@ -71,7 +71,7 @@ def check(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, mi
     x, state, parameters = split(stack, others)
     shapes = check_without_parameters(options, [x, *state, *([] if resets is None else [resets])], lengths, mixed)
     for parameter, tensor in zip(stack.parameters(), parameters, strict=True):
-        _check_beside(x, parameter.name, tensor, parameter.shape, mixed)
+        _check_tensor(x, parameter.name, tensor, parameter.shape, mixed)
     return shapes
 
 
@@ -87,11 +87,11 @@ def check_without_parameters(
         raise InputError(f"lengths must be one integer for each sequence, got {lengths.dtype} {tuple(lengths.shape)}")
     shapes = result_shapes(options.stack(), x.shape, None if lengths is None else lengths.shape[0])
     for index, tensor in enumerate(state):
-        _check_beside(x, f"hx[{index}]" if len(state) > 1 else "hx", tensor, shapes[1 + index], mixed)
+        _check_tensor(x, f"hx[{index}]" if len(state) > 1 else "hx", tensor, shapes[1 + index], mixed)
     return shapes + [(x.shape[0], *shape) for shape in shapes[1:] if options.has(HISTORY)]
 
 
-def _check_beside(x: Tensor, name: str, tensor: Tensor, shape: Shape, mixed: bool) -> None:
+def _check_tensor(x: Tensor, name: str, tensor: Tensor, shape: Shape, mixed: bool) -> None:
     if tensor.dtype != x.dtype and not mixed:
         raise InputError(f"input and {name} must have the same dtype, got {x.dtype} and {tensor.dtype}")
     if tensor.shape != shape:

@@ -5,6 +5,7 @@ Each function converts the whole model or, after any error, nothing. That includ
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,10 +16,10 @@ from fusedrnn.layers import checks
 from fusedrnn.torch import weights
 from fusedrnn.torch.cell_layer import CellLayer
 from fusedrnn.torch.frozen import FrozenModule
+from fusedrnn.torch.frozen_weights import RESTORE_FIRST, FrozenWeights
 from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell, use_builtin_scalars
 from fusedrnn.torch.private import Overrides
 from fusedrnn.torch.rollback import all_or_nothing
-from fusedrnn.torch.snapshots import RESTORE_FIRST, Snapshot
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +27,6 @@ _FUSED: dict[type[nn.Module], type[nn.Module]] = {
     getattr(nn, fused.__name__): fused for fused in (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell)
 }
 _PLAIN = {fused: plain for plain, fused in _FUSED.items()}
-_FROZEN: dict[type[nn.Module], type[nn.Module]] = {}  # by the fused class
 
 
 def accelerate(model: Model, backend: str | None = None) -> Model:
@@ -57,7 +57,7 @@ def accelerate(model: Model, backend: str | None = None) -> Model:
 
 
 def freeze(model: Model, precision: str = "float32") -> Model:
-    """Replace the parameters of every GRU, LSTM, RNN and CellLayer in `model`, and of their cells, by snapshots.
+    """Replace the parameters of every GRU, LSTM, RNN and CellLayer in `model`, and of their cells, by packed weights.
 
     It works in place, and returns the same model. On an error nothing is changed.
     A torch.nn module with a `forward` of its own is left alone, with a warning.
@@ -65,33 +65,33 @@ def freeze(model: Model, precision: str = "float32") -> Model:
     precision: of the weight matrices. The modules' dtype, or for float32 ones "float16" or "int8".
     """
     checks.choice("precision", precision, ("float32", "float16", "int8", "float64"))
-    snapshots, skipped = {}, []
+    frozen, skipped = {}, []
     for name, module in _recurrent_modules(model):
         if not isinstance(module, Fused) and _has_its_own_forward(module):
             skipped.append(name)
             continue
         try:
-            snapshots[module] = _snapshot_of(module, precision)
+            frozen[module] = _frozen_weights_of(module, precision)
         except ValueError as error:
             raise ValueError(f"cannot freeze {name}: {error}") from None
     if skipped:
         warnings.warn(f"not frozen, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
-    elif not snapshots:
+    elif not frozen:
         warnings.warn("nothing was frozen, since the model has none of torch.nn's recurrent modules", stacklevel=2)
-    with all_or_nothing(snapshots):
-        for module, snapshot in snapshots.items():
+    with all_or_nothing(frozen):
+        for module, packed in frozen.items():
             if not isinstance(module, FrozenModule):
                 weights.remove(module)
                 module.__class__ = _frozen_class(type(module))
                 use_builtin_scalars(module)
-            vars(module).update(_snapshot=snapshot, _fused_backend=snapshot.options.backend)
+            vars(module).update(_frozen_weights=packed, _fused_backend=packed.options.backend)
     return model
 
 
 def restore(model: Model) -> Model:
     """Turn fused modules back into torch.nn's, in place. Returns the same model.
 
-    A frozen one gets new parameters, with its snapshot's values.
+    A frozen one gets new parameters, with the values of its frozen weights.
     A `CellLayer` stays one. A module that has an option which torch.nn lacks, or whose class was derived from a fused
     class, stays fused, with a warning.
     """
@@ -100,7 +100,7 @@ def restore(model: Model) -> Model:
         for name, module in modules:
             if isinstance(module, FrozenModule):
                 _change_class(module, lambda frozen: frozen.__bases__[-1])
-                weights.put_back(module, vars(module).pop("_snapshot"))
+                weights.put_back(module, vars(module).pop("_frozen_weights"))
             if isinstance(module, CellLayer):
                 continue
             if isinstance(module, Fused) and module._fused_regularisers:
@@ -118,15 +118,15 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _snapshot_of(module: nn.Module, precision: str) -> Snapshot:
+def _frozen_weights_of(module: nn.Module, precision: str) -> FrozenWeights:
     if not isinstance(module, FrozenModule):
-        return weights.snapshot(module, precision, backend_name(vars(module).get("_fused_backend")))
-    old = module._snapshot
+        return weights.freeze(module, precision, backend_name(vars(module).get("_fused_backend")))
+    old = module._frozen_weights
     if precision == old.frozen.precision:
         return old
     if old.frozen.precision != old.stack.dtype:
         raise ValueError(f"its weights are already rounded to {old.frozen.precision}, so freeze the original")
-    return Snapshot.of(old.options, old.stack.dtype, precision, old.parameters())
+    return FrozenWeights.of(old.options, old.stack.dtype, precision, old.parameters())
 
 
 def _recurrent_modules(model: nn.Module) -> list[tuple[str, Any]]:
@@ -164,10 +164,11 @@ def _fused_class(plain: type[nn.Module]) -> type[nn.Module]:
 
 
 def _blank_instance(plain: type[nn.Module]) -> nn.Module:
-    """For unpickling an accelerated subclass, whose class has no name to be found by."""
+    """Unpickles an accelerated subclass, whose generated class cannot be found by name."""
     return object.__new__(_fused_class(plain))
 
 
+@cache
 def _frozen_class(live: type[nn.Module]) -> type[nn.Module]:
     if not issubclass(live, Fused):
         return _frozen_class(_fused_class(live))
@@ -175,15 +176,12 @@ def _frozen_class(live: type[nn.Module]) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank_frozen, (_PLAIN.get(live, live),), self.__getstate__()
 
-    if live not in _FROZEN:
-        # A class takes its memory layout from its first base, and an object can only change to a class of the same
-        # layout. An empty subclass in front gives the live class's layout, and still leaves our methods before its own.
-        layout = type(f"LayoutOf{live.__name__}", (live,), {})
-        bases = (layout, FrozenModule, Overrides, live)
-        _FROZEN[live] = type(f"Frozen{live.__name__}", bases, {"__reduce_ex__": reduce})
-    return _FROZEN[live]
+    # A class takes its memory layout from its first base, and an object can only change to a class of the same
+    # layout. An empty subclass in front gives the live class's layout, and still leaves our methods before its own.
+    layout = type(f"LayoutOf{live.__name__}", (live,), {})
+    return type(f"Frozen{live.__name__}", (layout, FrozenModule, Overrides, live), {"__reduce_ex__": reduce})
 
 
 def _blank_frozen(live: type[nn.Module]) -> nn.Module:
-    """For unpickling, likewise."""
+    """Unpickles a frozen module, whose class is generated too."""
     return object.__new__(_frozen_class(live))

@@ -1,4 +1,4 @@
-"""The layers as a loop of PyTorch's elementary operators, which every transform can see through.
+"""Runs the layers as a loop of PyTorch's elementary operators, which every transform can see through.
 
 PyTorch's own recurrent operators will not do: they know only its own cells, they have no rule for `vmap`, its LSTM
 has none for forward-mode derivatives, and they cannot be given the masks that a fused pass used.
@@ -15,9 +15,8 @@ from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.staging import RECURRENT
 from fusedrnn.layers import checks
 from fusedrnn.torch import private, shapes
-from fusedrnn.torch.dynamo import never_traced
 from fusedrnn.torch.interpreter import Interpreter
-from fusedrnn.torch.masks import Drawn, Lane, Masks
+from fusedrnn.torch.masks import Drawn, Masks, Sublayer
 from fusedrnn.torch.options import HISTORY, RANDOM, Options
 
 
@@ -31,8 +30,8 @@ def route(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropou
     return _checked_run(inputs, lengths, dropout, *options)  # type: ignore[no-any-return]
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]  # Dynamo cannot follow the making of a program
-@never_traced
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]  # Dynamo cannot trace the building of a cell program
+@private.never_traced
 def _checked_run(inputs: list[Tensor], lengths: Tensor | None, dropout: float, *fields: Any) -> list[Tensor]:
     options, device = Options(*fields), inputs[0].device.type
     mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -48,10 +47,10 @@ def _checked_run(inputs: list[Tensor], lengths: Tensor | None, dropout: float, *
 
 
 class _Steps(NamedTuple):
-    """Booleans, (T, N, 1)."""
+    """Each field holds (T, N, 1) booleans."""
 
     running: Tensor | None
-    resets: Tensor | None  # one at time t stands between the steps t - 1 and t, for both directions
+    resets: Tensor | None  # a reset at time t lies between the steps t - 1 and t, for both directions
 
 
 def run(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, masks: Masks) -> list[Tensor]:
@@ -59,9 +58,9 @@ def run(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, mask
     stack, (inputs, resets) = options.stack(), shapes.split_resets(options, inputs)
     x, state, parameters = shapes.split(stack, inputs)
     y_shape, *state_shapes = shapes.result_shapes(stack, x.shape, None if lengths is None else lengths.shape[0])
-    lanes, batch = stack.layers * stack.directions, state_shapes[0][-2]
+    sublayers, batch = stack.layers * stack.directions, state_shapes[0][-2]
     initial = [
-        tensor.reshape(lanes, batch, tensor.shape[-1]) for tensor in state or [x.new_zeros(s) for s in state_shapes]
+        tensor.reshape(sublayers, batch, tensor.shape[-1]) for tensor in state or [x.new_zeros(s) for s in state_shapes]
     ]
 
     running = tokens = None
@@ -77,7 +76,7 @@ def run(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, mask
     if resets is not None:
         resets = resets.bool()[..., None] if running is None else resets.bool()[..., None] & running
 
-    weights: list[dict[str, Tensor]] = [{} for _ in range(lanes)]
+    weights: list[dict[str, Tensor]] = [{} for _ in range(sublayers)]
     for parameter, tensor in zip(stack.parameters(), parameters, strict=True):
         weights[parameter.layer * stack.directions + parameter.direction][parameter.kind] = tensor
 
@@ -86,17 +85,17 @@ def run(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, mask
     for layer in range(stack.layers):
         x = masks.dropped_input(layer, x) if layer else x
         for direction in range(stack.directions):
-            lane = layer * stack.directions + direction
-            first = [tensor[lane] for tensor in initial]
-            last, each = _direction(stack, (layer, direction), weights[lane], x, first, steps, random)
+            sublayer = layer * stack.directions + direction
+            first = [tensor[sublayer] for tensor in initial]
+            last, each = _direction(stack, (layer, direction), weights[sublayer], x, first, steps, random)
             final.append(last)
             histories.append([_history([s[i] for s in each], first[i], running) for i in range(kept)])
         x = torch.cat([history[0] for history in histories[-stack.directions :]], dim=2)
 
     results = [x.reshape(y_shape) if tokens is None else x.flatten(0, 1)[tokens]]
-    results += [torch.stack([lane[i] for lane in final]).reshape(shape) for i, shape in enumerate(state_shapes)]
+    results += [torch.stack([sublayer[i] for sublayer in final]).reshape(shape) for i, shape in enumerate(state_shapes)]
     if options.has(HISTORY):
-        results += [torch.stack(each_lane, 1) for each_lane in zip(*histories, strict=True)]
+        results += [torch.stack(parts, 1) for parts in zip(*histories, strict=True)]
     return results
 
 
@@ -107,7 +106,7 @@ def _history(states: list[Tensor], initial: Tensor, running: Tensor | None) -> T
 
 def _direction(
     stack: Stack,
-    lane: Lane,
+    sublayer: Sublayer,
     weights: dict[str, Tensor],
     x: Tensor,
     states: list[Tensor],
@@ -115,27 +114,27 @@ def _direction(
     masks: Masks | None,
 ) -> tuple[list[Tensor], list[list[Tensor]]]:
     """Returns the final states, and those after each step. Without `masks`, the regularisers are as in inference."""
-    recurrent, recurrent_mask, direction = f"weight_{RECURRENT}", None, lane[1]
+    recurrent, recurrent_mask, direction = f"weight_{RECURRENT}", None, sublayer[1]
     if masks and stack.weight_dropout:
-        weights = weights | {recurrent: masks.dropped_weights(lane, weights[recurrent])}
+        weights = weights | {recurrent: masks.dropped_weights(sublayer, weights[recurrent])}
     if masks and stack.recurrent_dropout:
-        recurrent_mask = masks.recurrent(lane, x.shape[1], weights[recurrent])
-    zoneout = {index: share for index, share in enumerate(stack.zoneout) if share}
-    zoned_out = {index: masks.zoned_out(lane, index, len(x), states[index]) for index in zoneout} if masks else {}
+        recurrent_mask = masks.recurrent(sublayer, x.shape[1], weights[recurrent])
+    zoneout = {index: rate for index, rate in enumerate(stack.zoneout) if rate}
+    zoned_out = {index: masks.zoned_out(sublayer, index, len(x), states[index]) for index in zoneout} if masks else {}
 
     cell, each = Interpreter(stack.program(direction), weights, recurrent_mask), []
-    from_x = cell.input_product(x).unbind()
+    from_x = cell.input_matmul(x).unbind()
     for time in range(len(from_x))[:: -1 if direction else 1]:
         if steps.resets is not None and time + direction < len(from_x):
             states = [torch.where(steps.resets[time + direction], 0, state) for state in states]
         running = None if steps.running is None else steps.running[time]
         # The built-in cells are finite in the padding, and are spared the guards.
         new = cell.step(from_x[time], states, running if stack.kind == "custom" else None)
-        for index, share in zoneout.items():
+        for index, rate in zoneout.items():
             if masks:
                 new[index] = torch.where(zoned_out[index][time], states[index], new[index])
             else:
-                new[index] = states[index] * share + new[index] * (1 - share)
+                new[index] = states[index] * rate + new[index] * (1 - rate)
         if running is not None:
             new = [torch.where(running, after, before) for after, before in zip(new, states, strict=True)]
         states = new

@@ -1,4 +1,4 @@
-"""From a live module's weights, with all that they are computed from, to a snapshot, and back.
+"""Freezes a live module's weights, removes them with all that they are computed from, and puts them back.
 
 PyTorch's own `remove` functions will not do: they write into parameters and classes that other modules may share.
 """
@@ -18,20 +18,20 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from fusedrnn.torch import private
 from fusedrnn.torch.bridge import DTYPES
+from fusedrnn.torch.frozen_weights import FrozenWeights, widened
 from fusedrnn.torch.modes import PLAIN
 from fusedrnn.torch.modules import CELL_PARAMETERS, Fused, cell_options, layer_options, layer_weights
 from fusedrnn.torch.options import Options
-from fusedrnn.torch.snapshots import Snapshot, widened
 
 
 def weight_names(module: nn.Module, options: Options) -> dict[str, str]:
-    """The module's own, by the stack's."""
+    """Maps the stack's names of the parameters to the module's."""
     is_cell = isinstance(module, nn.RNNCellBase)
     return {p.name: p.kind if is_cell else p.name for p in options.stack().parameters()}
 
 
-def snapshot(module: Any, precision: str, backend: str) -> Snapshot:
-    """Of the weights that a call in `eval` would use. The module is not changed."""
+def freeze(module: Any, precision: str, backend: str) -> FrozenWeights:
+    """Freezes the weights that a call in `eval` would use. The module is not changed."""
     tensors, is_cell = _effective(module), isinstance(module, nn.RNNCellBase)
     if is_cell:
         biases = [bias for name in CELL_PARAMETERS[2:] if (bias := tensors[name]) is not None]
@@ -55,7 +55,7 @@ def snapshot(module: Any, precision: str, backend: str) -> Snapshot:
             raise ValueError(f"{name} must be {dtype} {parameter.shape}, got {tensor.dtype} {tuple(tensor.shape)}")
         arrays[parameter.name] = tensor.detach().clone(memory_format=torch.contiguous_format).numpy()
     try:
-        return Snapshot.of(options, DTYPES[tensor.dtype], precision, arrays)
+        return FrozenWeights.of(options, DTYPES[tensor.dtype], precision, arrays)
     except ValueError as error:
         raise ValueError(str(error).replace("_l0", "") if is_cell else str(error)) from None
 
@@ -65,11 +65,11 @@ def remove(module: nn.Module) -> None:
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
     names = _attributes(module)
-    recipes = [recipe for name, recipe in _recipes(module).items() if name in names]
+    makers = [maker for name, maker in _weight_hooks(module).items() if name in names]
     for holder, key, hook in _hooks(module):
-        if _serves(getattr(hook, "hook", hook), recipes):
+        if _serves(getattr(hook, "hook", hook), makers):
             del holder[key]
-    for name in [*names, *(source for recipe in recipes for source in recipe.sources)]:
+    for name in [*names, *(source for maker in makers for source in maker.sources)]:
         with suppress(AttributeError):  # a parametrised one is already gone
             nn.Module.__delattr__(module, name)
     if isinstance(module, nn.RNNBase):
@@ -77,20 +77,20 @@ def remove(module: nn.Module) -> None:
 
 
 def _hooks(module: nn.Module) -> list[tuple[dict[int, Any], int, Any]]:
-    """PyTorch has no function that lists them. It keeps each kind in a dict of the module's, by their handles' ids."""
+    """Lists (dict, key, hook). PyTorch has no function for it, but keeps hooks in the module's dicts, by integer id."""
     holders = [value for value in vars(module).values() if isinstance(value, OrderedDict)]
     return [(holder, key, hook) for holder in holders for key, hook in holder.items() if isinstance(key, int)]
 
 
-def _serves(hook: object, recipes: Sequence["_Recipe"]) -> bool:
-    """Both norms add hooks for state dicts. Weight norm's cannot be pickled."""
+def _serves(hook: object, makers: Sequence["_WeightHook"]) -> bool:
+    """Whether the hook belongs to these weights. Both norms add state-dict hooks; weight norm's cannot be pickled."""
     is_weight_norms = getattr(hook, "__module__", "") == parametrizations.__name__
-    return is_weight_norms or any(getattr(hook, "fn", hook) is recipe.hook for recipe in recipes)
+    return is_weight_norms or any(getattr(hook, "fn", hook) is maker.hook for maker in makers)
 
 
-def put_back(module: nn.Module, snapshot: Snapshot) -> None:
-    names = weight_names(module, snapshot.options)
-    arrays = {names[name]: widened(value, snapshot.stack.dtype) for name, value in snapshot.parameters().items()}
+def put_back(module: nn.Module, frozen: FrozenWeights) -> None:
+    names = weight_names(module, frozen.options)
+    arrays = {names[name]: widened(value, frozen.stack.dtype) for name, value in frozen.parameters().items()}
     with torch.inference_mode(False):  # or they could never be trained
         for name in _attributes(module):
             parameter = nn.Parameter(torch.tensor(arrays[name], device="cpu")) if name in arrays else None
@@ -103,7 +103,7 @@ def _attributes(module: Any) -> Sequence[str]:
     return CELL_PARAMETERS if isinstance(module, nn.RNNCellBase) else layer_weights(module)
 
 
-class _Recipe(NamedTuple):
+class _WeightHook(NamedTuple):
     """A hook that computes a weight before each call. Between calls, the attribute may be out of date."""
 
     hook: object
@@ -111,7 +111,7 @@ class _Recipe(NamedTuple):
     compute: Callable[[nn.Module], Tensor]
 
 
-def _recipes(module: nn.Module) -> dict[str, _Recipe]:
+def _weight_hooks(module: nn.Module) -> dict[str, _WeightHook]:
     found = {}
     for _, _, hook in _hooks(module):
         compute: Callable[[nn.Module], Tensor]
@@ -127,15 +127,15 @@ def _recipes(module: nn.Module) -> dict[str, _Recipe]:
             compute = partial(hook.compute_weight, do_power_iteration=False)
         else:
             continue
-        found[name] = _Recipe(hook, [f"{name}_{suffix}" for suffix in suffixes], compute)
+        found[name] = _WeightHook(hook, [f"{name}_{suffix}" for suffix in suffixes], compute)
     return found
 
 
 def _effective(module: nn.Module) -> dict[str, Any]:
-    """A cell's bias may be None."""
+    """Computes the weights as a call in `eval` would. A cell's bias may be None."""
     names = _attributes(module)
-    recipes, parametrised = _recipes(module), list(getattr(module, "parametrizations", ()))
-    sources = [source for name in names for source in (recipes[name].sources if name in recipes else [name])]
+    makers, parametrised = _weight_hooks(module), list(getattr(module, "parametrizations", ()))
+    sources = [source for name in names for source in (makers[name].sources if name in makers else [name])]
     for name in parametrised:
         if name not in sources:
             raise ValueError(f"{name} is parametrised but is none of its weights: remove that parametrisation")
@@ -143,7 +143,7 @@ def _effective(module: nn.Module) -> dict[str, Any]:
         if isinstance(vars(module).get(name), Tensor) or not (name in parametrised or hasattr(module, name)):
             raise ValueError(f"{name} is set by code that freeze cannot follow: make it a parameter")
     with torch.no_grad(), torch.autocast("cpu", enabled=False), _evaluating(module):
-        return {name: recipes[name].compute(module) if name in recipes else getattr(module, name) for name in names}
+        return {name: makers[name].compute(module) if name in makers else getattr(module, name) for name in names}
 
 
 @contextmanager

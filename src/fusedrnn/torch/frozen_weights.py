@@ -1,6 +1,7 @@
-"""A frozen layer as a route. Its *inputs* are those of shapes.py, without the parameters."""
+"""Runs a frozen layer on tensors. Its inputs are those of shapes.py, without the parameters."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -10,30 +11,30 @@ from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.layers.frozen import Frozen
 from fusedrnn.layers.precisions import check_stored, checked_precision, lowered
-from fusedrnn.torch import shortcut, unrolled
+from fusedrnn.torch import fast_path, unrolled
 from fusedrnn.torch.bridge import Bridge
-from fusedrnn.torch.dynamo import never_traced
-from fusedrnn.torch.modes import ALONE, PLAIN, in_dispatch_mode
+from fusedrnn.torch.modes import EAGER, PLAIN, in_dispatch_mode
 from fusedrnn.torch.operators import needs_gradient
 from fusedrnn.torch.options import Options
+from fusedrnn.torch.private import never_traced
 from fusedrnn.torch.routes import Route
 from fusedrnn.torch.shapes import InputError, split_resets
 
 RESTORE_FIRST = "call fusedrnn.torch.restore(model) first"
 
 
-class Snapshot:
-    """It never changes, so copies of a module may share it."""
+class FrozenWeights:
+    """The weights of a frozen module, and its routes. They never change, so copies of the module may share them."""
 
     def __init__(self, frozen: Frozen[Any]) -> None:
         self.frozen, self.stack = frozen, frozen._stack
         self.dtype: torch.dtype = getattr(torch, self.stack.dtype)
         self.options = Options.of(self.stack, frozen.backend)
-        self._bridges: dict[Options, Bridge] = {}  # a call may add resets and history to the options
-        self._shortcuts: shortcut.Shortcuts = {}
+        self._bridge_for = cache(partial(Bridge, dtype=self.dtype, frozen=frozen._engine))  # calls may add options
+        self._fast_paths: fast_path.Cache = {}
 
     @classmethod
-    def of(cls, options: Options, dtype: str, precision: str, parameters: Mapping[str, Stored]) -> "Snapshot":
+    def of(cls, options: Options, dtype: str, precision: str, parameters: Mapping[str, Stored]) -> "FrozenWeights":
         """Matrices that are already int8 are not rounded again."""
         stack = options.stack(dtype)
         precision = checked_precision(stack, precision)
@@ -45,12 +46,12 @@ class Snapshot:
         return cls(Frozen(stack, False, options.backend, precision, stored))
 
     def parameters(self) -> dict[str, Stored]:
-        """By the stack's names. The caller may not change them."""
+        """Returns the parameters by the stack's names. The caller must not change them."""
         return dict(self.frozen._saved().parameters)
 
     def choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:
-        if simple and mode == ALONE:
-            return shortcut.find(options, inputs, self._shortcuts) or self._run
+        if simple and mode == EAGER:
+            return fast_path.find(options, inputs, self._fast_paths) or self._run
         return self._outside_the_graph if torch.compiler.is_compiling() else self._run
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -81,28 +82,21 @@ class Snapshot:
             raise InputError(f"{name} must be {self.dtype} on the CPU for this frozen module, got {found}")
         return tensor.resolve_neg()
 
-    def infer(self, options: Options, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
-        if lengths is None and (found := shortcut.find(options, inputs, self._shortcuts)):
+    def infer(self, options: Options, inputs: Sequence[Tensor], lengths: Tensor | None) -> Any:
+        if lengths is None and (found := fast_path.find(options, inputs, self._fast_paths)):
             return found(options, list(inputs))
-        if (bridge := self._bridges.get(options)) is None:
-            bridge = self._bridges[options] = Bridge(options, self.dtype, self.frozen._engine)
-        results = bridge.infer(inputs, lengths)
-        if lengths is None:
-            shortcut.remember(bridge, inputs, results[0], self._shortcuts)
-        return results
+        return fast_path.infer_and_cache(self._bridge_for(options), inputs, lengths, self._fast_paths)
 
 
 class _WithoutGradient(torch.autograd.Function):
-    """Inference often runs with autograd on. Detached results would let a backward pass lose its gradient unseen."""
+    """Inference often runs with autograd on. Detached results would lose gradients silently, so backward raises."""
 
     @staticmethod
-    def forward(
-        ctx: Any, snapshot: Snapshot, options: Options, lengths: Tensor | None, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
-        return tuple(snapshot.infer(options, inputs, lengths))
+    def forward(ctx: Any, weights: FrozenWeights, options: Options, lengths: Tensor | None, *inputs: Tensor) -> Any:
+        return tuple(weights.infer(options, inputs, lengths))
 
     @staticmethod
-    def backward(ctx: Any, *arriving: Tensor) -> NoReturn:
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         raise RuntimeError(f"no gradient can pass through a frozen module: detach its input, or {RESTORE_FIRST}")
 
 
