@@ -127,6 +127,21 @@ def test_numpy_numbers_and_objects_that_can_be_called_are_no_mistake():
     assert layer(np.ones((2, 1), "float32"))[0].tolist() == [[2], [2.5]]
 
 
+@pytest.mark.filterwarnings("error")
+def test_numpy_scalars_give_the_same_layer_as_pythons():
+    def layers(integer, floating, boolean, text):
+        def cell(x, h):
+            gates = linear(x, text("ih"), integer(2), bias=boolean(False), projection=boolean(False))
+            scale = vector(text("scale"), initial=floating(0.5))
+            return gates[integer(1)] * scale + gates[integer(-2)] * floating(2) + h * integer(-128)
+
+        ready = partial(cells.lstm, peepholes=boolean(True), coupled=boolean(False))
+        made = [CellLayer(function, 3, 4, backend=text("native")) for function in (cell, ready)]
+        return [(repr(layer), repr(layer.backend), repr(layer._stack.program())) for layer in made]
+
+    assert layers(np.int8, np.float16, np.bool_, np.str_) == layers(int, float, bool, str)
+
+
 def test_a_changed_function_or_constant_is_compiled_afresh(tmp_path):
     program = """
         from fusedrnn.cells import linear

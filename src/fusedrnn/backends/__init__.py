@@ -25,4 +25,4 @@ def backend_name(argument: str | None) -> str:
         source, name = "FUSEDRNN_BACKEND", os.environ.get("FUSEDRNN_BACKEND", "").strip() or "native"
     if not isinstance(name, str) or name not in BACKENDS:
         raise ValueError(f"{source} must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
-    return name
+    return str.__str__(name)  # NumPy's strings would print differently

@@ -3,8 +3,10 @@
 import numbers
 from typing import Any
 
-from fusedrnn.cells.program import LARGEST, MOST_GATES
-from fusedrnn.cells.symbols import Condition, Gates, Symbol, Value, apply, recorder, refuse
+import numpy as np
+
+from fusedrnn.cells.program import MOST_GATES
+from fusedrnn.cells.symbols import Condition, Gates, Symbol, Value, apply, fits_float32, recorder, refuse
 
 
 def linear(value: Symbol, name: str, gates: int | None = None, *, bias: bool = True, projection: bool = False) -> Any:
@@ -13,17 +15,17 @@ def linear(value: Symbol, name: str, gates: int | None = None, *, bias: bool = T
     Results have the hidden width, or with `projection` the layer's `proj_size`. If the name was used before, this
     product takes further rows of the same parameters.
     """
-    if not isinstance(bias, bool) or not isinstance(projection, bool):
+    if not isinstance(bias, bool | np.bool_) or not isinstance(projection, bool | np.bool_):
         refuse(f"bias and projection must be True or False, got {bias!r:.40} and {projection!r:.40}")
     current, count = recorder(), _count(gates)
-    product = current.add("linear", current.number_of(value), _name(name), count, bias, projection)
+    product = current.add("linear", current.number_of(value), _name(name), count, bool(bias), bool(projection))
     results = Gates(Symbol(current, current.add("gate", product, gate)) for gate in range(count))
     return results[0] if gates is None else results
 
 
 def vector(name: str, gates: int | None = None, *, initial: float | None = None) -> Any:
     """The parameter `name`, with a number for each hidden unit and gate. They start at `initial`, or at random."""
-    if initial is not None and not (isinstance(initial, numbers.Real) and abs(initial) <= LARGEST):
+    if initial is not None and not (isinstance(initial, numbers.Real) and fits_float32(initial)):
         refuse(f"initial must be a finite number or None, got {initial!r:.40}", ValueError)
     current, count, start = recorder(), _count(gates), None if initial is None else float(initial)
     results = Gates(Symbol(current, current.add("vector", _name(name), count, gate, start)) for gate in range(count))
@@ -99,9 +101,9 @@ def where_positive(test: Value, if_so: Value, if_not: Value) -> Any:
 
 def switch(name: str, value: object) -> bool:
     """An option of a ready-made cell."""
-    if not isinstance(value, bool):
+    if not isinstance(value, bool | np.bool_):
         refuse(f"{name} must be True or False, got {value!r:.80}")
-    return value
+    return bool(value)
 
 
 def _mean(value: Symbol | Gates) -> Any:
@@ -120,4 +122,4 @@ def _count(gates: object) -> int:
 def _name(name: object) -> str:
     if not isinstance(name, str) or not (name.isascii() and name.isidentifier() and len(name) <= 64):
         refuse(f"name must be an ASCII identifier of at most 64 characters, got {name!r:.80}", ValueError)
-    return name
+    return str.__str__(name)  # NumPy's strings would print differently

@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
+import numpy as np
+
 from fusedrnn.cells.program import LARGEST, MOST_NODES, Node
 
 _LARGEST_POWER = 16
@@ -38,6 +40,11 @@ def _users_frame() -> FrameType:
 def refuse(message: str, kind: type[Exception] = TypeError) -> NoReturn:
     frame = _users_frame()
     raise kind(Line(frame.f_code.co_filename, frame.f_lineno).about(message))
+
+
+def fits_float32(number: Any) -> bool:
+    """It compares Python's numbers, since the bound would overflow a NumPy float16."""
+    return bool(abs(number.item() if isinstance(number, np.generic) else number) <= LARGEST)
 
 
 class Recorder:
@@ -69,7 +76,7 @@ class Recorder:
             refuse(f"expected one value, got {len(value)} gates: unpack them first")
         if not isinstance(value, numbers.Real) or isinstance(value, bool):
             refuse(f"expected one of the cell's values or a number, got {type(value).__name__}")
-        if not (abs(cast(float, value)) <= LARGEST or value in (-math.inf, math.inf)):
+        if not (fits_float32(value) or value in (-math.inf, math.inf)):
             refuse(f"a number must be infinite or fit in float32, got {value!r:.40}", ValueError)
         return self.add("constant", float(value) + 0.0)  # -0.0 is 0.0
 
@@ -235,7 +242,7 @@ class Gates(_Arithmetic):
         return iter(self._symbols)
 
     def __getitem__(self, index: int | slice) -> Any:
-        if not isinstance(index, int | slice):
+        if not isinstance(index, int | np.integer | slice):
             refuse(f"gates are chosen by an integer or a slice, got {index!r:.80}")
         return Gates(self._symbols[index]) if isinstance(index, slice) else self._symbols[index]
 
