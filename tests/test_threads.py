@@ -216,33 +216,10 @@ def test_the_autotuner_waits_for_workers_to_warm_up():
     assert np.mean(spent[1000:]) < 0.65e-4
 
 
-def test_the_autotuner_counts_the_backward_pass_which_follows_it():
-    autotuner, spent = Autotuner("a job"), []
-    for _ in range(2000):
-        forward, backward = (1.2, 2) if autotuner.alone else (1, 3)
-        spent.append(forward + backward)
-        if autotuner.wants_sample():
-            autotuner.record(forward)
-        autotuner.followers_seconds = 2 if autotuner.alone else 3
-    assert np.mean(spent[100:]) < 3.25
-
-
-@two_cpus
-def test_a_short_backward_pass_runs_as_the_forward_passes_autotuner_says():
-    layer, x = fusedrnn.GRU(64, 64), np.ones((20, 8, 64), "f")
-    tape = layer.forward(x)[2]
-    for alone in (False, True):
-        tape._recorded.autotuner.alone = alone
-        with mock.patch.object(job, "pool_for", wraps=job.pool_for) as pool_for:
-            layer.backward(tape, x)
-        assert pool_for.called != alone
-    assert tape._recorded.autotuner.followers_seconds > 0
-
-
 @two_cpus
 @pytest.mark.parametrize("sizes", [(10, 16, 64, 64, 2, 2), (500, 1, 16, 16, 4), (50, 1, 128, 128), (4, 1, 8, 400)])
 def test_a_short_call_that_runs_alone_keeps_its_bits(sizes):
-    """Split by slices, in a pipeline and by units; the last may have bands only on one thread."""
+    """Split by slices, in a pipeline and by units."""
     case, autotuner = Case("lstm", *sizes), Autotuner("a job")
     layer = case.layer().freeze()
     with mock.patch.object(job, "Autotuner", return_value=autotuner) as made:

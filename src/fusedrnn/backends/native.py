@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from fusedrnn.backends.stack import Stack
 from fusedrnn.cells.staging import RECURRENT, Cell, Regularisers, staged
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels.elementwise.dropout import WEIGHT_MASK, mask_number
-from fusedrnn.kernels.parallel.autotuner import Autotuner
 from fusedrnn.kernels.parallel.costs import this_machine
 from fusedrnn.kernels.parallel.fast_path import FastPath
 from fusedrnn.kernels.parallel.job import Job
@@ -29,12 +28,11 @@ from fusedrnn.runtime.memory import Lease
 
 _JOBS_KEPT = 512  # of each kind, for each engine; a few kilobytes each
 _FORWARDS, _BACKWARDS = np.zeros(1, np.int64), np.ones(1, np.int64)
-_STEP_CYCLES_BETWEEN_BARRIERS = 300_000  # a step may come after a pause, and then has to wake its workers
+_TRUSTED_STEP_CYCLES = 300_000  # a step may come after a pause, and then has to wake its workers
 
 
 class _Tape(NamedTuple):
     layout: Layout
-    autotuner: Autotuner | None
     lease: Lease
     buffers: dict[str, Any]  # those that both passes need
     dropped: dict[int, Array]  # what stood in for some parameters, by their numbers
@@ -133,9 +131,7 @@ class NativeEngine:
         plan = self._random_forward if how.random else self._forward
         layout, job = plan(_extent(x, lengths, resets), threads, training, *call)
         lease, seed = Lease(layout.tape.size), np.array([how.seed], np.uint64)
-        tape = _Tape(
-            layout, job.autotuner, lease, {"tape": lease.memory, "seed": seed, **layout.tables(lengths, resets)}, {}
-        )
+        tape = _Tape(layout, lease, {"tape": lease.memory, "seed": seed, **layout.tables(lengths, resets)}, {})
         if how.random and stack.weight_dropout:
             kind = f"weight_{RECURRENT}"
             tape.dropped.update({n: np.empty_like(parameters[n]) for n, p in enumerate(self._listed) if p.kind == kind})
@@ -195,7 +191,7 @@ class NativeEngine:
             tuple(g and g.add for g in gradients),
         )
         how = (strides[0], bool(dfinal), strides[1] or (), add_dx, bool(wanted.state), adds, context.threads)
-        job, delta_bytes = self._backward(tape.layout, BackwardCall(part, *how, bool(context.history)), tape.autotuner)
+        job, delta_bytes = self._backward(tape.layout, BackwardCall(part, *how, bool(context.history)))
         cells, stack = tape.layout.network.cells, self._stack
         if deltas is None:
             shape = (len(cells[0].vectors), stack.layers, stack.directions, tape.layout.batch, stack.hidden_size)
@@ -259,24 +255,16 @@ def _forward_job(
     *call: Any,
 ) -> tuple[Layout, Job]:
     layout = Layout(network, *extent[:3], this_machine(threads), training, extent[3])
-    job = Job(forward_plan(layout, frozen, ForwardCall(*call)))
-    if job.autotuner and not training and extent[2:] == ("full", False):  # tapes and tables depend on the plan
-        job.for_one_thread = cache(partial(_unsplit, layout, frozen, ForwardCall(*call)))
-    return layout, job
+    plan = forward_plan(layout, frozen, ForwardCall(*call))
+    # Both passes of training stay on their threads, in whose caches the tape is.
+    return layout, Job(plan, trusted_cycles=0) if training else Job(plan)
 
 
-def _unsplit(split: Layout, frozen: PackedWeights | None, call: ForwardCall) -> Job | None:
-    """The job for one thread, provided that it sums in the same order."""
-    whole = Layout(split.network, split.steps, split.batch, "full", split.machine._replace(threads=1), None)
-    same_sums = [plan.bands for plan in whole.plans] == [plan.bands for plan in split.plans]
-    return Job(forward_plan(whole, frozen, call)) if same_sums else None
-
-
-def _backward_job(layout: Layout, call: BackwardCall, forward_autotuner: Autotuner | None) -> tuple[Job, int]:
+def _backward_job(layout: Layout, call: BackwardCall) -> tuple[Job, int]:
     """It comes with the size of its `deltas` buffer."""
     planner = BackwardPlanner(layout, call)
-    return Job(planner.plan, follows=forward_autotuner), planner.deltas.size
+    return Job(planner.plan, trusted_cycles=0), planner.deltas.size
 
 
 def _step_job(frozen: PackedWeights, call: StepCall, threads: int) -> Job:
-    return Job(step_plan(frozen, call, this_machine(threads)), _STEP_CYCLES_BETWEEN_BARRIERS)
+    return Job(step_plan(frozen, call, this_machine(threads)), _TRUSTED_STEP_CYCLES)

@@ -1,7 +1,8 @@
 """Learns whether a short job is faster on several threads or on one.
 
 No cost model can know: a cache line takes several times longer between some pairs of cores than between others, and a
-hypervisor changes that from one second to the next. The result has the same bits either way.
+hypervisor changes that from one second to the next. And a call that comes after a pause has to wake its workers.
+The result has the same bits either way.
 """
 
 import math
@@ -21,13 +22,10 @@ class Autotuner:
     Calls from several threads may spoil a sample, and nothing else.
     """
 
-    __slots__ = (
-        "_best", "_calls_left", "_name", "_on_trial", "_warmed", "_warming_seconds", "alone", "followers_seconds",
-    )  # fmt: skip
+    __slots__ = ("_best", "_calls_left", "_name", "_on_trial", "_warmed", "_warming_seconds", "alone")
 
     def __init__(self, name: str) -> None:
         self.alone = self._on_trial = False  # `alone` says how the next call should run
-        self.followers_seconds = 0.0  # the time of the backward pass that last ran after this job, in the same way
         self._name, self._best = name, {False: math.inf, True: math.inf}
         self._calls_left, self._warmed, self._warming_seconds = _FEWEST_CALLS_BETWEEN_TRIALS, 0, 0.0
 
@@ -44,7 +42,6 @@ class Autotuner:
 
     def record(self, seconds: float) -> None:
         """Takes the time of a call that was wanted as a sample, and ran as `alone` said."""
-        seconds += self.followers_seconds
         if self._on_trial and self._warmed < _WARMING_CALLS and self._warming_seconds < _WARMING_SECONDS:
             self._warmed, self._warming_seconds = self._warmed + 1, self._warming_seconds + seconds
             self._calls_left = _SAMPLES
