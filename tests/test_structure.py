@@ -7,9 +7,17 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "src" / "fusedrnn"
-# From the bottom. Rooms on one floor do not import each other.
-FLOORS = ["runtime", "jit", "cells", "kernels", "backends", "layers", "torch onnx mxnet keras", "bench lm", "cli"]
-FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms.split()}
+# From the bottom. Packages in one layer do not import each other.
+LAYERS = ["runtime", "jit", "cells"]
+LAYERS += [
+    "kernels/parallel",
+    "kernels/primitives",
+    "kernels/matmul",
+    "kernels/elementwise",
+    "kernels/rnn kernels/conv",
+]
+LAYERS += ["backends", "layers", "torch onnx mxnet keras", "bench lm", "cli"]
+LAYER_OF = {package: layer for layer, packages in enumerate(LAYERS) for package in packages.split()}
 
 
 def used_by(*folders):
@@ -31,18 +39,32 @@ def used_by(*folders):
                     yield ["fusedrnn", name]
 
 
-def test_every_room_has_a_floor():
-    rooms = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
-    assert rooms - {"__init__", "__main__"} == set(FLOOR_OF)
+def package_of(parts):
+    return "/".join(parts[:2] if parts[:1] == ["kernels"] else parts[:1]).removesuffix(".py")
 
 
-@pytest.mark.parametrize("room", FLOOR_OF)
-def test_imports_go_down(room):
-    names = list(used_by(room))
-    # The package's own public names are those of layers/.
-    used = {name[1] if name[1:] and name[1] in FLOOR_OF else "layers" for name in names if name[0] == "fusedrnn"}
-    assert {other for other in used - {room} if FLOOR_OF[other] >= FLOOR_OF[room]} == set()
-    assert room == "jit" or all(name[0] != "llvmlite" for name in names)
+def test_every_package_has_a_layer():
+    packages = {package_of(list(path.relative_to(PACKAGE).parts)) for path in PACKAGE.rglob("*.py")}
+    assert packages - {"__init__", "__main__", "kernels/__init__"} == set(LAYER_OF)
+
+
+@pytest.mark.parametrize("package", LAYER_OF)
+def test_imports_go_down(package):
+    names = list(used_by(package))
+    # The library's own public names are those of layers/.
+    used = {
+        found if (found := package_of(name[1:])) in LAYER_OF else "layers" for name in names if name[0] == "fusedrnn"
+    }
+    assert {other for other in used - {package} if LAYER_OF[other] >= LAYER_OF[package]} == set()
+    assert package == "jit" or all(name[0] != "llvmlite" for name in names)
+
+
+def test_only_the_adapters_know_cpython():
+    adapters = {"kernels/parallel/python_entry", "kernels/parallel/fast_path"}
+    modules = {str(path.relative_to(PACKAGE).with_suffix("")) for path in (PACKAGE / "kernels").rglob("*.py")}
+    assert {
+        module for module in modules if ["fusedrnn", "jit", "python"] in (n[:3] for n in used_by(module))
+    } == adapters
 
 
 def test_the_reference_is_independent():
