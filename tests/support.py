@@ -1,5 +1,8 @@
 """Layers, inputs and oracles for the tests."""
 
+import ctypes
+import math
+import mmap
 import os
 import platform
 import subprocess
@@ -281,6 +284,18 @@ plans = st.fixed_dictionaries(
         "block": st.integers(1, 3),
     }
 )
+
+
+def guarded(shape, dtype, at_end):
+    """An array that ends at, or starts after, a page that may not be touched."""
+    size, page = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    pages[:] = 0xFF  # NaN, in case anything is read before it is written
+    for offset in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + offset), page, 0) == 0
+    start = page + inner - size if at_end else page
+    return pages[start : start + size].view(dtype).reshape(shape)
 
 
 def run_python(source, check=True, **environment):

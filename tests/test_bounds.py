@@ -1,13 +1,22 @@
 """Arrays end at, or start after, a page that may not be touched. An access out of bounds kills the process."""
 
-import ctypes
-import math
-import mmap
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import CELLS, Case, arrays_of, assert_close, assert_same_bits, each, linux_only, run_python, weights_read
+from support import (
+    CELLS,
+    ROOT,
+    Case,
+    arrays_of,
+    assert_close,
+    assert_same_bits,
+    each,
+    guarded,
+    linux_only,
+    run_python,
+    weights_read,
+)
 
 import fusedrnn
 from fusedrnn.kernels.parallel import job
@@ -17,17 +26,6 @@ from fusedrnn.layers import base, gradients, parameters, training
 from fusedrnn.runtime import memory
 
 pytestmark = linux_only
-
-
-def guarded(shape, dtype, at_end):
-    size, page = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize, mmap.PAGESIZE
-    inner = -(-size // page) * page
-    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    pages[:] = 0xFF  # NaN, in case anything is read before it is written
-    for offset in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + offset), page, 0) == 0
-    start = page + inner - size if at_end else page
-    return pages[start : start + size].view(dtype).reshape(shape)
 
 
 @pytest.fixture(params=[False, True], ids=["start", "end"])
@@ -116,8 +114,8 @@ def test_nothing_is_touched_out_of_bounds_in_training(target, guard, cell):
 
 def test_the_guard_does_catch_an_overrun():
     source = f"""
-        import sys; sys.path.insert(0, {__file__.rpartition("/")[0]!r})
-        from test_bounds import guarded
+        import sys; sys.path.insert(0, {str(ROOT / "tests")!r})
+        from support import guarded
         x = np.lib.stride_tricks.as_strided(guarded((2, 1, 4), "f", True), (2, 1, 5), (16, 16, 4))
         fusedrnn.GRU(5, 3)(x)
     """

@@ -7,8 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, linux_only, pausing_after_every_item
-from test_bounds import guarded
+from support import assert_same_bits, guarded, linux_only, pausing_after_every_item
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 import fusedrnn
