@@ -27,6 +27,7 @@ from fusedrnn.kernels.rnn.weight_dropout import Dropped, weight_dropout_plan
 from fusedrnn.runtime.memory import Lease
 
 _JOBS_KEPT = 512  # of each kind, for each engine; a few kilobytes each
+_MOST_STEP_SCRATCH = 128 << 10  # each stream has its own
 _FORWARDS, _BACKWARDS = np.zeros(1, np.int64), np.ones(1, np.int64)
 _TRUSTED_STEP_CYCLES = 300_000  # a step may come after a pause, and then has to wake its workers
 
@@ -112,7 +113,7 @@ class NativeEngine:
             {**self._frozen_buffers, "backwards": _FORWARDS, "old": old, "new": new},
             {**self._frozen_buffers, "backwards": _BACKWARDS, "old": new, "new": old},
         ]
-        fast_path = FastPath(job, threads, x, y, turns)
+        fast_path = FastPath(job, turns, {"x": x}, {"y": y}, threads, _MOST_STEP_SCRATCH)
         return Stepper(fast_path.run, fast_path.try_run)
 
     def forward(

@@ -31,12 +31,21 @@ class Module:
         self.target = target
         self.definitions: dict[str, str] = {}
         self.declarations: dict[str, Signature] = {}
+        self._shared: dict[str, str] = {}
 
     @contextmanager
     def function(self, signature: Signature) -> Iterator[Code]:
         code = Code(self, signature)
         yield code
         self.definitions[signature.name] = code.finish()
+
+    def shared_function(self, parameters: tuple[Type, ...], emit: Callable[[Code], None]) -> Signature:
+        """Defines a function that is private to this module, unless one with the same code already exists."""
+        emit(code := Code(self, Signature("shared", parameters)))
+        text = code.finish()
+        name = self._shared.setdefault(text, f"shared{len(self._shared)}")
+        self.definitions[name] = text.replace("define void @shared(", f"define internal void @{name}(", 1)
+        return Signature(name, parameters)
 
     def declare(self, *functions: Signature) -> None:
         """Lets this module refer to functions that may be defined in another."""

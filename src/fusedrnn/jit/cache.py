@@ -39,7 +39,8 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, code: bytes) -> None:
-    write_file(name, _header(name, code) + code)
+    if len(code) <= _LARGEST_ENTRY:
+        write_file(name, _header(name, code) + code)
 
 
 def write_file(name: str, contents: bytes) -> None:

@@ -13,15 +13,15 @@ from fusedrnn.jit.targets import Target
 from fusedrnn.runtime import debug, system
 
 
-def _digest_of_sources() -> str | None:
-    package = Path(__file__).parent.parent
-    paths = sorted(path for name in ("runtime", "jit", "cells", "kernels") for path in (package / name).rglob("*.py"))
+def digest_of_sources(*packages: str) -> str | None:
+    """Identifies the code that generates something, for the key under which that is cached."""
+    paths = sorted(path for name in packages for path in (Path(__file__).parent.parent / name).rglob("*.py"))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest() if paths else None
 
 
 # Taken at import, since an upgrade may replace the files while the old code is still running. Without sources,
 # as in a zipped application, there is no telling whose an entry is, and the cache is not used.
-_GENERATOR = _digest_of_sources()
+_GENERATOR = digest_of_sources("runtime", "jit", "cells", "kernels")
 
 _lock = threading.RLock()
 _linked: set[tuple[str, Target]] = set()
@@ -35,10 +35,12 @@ class Library(NamedTuple):
 
     name: str
     target: Target
-    generate: Callable[[Module], None]
+    generate: Callable[[Module], None] | str  # or the IR itself
     needs: tuple["Library", ...] = ()
 
     def ir(self) -> str:
+        if isinstance(self.generate, str):
+            return self.generate
         module = Module(self.target)
         self.generate(module)
         return str(module)

@@ -18,6 +18,12 @@ def spin_hint(code: Code) -> None:
         code.intrinsic("aarch64.hint", VOID, code.constant(1, INT32))
 
 
+def ticks(code: Code) -> Value:
+    """Reads a fine clock of unknown rate, for profiles. It is 0 where the architecture has none that we know."""
+    name = {"x86_64": "readcyclecounter", "aarch64": "readsteadycounter"}.get(code.target.architecture)
+    return code.intrinsic(name, INT) if name else code.constant(0)
+
+
 def widened(bits: Value, code: Code) -> Value:
     """Finite float16 numbers, given as 16-bit integers, in float32. LLVM's own fallback is a library call."""
     if code.target.architecture == "aarch64" or code.target.has("f16c"):

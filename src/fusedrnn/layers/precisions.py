@@ -49,6 +49,13 @@ def lowered(stack: Stack, arrays: Mapping[str, Array], precision: str) -> dict[s
     return stored
 
 
+def narrowed(matrix: Array, precision: str) -> Stored | None:
+    """One matrix in the narrowest precision, from `precision` on, that does not spoil it; or None if all do."""
+    with np.errstate(all="ignore"):
+        attempts = (attempt({"": matrix}) for attempt in _ATTEMPTS[precision] if np.isfinite(matrix).all())
+        return next((found[""] for found in attempts if found), None)
+
+
 def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> None:
     """Checks that `lowered` could have made these parameters. Their shapes are already checked."""
     allowed = [*(_LOWER[_LOWER.index(precision) :] if precision in _LOWER else ()), stack.dtype]

@@ -10,13 +10,15 @@ except ModuleNotFoundError as error:
     ) from error
 
 from fusedrnn.onnx.backend import Backend
+from fusedrnn.onnx.compiled import CompiledModel, compile
 from fusedrnn.onnx.exporting import export
 from fusedrnn.onnx.loading import load
+from fusedrnn.onnx.model_stream import ModelStream
 
 if TYPE_CHECKING:
     from fusedrnn.onnx.session import InferenceSession
 
-__all__ = ["Backend", "InferenceSession", "export", "load"]
+__all__ = ["Backend", "CompiledModel", "InferenceSession", "ModelStream", "compile", "export", "load"]
 
 
 def __getattr__(name: str) -> Any:

@@ -67,23 +67,32 @@ class Scope:
         return array
 
     def _evaluate(self, node: onnx.NodeProto, depth: int) -> None:
-        from onnx.reference import ReferenceEvaluator
-
         if node.op_type not in SIMPLE_OPERATORS:
             raise ValueError(f"it comes from a {node.op_type} node, which is not evaluated")
         if depth > LONGEST_CHAIN:
             raise ValueError(f"its graph has a cycle, or a chain of more than {LONGEST_CHAIN} operators")
         inputs = {name: self.value(name, depth) for name in node.input if name}
         try:
-            self.budget.spend(cost(node, [inputs[name] for name in node.input if name]))
-            opsets = dict(self._opsets)
-            if node.op_type.endswith("uantizeLinear"):
-                opsets[""] = max(opsets[""], FIRST_QUANTISING_OPSET)
-            with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(as_graph(node), opsets=opsets).run(None, inputs)
-            found = {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
-        except Exception as error:  # the evaluator's operators raise whatever NumPy does
+            self._known |= evaluated(node, inputs, self._opsets, self.budget)
+        except ValueError as error:
             raise ValueError(f"it comes from a {node.op_type} node that cannot be evaluated: {error}") from None
-        for array in found.values() if node.op_type == "Constant" else ():
-            self.budget.earn(array)
-        self._known |= found
+
+
+def evaluated(
+    node: onnx.NodeProto, inputs: Mapping[str, Array], opsets: Mapping[str, int], budget: Budget
+) -> dict[str, Array]:
+    """Runs one node on onnx's reference code, and returns its outputs by name. Raises ValueError."""
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        budget.spend(cost(node, [inputs[name] for name in node.input if name]))
+        if node.op_type.endswith("uantizeLinear"):
+            opsets = {**opsets, "": max(opsets[""], FIRST_QUANTISING_OPSET)}
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(as_graph(node), opsets=dict(opsets)).run(None, dict(inputs))
+        found = {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
+    except Exception as error:  # the evaluator's operators raise whatever NumPy does
+        raise ValueError(str(error)) from None
+    for array in found.values() if node.op_type == "Constant" else ():
+        budget.earn(array)
+    return found

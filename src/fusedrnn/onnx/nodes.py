@@ -49,6 +49,18 @@ def to_layer(
     node: onnx.NodeProto, weights: Mapping[str, Array], backend: str | None, share_plans: bool = False
 ) -> Layer[Any]:
     """`weights` has W and R, and perhaps B and P. The layer copies them."""
+    stack, parts, batch_first = translated(node, weights)
+    for name, array in weights.items():
+        if "float" not in array.dtype.name:
+            raise ValueError(f"{name} must be of floats, got {array.dtype}")
+        if array.dtype == np.float64 and stack.dtype != "float64":
+            raise ValueError(f"{name} must have W's type, {weights['W'].dtype}, got float64")
+    arrays = {parameter.name: parts[parameter.kind][parameter.direction] for parameter in stack.parameters()}
+    return layer_over(stack, arrays, batch_first, 0, backend, share_plans)
+
+
+def translated(node: onnx.NodeProto, weights: Mapping[str, Array]) -> tuple[Stack, dict[str, Array], bool]:
+    """Returns the node's stack, its parameters by kind with the directions first, and whether the batch comes first."""
     attributes = _attributes(node)
     if any(node.input[(most := len(INPUTS) if node.op_type == "LSTM" else INPUTS.index("initial_c")) :]):
         raise ValueError(f"it may have at most {most} inputs, got {len(node.input)}")
@@ -64,10 +76,6 @@ def to_layer(
     for name, array in weights.items():
         if array.shape != (stack.directions, *shapes[name]):
             raise ValueError(f"{name} must have shape {(stack.directions, *shapes[name])}, got {array.shape}")
-        if "float" not in array.dtype.name:
-            raise ValueError(f"{name} must be of floats, got {array.dtype}")
-        if array.dtype == np.float64 and stack.dtype != "float64":
-            raise ValueError(f"{name} must have W's type, {weights['W'].dtype}, got float64")
 
     parts = {"weight_ih": weights["W"], "weight_hh": weights["R"]}
     if stack.bias:
@@ -77,8 +85,7 @@ def to_layer(
     }
     if stack.peepholes:
         parts |= {f"peephole_{g}": part.copy() for g, part in zip("iof", np.split(weights["P"], 3, 1), strict=True)}
-    arrays = {parameter.name: parts[parameter.kind][parameter.direction] for parameter in stack.parameters()}
-    return layer_over(stack, arrays, _switch(attributes, "layout"), 0, backend, share_plans)
+    return stack, parts, _switch(attributes, "layout")
 
 
 def _stack(operator: str, attributes: Mapping[str, Any], weights: Mapping[str, Array]) -> Stack:

@@ -38,6 +38,23 @@ class Place(NamedTuple):
 Pair: TypeAlias = list[tuple[Place, Value]]  # each with a row's offset
 
 
+def emit_operation(node: Expr, values: Mapping[Expr, Value], provided: Container[Expr] = ()) -> Value:
+    """Computes a node from the `values` of its operands. Those that are `provided` were loaded, and not computed.
+
+    Multiply-adds are fused here and not by LLVM, whose choice would depend on what else the loop computes.
+    """
+    if node.operation in ("add", "subtract"):
+        first, second = node.operands
+        for product, addend in [(first, second), (second, first)] if node.operation == "add" else [(second, first)]:
+            is_computed = product.operation == "multiply" and product not in provided
+            if is_computed and all(factor in values for factor in product.operands):
+                left, right = (values[factor] for factor in product.operands)
+                return (left if node.operation == "add" else -left).fma(right, values[addend])
+    emit = OPERATIONS[node.operation].emit
+    assert emit, "a mean is provided by the passes over its row"
+    return emit(*(values[operand] for operand in node.operands))
+
+
 class Loop:
     """The operands of one function of equations. Padding is written as 0."""
 
@@ -82,7 +99,7 @@ class Loop:
             if isinstance(node.label, float):
                 values[node] = self.code.constant(node.label, self.wide)
             elif node not in values:
-                values[node] = self._computed(node, values)
+                values[node] = emit_operation(node, values, self.provided)
 
     def run(self, pair: Pair, stores_at_once: bool) -> None:
         """Loads, computes and stores everything, one curve after another: LLVM would start them all, and spill.
@@ -105,19 +122,6 @@ class Loop:
 
     def _half(self, wide: Value, half: int) -> Value:
         return wide.shuffle(wide, range(half * self.format.lanes, (half + 1) * self.format.lanes))
-
-    def _computed(self, node: Expr, values: Mapping[Expr, Value]) -> Value:
-        """Multiply-adds are fused here and not by LLVM, whose choice would depend on what else the loop computes."""
-        if node.operation in ("add", "subtract"):
-            first, second = node.operands
-            for product, addend in [(first, second), (second, first)] if node.operation == "add" else [(second, first)]:
-                is_computed = product.operation == "multiply" and product not in self.provided
-                if is_computed and all(factor in values for factor in product.operands):
-                    left, right = (values[factor] for factor in product.operands)
-                    return (left if node.operation == "add" else -left).fma(right, values[addend])
-        emit = OPERATIONS[node.operation].emit
-        assert emit, "a mean is provided by the passes over its row"
-        return emit(*(values[operand] for operand in node.operands))
 
     def store(
         self,

@@ -1,10 +1,11 @@
-"""Runs a small job again with no Python at all, if its x and y are just like a pair that passed every check.
+"""Runs a small job again with no Python at all, if its arrays are just like some that passed every check.
 
 In Python, the checks, the scratch memory and the choice of threads take longer than a small layer's step. Here they
 are settled ahead, in a *guard* that is good for a number of calls.
 """
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from fusedrnn.jit import python
 from fusedrnn.jit.builder import Module
 from fusedrnn.jit.library import FunctionRef, Library
-from fusedrnn.jit.records import WORD, Data, HostPointer, Int, Many, Record, link
+from fusedrnn.jit.records import WORD, Constant, Data, HostPointer, Int, Many, Record, link
 from fusedrnn.jit.targets import host_target
 from fusedrnn.jit.values import INT, INT32, PTR, Type, Value
 from fusedrnn.kernels.parallel.job import Job
@@ -26,21 +27,18 @@ from fusedrnn.kernels.parallel.python_entry import RUN_FROM_PYTHON, entry_librar
 from fusedrnn.runtime import memory, threads
 
 _TRY_RUN = python.BUILTIN._replace(name=f"fast_path_{python.OBJECT_HEADER}")
-_MOST_SCRATCH = 128 << 10  # each caller has its own
-_ARRAYS = ("x", "y")
 
 # The fields of NumPy's PyArrayObject that follow its data pointer, by their places
 _DIMENSIONS, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(1, 7)
 _WRITEABLE = 0x400
 
 
-class _Matrix(Record):
-    """What a caller's array must look like."""
+class _Like(Record):
+    """What one of a caller's arrays must look like."""
 
-    rows = Int()
-    columns = Int()
-    row_stride = Int()
-    column_stride = Int()
+    dimensions = Int()
+    shape = Constant()
+    strides = Constant()
     start = Int()  # of its memory, in bytes from its first element
     end = Int()
     buffer_number = Int()
@@ -49,7 +47,7 @@ class _Matrix(Record):
 class _Guard(Record):
     calls_left = Int()
     caller = Int()  # the only thread that may use it, or 0 for any
-    threads = Int()
+    threads = Int()  # the thread setting that the job was planned for, or 0 if it suits any
     threads_now = HostPointer()
     ndarray = HostPointer()
     dtype = HostPointer()
@@ -57,7 +55,9 @@ class _Guard(Record):
     pool = HostPointer()
     buffers_by_variant = HostPointer()  # a row of pointers for each variant
     buffer_count = Int()
-    matrices = Many(_Matrix)  # as in _ARRAYS
+    count = Int()
+    read = Int()  # how many of the arrays, which come first, are only read
+    arrays = Many(_Like)
 
 
 _CALLS_LEFT, _CALLER, _POOL = map(_Guard.word_of, ("calls_left", "caller", "pool"))
@@ -68,19 +68,27 @@ class _GuardWords(np.ndarray[Any, Any]):
 
 
 class FastPath:
-    """It serves one caller at a time. Each variant has all of the job's buffers but x and y, which come with the call.
+    """It has scratch memory of its own, and so serves one caller at a time.
 
-    `try_run(variant, x, y)` takes any objects, and returns whether it ran the job. If not, check them and call `run`.
+    Each call brings arrays like those that are `read` and `written`, in that order, which all have one dtype. Each of
+    the `variants` has the job's other buffers. `try_run(variant, *arrays)` takes any objects, and returns whether it
+    ran the job. If it did not, check the arrays and call `run`.
     """
 
     def __init__(
-        self, job: Job, most_threads: int, x: NDArray[Any], y: NDArray[Any], variants: Sequence[Mapping[str, Any]]
+        self,
+        job: Job,
+        variants: Sequence[Mapping[str, Any]],
+        read: Mapping[str, NDArray[Any]],
+        written: Mapping[str, NDArray[Any]],
+        most_threads: int = 0,
+        most_scratch: float = math.inf,
     ) -> None:
         self._job, self._variants, (words, names, scratch_bytes, may_pause) = job, variants, job.linked
-        self._is_small = scratch_bytes <= _MOST_SCRATCH and not may_pause and (job.threads == 1 or bool(job.autotuner))
-        scratch = memory.allocate(scratch_bytes * self._is_small)
-        fixed = [{**variant, SCRATCH: scratch, "x": x, "y": y} for variant in variants]
-        arrays = [[buffers[name] if i is None else buffers[name][i] for name, i in names] for buffers in fixed]
+        self._is_small = scratch_bytes <= most_scratch and not may_pause and (job.threads == 1 or bool(job.autotuner))
+        scratch, given = memory.allocate(scratch_bytes * self._is_small), {**read, **written}
+        rows = [{**variant, SCRATCH: scratch, **given} for variant in variants]
+        arrays = [[buffers[name] if i is None else buffers[name][i] for name, i in names] for buffers in rows]
         pointers = np.array([[array.ctypes.data for array in row] for row in arrays], np.uintp)
         guard = _Guard.of(
             calls_left=0,
@@ -88,23 +96,23 @@ class FastPath:
             threads=most_threads,
             threads_now=ctypes.addressof(threads.effective),
             ndarray=id(np.ndarray),
-            dtype=id(np.dtype(x.dtype.name)),  # NumPy's own, which lives for ever
+            dtype=id(np.dtype(next(iter(given.values()), scratch).dtype.name)),  # NumPy's own, which lives for ever
             plan=words.ctypes.data,
             pool=None,
             buffers_by_variant=pointers.ctypes.data,
             buffer_count=len(names),
-            matrices=[
-                _described(array, names.index((name, None))) for name, array in zip(_ARRAYS, (x, y), strict=True)
-            ],
+            count=len(given),
+            read=len(read),
+            arrays=[_like(array, names.index((name, None))) for name, array in given.items()],
         )
-        self._guard = link(guard, SCRATCH).words.view(_GuardWords)
+        self._names, self._guard = list(given), link(guard, SCRATCH).words.view(_GuardWords)
         self._guard.points_at = (words, pointers, scratch, variants)
-        self.try_run: Callable[[int, Any, Any], bool] = python.builtin(_function(), bound_to=self._guard)
+        self.try_run: Callable[..., bool] = python.builtin(_function(), bound_to=self._guard)
 
-    def run(self, variant: int, x: NDArray[Any], y: NDArray[Any]) -> None:
+    def run(self, variant: int, *arrays: NDArray[Any]) -> None:
         """Runs the job in the ordinary way, and renews the guard."""
         job, guard = self._job, self._guard
-        job.run(**self._variants[variant], x=x, y=y)
+        job.run(**self._variants[variant], **dict(zip(self._names, arrays, strict=True)))
         if self._is_small:
             guard[_CALLS_LEFT] = 0
             pool = job.pool()
@@ -112,11 +120,10 @@ class FastPath:
             guard[_CALLS_LEFT] = job.autotuner.unwatched_calls() if job.autotuner else sys.maxsize
 
 
-def _described(matrix: NDArray[Any], buffer_number: int) -> Data:
-    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
-    start, end = (bound - matrix.ctypes.data for bound in byte_bounds(matrix))
-    strides = {"row_stride": row_stride, "column_stride": column_stride}
-    return _Matrix.of(rows=rows, columns=columns, **strides, start=start, end=end, buffer_number=buffer_number)
+def _like(array: NDArray[Any], buffer_number: int) -> Data:
+    start, end = (bound - array.ctypes.data for bound in byte_bounds(array))
+    axes = {"dimensions": array.ndim, "shape": np.array(array.shape, int), "strides": np.array(array.strides, int)}
+    return _Like.of(**axes, start=start, end=end, buffer_number=buffer_number)
 
 
 @cache
@@ -126,9 +133,8 @@ def _function() -> FunctionRef:
 
 def _define(module: Module) -> None:
     with module.function(_TRY_RUN) as code:
-        (guard_words, arguments, _), size = code.arguments, code.target.pointer_bytes
+        (guard_words, arguments, argument_count), size = code.arguments, code.target.pointer_bytes
         guard = _Guard(code, python.array_data(code, guard_words), code.constant(0, PTR))
-        variant, *arrays = (code.load(PTR, arguments + index * size) for index in range(1 + len(_ARRAYS)))
 
         def require(test: Value) -> None:
             with code.when(~test):
@@ -137,29 +143,32 @@ def _define(module: Module) -> None:
         def field(type: Type, array: Value, place: int) -> Value:
             return code.load(type, array + (python.OBJECT_HEADER + place * size))
 
-        require((guard.calls_left > 0) & code.load(INT, guard.threads_now).equal(guard.threads))
+        def bounds(like: _Like) -> tuple[Value, Value]:
+            data = code.load(PTR, buffers + like.buffer_number * size).address
+            return data + like.start, data + like.end
+
+        require((guard.calls_left > 0) & argument_count.equal(1 + guard.count))
+        require(guard.threads.equal(0) | code.load(INT, guard.threads_now).equal(guard.threads))
         with code.when(guard.caller.not_equal(0)):
             require(python.call(code, "PyThread_get_thread_ident").equal(guard.caller))
-        buffers = (
-            guard.buffers_by_variant
-            + python.call(code, "PyLong_AsVoidPtr", variant).address * guard.buffer_count * size
-        )
-        bounds = []
-        for index, array in enumerate(arrays):
+        variant = python.call(code, "PyLong_AsVoidPtr", code.load(PTR, arguments)).address
+        buffers = guard.buffers_by_variant + variant * guard.buffer_count * size
+        for index in code.range(0, guard.count):
+            array, like = code.load(PTR, arguments + (index + 1) * size), guard.arrays[index]
             require(python.type_of(code, array).equal(guard.ndarray))
-            require(field(PTR, array, _DTYPE).equal(guard.dtype) & field(INT32, array, _DIMENSIONS).equal(2))
-            like, data = guard.matrices[index], python.array_data(code, array)
-            for place, wanted in [
-                (_SHAPE, (like.rows, like.columns)),
-                (_STRIDES, (like.row_stride, like.column_stride)),
-            ]:
-                first, second = (code.load(INT, field(PTR, array, place) + axis * WORD) for axis in range(2))
-                require(first.equal(wanted[0]) & second.equal(wanted[1]))
-            code.store(data, buffers + like.buffer_number * size)
-            bounds.append((data.address + like.start, data.address + like.end))
-        (x_start, x_end), (y_start, y_end) = bounds
-        require((x_end <= y_start) | (y_end <= x_start))
-        require((field(INT32, arrays[1], _FLAGS) & _WRITEABLE).not_equal(0))
+            require(field(PTR, array, _DTYPE).equal(guard.dtype))
+            require(field(INT32, array, _DIMENSIONS).resize(INT).equal(like.dimensions))
+            for axis in code.range(0, like.dimensions * WORD, WORD):
+                length, stride = (code.load(INT, field(PTR, array, place) + axis) for place in (_SHAPE, _STRIDES))
+                require(length.equal(code.load(INT, like.shape + axis)))
+                require(stride.equal(code.load(INT, like.strides + axis)) | length.equal(1))
+            code.store(python.array_data(code, array), buffers + like.buffer_number * size)
+            with code.when(index >= guard.read):
+                require((field(INT32, array, _FLAGS) & _WRITEABLE).not_equal(0))
+                start, end = bounds(like)
+                for earlier in code.range(0, index):
+                    other_start, other_end = bounds(guard.arrays[earlier])
+                    require((other_end <= start) | (end <= other_start))
 
         code.store(guard.calls_left - 1, guard.address + _CALLS_LEFT * WORD)
         code.call(RUN_FROM_PYTHON, guard.plan, buffers, guard.pool)  # such a plan never pauses, and so cannot raise

@@ -1,0 +1,189 @@
+"""The code of a matmul of constant size, on the register tiles, loads and packing of kernels/matmul/.
+
+    for each matrix of the batch
+        for each group of NR panels of B
+            for each MR rows of A               the last tile overlaps the one before it, if need be
+                for each segment of K, and each k
+
+A's elements are broadcast one by one from wherever they lie, so it needs no packing. A constant B is packed in exactly
+the order in which it is read.
+"""
+
+from itertools import product
+
+import numpy as np
+
+from fusedrnn.graph.access import Segment, segments_of
+from fusedrnn.graph.codegen.kernel import FLOAT, KernelCode, even_step, period_of
+from fusedrnn.graph.ir import CONSTANTS, Ids, Matmul
+from fusedrnn.graph.passes.memory import workspace_offset
+from fusedrnn.jit.builder import Variable
+from fusedrnn.jit.values import Value
+from fusedrnn.kernels.matmul.floats import FloatKernel
+from fusedrnn.kernels.matmul.kernel import PACK_A, Size
+from fusedrnn.kernels.matmul.precisions import matmul_kernel
+from fusedrnn.kernels.matmul.quantisation import Quantised
+from fusedrnn.kernels.matmul.tiles import Tile, add_outer_product
+from fusedrnn.kernels.primitives.panels import Panels
+
+_LONGEST_SIDE = 8  # of a tile
+_UNROLLED_FMAS, _FULLY_UNROLLED_FMAS = 32, 64
+_FMAS_IN_FLIGHT = 8  # a smaller tile keeps several sets of sums, which take turns
+_LONGEST_SUM = 256  # rounding error grows with the length of a running sum, so longer ones are added to C in blocks
+
+
+def emit_matmul(kernel: KernelCode, node: Matmul) -> None:
+    if isinstance(node.stored, Quantised):
+        _emit_quantised(kernel, node)
+    else:
+        _FloatMatmul(kernel, node).emit()
+
+
+def _emit_quantised(kernel: KernelCode, node: Matmul) -> None:
+    """The layers' own int8 kernel does this, on an A and a C that the layout pass has put in panels."""
+    code, int8, ((_, m, k), n) = (
+        kernel.code,
+        matmul_kernel(kernel.format, "int8"),
+        (node.windows.shape, node.b.shape[2]),
+    )
+    lanes, packer = kernel.format.lanes, int8.a_packer()
+    assert packer
+    columns = np.pad(int8.pack_b(node.stored), [(0, -n % lanes), (0, 0)])
+    packed = columns.reshape(-1, lanes, columns.shape[1]).swapaxes(1, 2)
+    (source,), stride = kernel.buffers.values(), code.constant(m * lanes * 4)
+    a = Panels(kernel.result + 4 * workspace_offset(node), code.constant(m * int8.a_row_bytes))
+    code.call(PACK_A._replace(name=packer.name), a.base, source, stride, m, k)
+    b = Panels(kernel.constant(packed), code.constant(packed[0].nbytes))
+    int8.multiply(code, Panels(kernel.result, stride), a, b, Size(m, len(packed), k))
+
+
+class _FloatMatmul:
+    def __init__(self, kernel: KernelCode, node: Matmul) -> None:
+        self._kernel, self._code, self._node, graph = kernel, kernel.code, node, kernel.graph
+        format = kernel.format._replace(target=kernel.format.target._replace(vector_bytes=4 * node.lanes))
+        micro_kernel, segments = (
+            matmul_kernel(format, "" if node.stored is None else "float16"),
+            segments_of(graph, node.a),
+        )
+        assert isinstance(micro_kernel, FloatKernel) and segments  # noqa: PT018
+        self._micro_kernel, self._segments, self._vector = micro_kernel, segments, format.vector
+        (self._batch, self._m, self._k), self._panels = node.windows.shape, format.panels(node.b.shape[2])
+        tiles = (
+            Tile(*sides) for sides in product(*(range(min(n, _LONGEST_SIDE), 0, -1) for n in (self._m, self._panels)))
+        )
+        self._tile = min((tile for tile in tiles if tile.registers <= format.target.registers), key=self._cycles)
+
+    def _cycles(self, tile: Tile) -> float:
+        groups, rest = divmod(self._panels, tile.panels)
+        across = groups * self._micro_kernel.tile_cycles(tile)
+        across += self._micro_kernel.tile_cycles(Tile(tile.rows, rest)) if rest else 0
+        return across * -(-self._m // tile.rows)
+
+    def emit(self) -> None:
+        kernel, tile = self._kernel, self._tile
+        groups, rest = divmod(self._panels, tile.panels)
+        for first, count, width in [(0, groups, tile.panels), (groups * tile.panels, 1, rest)][: 1 + bool(rest)]:
+            b, (batch_stride, group_stride, k_stride) = self._b(first, count, width)
+            for matrix in kernel.loop(self._batch):
+                for group in kernel.loop(count):
+                    for number in kernel.loop(-(-self._m // tile.rows)):
+                        row = (number * tile.rows).minimum(self._m - tile.rows)
+                        c = (
+                            kernel.result
+                            + ((matrix * self._m + row) * self._panels + group * width + first) * self._vector.size
+                        )
+                        own_b = b + (matrix * batch_stride + group * group_stride)
+                        self._emit_tile(Tile(tile.rows, width), c, matrix, row, own_b, k_stride)
+
+    def _b(self, first: int, groups: int, width: int) -> tuple[Value, tuple[int, int, int]]:
+        """The address of B's panel `first`, and the bytes between its matrices, groups of panels, and rows."""
+        graph, node, lanes = self._kernel.graph, self._node, self._vector.lanes
+        if not graph.is_constant(node.b):
+            row_bytes, buffer = (
+                self._panels * self._vector.size,
+                self._kernel.buffers[int(graph.owners(node.b).flat[0])],
+            )
+            return buffer + first * self._vector.size, (self._k * row_bytes, width * self._vector.size, row_bytes)
+        values = graph.values(node.b) if node.stored is None else node.stored.T[None]
+        values = np.pad(values, [(0, 0), (0, 0), (0, -values.shape[2] % lanes)])
+        values = values[:, np.concatenate([s.ks for s in self._segments]), first * lanes :][
+            ..., : groups * width * lanes
+        ]
+        packed = np.ascontiguousarray(values.reshape(self._batch, self._k, groups, width * lanes).swapaxes(1, 2))
+        row_bytes = width * lanes * packed.itemsize
+        return self._kernel.constant(packed), (groups * self._k * row_bytes, self._k * row_bytes, row_bytes)
+
+    def _emit_tile(self, tile: Tile, c: Value, matrix: Value, row: Value, b: Value, k_stride: int) -> None:
+        code, size = self._code, tile.rows * tile.panels
+        places = {(r, j): c + (r * self._panels + j) * self._vector.size for r, j in tile.order()}
+        sets = [tile.zeros(code, self._vector) for _ in range(min(self._k // 4, _FMAS_IN_FLIGHT // size) or 1)]
+        in_blocks = self._k > _LONGEST_SUM * len(sets)
+
+        def store_sums() -> None:
+            for (r, j), place in places.items():
+                terms = [sums[r][j].value for sums in sets] + ([code.load(self._vector, place)] if in_blocks else [])
+                while len(terms) > 1:
+                    terms = [*terms[2:], terms[0] + terms[1]]
+                code.store(terms[0], place)
+                for sums in sets:
+                    sums[r][j].value = code.constant(0, self._vector)
+
+        for place in places.values() if in_blocks else ():
+            code.store(code.constant(0, self._vector), place)
+        done = 0
+        for segment in self._segments:
+            rows, count = self._rows_of_a(segment, matrix, row, tile.rows), len(segment.ks)
+            b_rows = np.arange(done, done + count) if self._kernel.graph.is_constant(self._node.b) else segment.ks
+            for a_offsets, b_offsets in _runs(segment.k_offsets, b_rows * k_stride // 4, size):
+                steps, block = len(a_offsets), max(1, _LONGEST_SUM // a_offsets.shape[1])
+                for begin in code.do_range(0, steps, block) if in_blocks else [None]:
+                    for step in (
+                        self._kernel.loop(steps)
+                        if begin is None
+                        else code.do_range(begin, (begin + block).minimum(steps), 1)
+                    ):
+                        self._emit_step(sets, rows, a_offsets, b, b_offsets, step)
+                    if in_blocks:
+                        store_sums()
+            done += count
+        if not in_blocks:
+            store_sums()
+
+    def _rows_of_a(self, segment: Segment, matrix: Value, row: Value, count: int) -> list[Value]:
+        kernel, offsets = self._kernel, segment.row_offsets
+        if segment.owner == CONSTANTS:
+            base = kernel.constant(kernel.graph.values(self._node.a[..., segment.ks]))
+        else:
+            base = kernel.buffers[segment.owner]
+        if (step := even_step(offsets)) is None:
+            return [kernel.at(base, offsets.ravel(), matrix * self._m + row + r) for r in range(count)]
+        first = kernel.at(base, offsets[:, 0], matrix) + row * (4 * step)
+        return [first + 4 * step * r for r in range(count)]
+
+    def _emit_step(
+        self, sets: list[list[list[Variable]]], rows: list[Value], a_offsets: Ids, b: Value, b_offsets: Ids, step: Value
+    ) -> None:
+        """Adds the outer products of one unrolled run of k."""
+        kernel, lanes, micro_kernel = self._kernel, self._vector.lanes, self._micro_kernel
+        lefts, right = [kernel.at(row, a_offsets[:, 0], step) for row in rows], kernel.at(b, b_offsets[:, 0], step)
+        distances = zip(
+            *((4 * (offsets[0] - offsets[0, 0])).tolist() for offsets in (a_offsets, b_offsets)), strict=True
+        )
+        for number, (to_a, to_b) in enumerate(distances):
+            add_outer_product(
+                sets[number % len(sets)],
+                lambda r: self._code.load(FLOAT, lefts[r] + to_a).broadcast(lanes),  # noqa: B023
+                lambda j: micro_kernel.load_b(self._code, right + (to_b + j * micro_kernel.b_row_bytes)),  # noqa: B023
+            )
+
+
+def _runs(a_offsets: Ids, b_offsets: Ids, tile_size: int) -> list[tuple[Ids, Ids]]:
+    """Cuts a segment into loops. Each has its offsets by iteration, and then by k within the unrolled iteration."""
+    count, unroll = len(a_offsets), max(1, min(8, _UNROLLED_FMAS // tile_size))
+    if count * tile_size <= _FULLY_UNROLLED_FMAS:
+        return [(a_offsets[None], b_offsets[None])]
+    period, whole = period_of(unroll, a_offsets, b_offsets), count - count % unroll
+    if 2 * period <= unroll <= whole and period_of(unroll, a_offsets[:whole], b_offsets[:whole]) == unroll:
+        main = (a_offsets[:whole].reshape(-1, unroll), b_offsets[:whole].reshape(-1, unroll))
+        return [main, (a_offsets[None, whole:], b_offsets[None, whole:])]
+    return [(a_offsets.reshape(-1, period), b_offsets.reshape(-1, period))]

@@ -1,0 +1,91 @@
+"""From a graph to an executable: the passes in their order, and then code generation."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedrnn.graph.codegen.calls import Kernels
+from fusedrnn.graph.codegen.kernel import ConstantData
+from fusedrnn.graph.executable import Executable, define_entry_points
+from fusedrnn.graph.ir import Graph, Matmul, Scan
+from fusedrnn.graph.passes.dead_code import remove_dead_nodes
+from fusedrnn.graph.passes.fusion import fuse_pointwise
+from fusedrnn.graph.passes.gathers import insert_gathers
+from fusedrnn.graph.passes.layout import choose_layouts, copy_operands
+from fusedrnn.graph.passes.memory import plan_memory
+from fusedrnn.jit.builder import Module
+from fusedrnn.kernels.matmul.quantisation import Quantised
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.runtime import debug
+
+# From an (N, K) matrix of weights to that matrix in a lower precision, or to None if it should stay as it is.
+Narrowing: TypeAlias = Callable[[NDArray[np.float32]], Any]
+
+MOST_KERNELS = 2000
+_FEWEST_NARROWED = 4096  # weights; a smaller matrix gains nothing
+
+
+def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = None) -> Executable:
+    passes: dict[str, Callable[[Graph], None]] = {
+        "remove dead nodes": remove_dead_nodes,
+        "narrow weights": partial(_narrow_weights, narrowing=narrowing),
+        "copy operands": partial(copy_operands, lanes=format.lanes),
+        "fuse pointwise": fuse_pointwise,
+        "choose layouts": partial(choose_layouts, lanes=format.lanes),
+        "insert gathers": insert_gathers,
+        "plan memory": partial(plan_memory, format=format),
+    }
+    for name, run in passes.items():
+        for each in _with_bodies(graph):
+            run(each)
+        if debug.level():
+            debug.log(f"the graph after {name}:\n{graph}")
+        if name == "fuse pointwise" and (count := sum(len(each.nodes) for each in _with_bodies(graph))) > MOST_KERNELS:
+            raise ValueError(f"the model needs {count:,} kernels, and at most {MOST_KERNELS:,} are compiled")
+
+    module, data = Module(format.target), ConstantData()
+    define_entry_points(module, Kernels(module, format, graph, data).call, len(graph.inputs) + len(graph.outputs))
+    nodes = [node for each in _with_bodies(graph) for node in each.nodes]
+    return Executable(
+        name=f"graph_{hashlib.sha256(str(module).encode()).hexdigest()[:24]}",
+        ir=str(module),
+        constants=np.frombuffer(data.bytes, np.uint8),
+        arena_bytes=4 * graph.arena_size,
+        externals=len(graph.inputs) + len(graph.outputs),
+        uses_int8=any(isinstance(node, Matmul) and isinstance(node.stored, Quantised) for node in nodes),
+        narrowed=sum(isinstance(node, Matmul) and node.stored is not None for node in nodes),
+        kernels=[f"{node.label}: {type(node).__name__} {node.describe().splitlines()[0]}" for node in graph.nodes],
+    )
+
+
+def multiply_adds(graph: Graph) -> int:
+    """The arithmetic of one run's matmuls."""
+    matmuls = sum(node.size * node.windows.shape[2] for node in graph.nodes if isinstance(node, Matmul))
+    return matmuls + sum(
+        len(node.sequence) * multiply_adds(node.body) for node in graph.nodes if isinstance(node, Scan)
+    )
+
+
+def _with_bodies(graph: Graph) -> Iterator[Graph]:
+    """The bodies of its scans come first, since it needs to know their memory."""
+    for node in list(graph.nodes):
+        if isinstance(node, Scan):
+            yield from _with_bodies(node.body)
+    yield graph
+
+
+def _narrow_weights(graph: Graph, narrowing: Narrowing | None) -> None:
+    for node in graph.nodes:
+        is_candidate = isinstance(node, Matmul) and len(node.b) == 1 and not node.exact
+        if (
+            narrowing
+            and isinstance(node, Matmul)
+            and is_candidate
+            and node.b.size >= _FEWEST_NARROWED
+            and graph.is_constant(node.b)
+        ):
+            node.stored = narrowing(np.ascontiguousarray(graph.values(node.b[0]).T))

@@ -1,0 +1,1 @@
+"""The passes, each a function that changes a graph in place. `compiler.py` has their order."""

@@ -1,0 +1,237 @@
+"""A whole ONNX model, compiled at fixed shapes into one native call."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy import empty
+
+from fusedrnn.backends.protocol import Array
+from fusedrnn.graph.executable import Runner, buffer_name
+from fusedrnn.jit.targets import host_target
+from fusedrnn.kernels.parallel.fast_path import FastPath
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.layers import checks
+from fusedrnn.onnx import external, loading
+from fusedrnn.onnx.compiling import compilation
+from fusedrnn.onnx.model_stream import ModelStream
+from fusedrnn.onnx.signature import Shapes, by_name, checked_input, fixed_inputs
+
+_FLOAT32 = np.dtype(np.float32)
+_PROFILED_CALLS = 200
+
+
+def compile(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
+    precision: str = "float32",
+) -> "CompiledModel":
+    """Compiles a model, given as a path, bytes or a ModelProto, for inputs of fixed shapes.
+
+    shapes: of the inputs whose shapes the model leaves open.
+    constants: the values of inputs that never change. Every input that is not float32 must be among them.
+    state: for each input that is a state, the output that feeds it on the next call. Streams keep those.
+    precision: of the weights: "float32", "float16" or "int8".
+
+    A model that cannot be compiled raises ValueError, which names every node that is the cause.
+    """
+    precision = checks.choice("precision", precision, ("float32", "float16", "int8"))
+    if not isinstance(model, str | os.PathLike | bytes | onnx.ModelProto):
+        raise TypeError(f"model must be a path, bytes or a ModelProto, got {type(model).__name__}")
+    parsed = loading.parse(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+    if isinstance(model, str | os.PathLike):
+        external.load(parsed, Path(model))
+    parsed = loading.normalised(parsed, b"")
+    compiled = CompiledModel(parsed, *fixed_inputs(parsed.graph, shapes, constants), precision, state)
+    if precision != "float32" and not compiled._runner.executable.narrowed:
+        warnings.warn(
+            f"precision={precision!r} has no effect, since every matrix is small or would be spoilt", stacklevel=2
+        )
+    return compiled
+
+
+class CompiledModel:
+    """What `compile` returns. It runs on the calling thread, and any number of threads may share it."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        shapes: Shapes,
+        constants: Mapping[str, Array],
+        precision: str,
+        state: Mapping[str, str] | None = None,
+        most_multiply_adds: float = math.inf,
+    ) -> None:
+        state, format = by_name("state", state, list(shapes)), Format(host_target(), "float32")
+        try:
+            executable, self._outputs, _ = compilation(model, shapes, constants, precision, format, most_multiply_adds)
+        except ValueError as error:
+            raise ValueError(f"the model cannot be compiled: {error}") from None
+        self._shapes, self._constants, self._precision, self._state = shapes, dict(constants), precision, state
+        self._computed = {name: output.shape for name, output in self._outputs.items() if output.value is None}
+        for name, source in state.items():
+            if source not in self._computed or self._outputs[source].dtype != "float32":
+                raise ValueError(
+                    f"state[{name!r}] must be one of the float32 outputs {list(self._computed)}, got {source!r}"
+                )
+            if math.prod(self._computed[source]) != math.prod(shapes[name]):
+                raise ValueError(
+                    f"{source!r} cannot feed {name!r}: their shapes are {self._computed[source]} and {shapes[name]}"
+                )
+        if len(set(state.values())) < len(state):
+            raise ValueError(f"state must have each output only once, got {state}")
+        self._runner = Runner(executable, format)
+        self._in_float32 = (
+            partial(CompiledModel, model, shapes, constants, "float32", state) if precision != "float32" else None
+        )
+        self._idle: list[FastPath] = []  # each has scratch memory, and serves one call at a time
+        self._feed_size, self._result_shapes = len(shapes) + len(constants), list(self._computed.values())
+        self._constant_bytes = [(name, v.dtype, v.shape, v.tobytes()) for name, v in constants.items()]
+        self._is_plain = [output.dtype for output in self._outputs.values() if output.value is None] == [
+            "float32"
+        ] * len(self._outputs)
+
+    @property
+    def inputs(self) -> Mapping[str, tuple[int, ...]]:
+        """The shape of each input that is not a constant, in the model's order."""
+        return MappingProxyType(self._shapes)
+
+    @property
+    def outputs(self) -> Mapping[str, tuple[int, ...]]:
+        """The shape of each output, in the model's order."""
+        return {name: output.shape for name, output in self._outputs.items()}
+
+    @property
+    def precision(self) -> str:
+        return self._precision
+
+    def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+        """Returns the outputs of these names, or all, as ONNX Runtime does. The feed may leave out the constants."""
+        if output_names is None and (results := self._try_run(input_feed)) is not None:
+            return results
+        names = self._checked_names(output_names)
+        if (results := self._try_run(input_feed)) is None:
+            arrays, results = self._checked_feed(input_feed), [empty(shape, _FLOAT32) for shape in self._result_shapes]
+            fast_path = self._take_fast_path()
+            fast_path.run(0, *arrays, *results)
+            self._idle.append(fast_path)
+            results = results if self._is_plain else self._all_outputs(results)
+        by_output = dict(zip(self._outputs, results, strict=True))
+        return [by_output[name] for name in names]
+
+    def _try_run(self, feed: Any) -> list[Array] | None:
+        """Returns every output, or None if the feed is not exactly what the code needs. It checks in native code."""
+        try:
+            arrays = list(map(feed.__getitem__, self._shapes))
+            if len(feed) != len(arrays):
+                if len(feed) != self._feed_size:
+                    return None
+                for name, dtype, shape, contents in self._constant_bytes:
+                    if (value := feed[name]).dtype != dtype or value.shape != shape or value.tobytes() != contents:
+                        return None
+            fast_path = self._idle.pop()
+        except (LookupError, AttributeError, TypeError):
+            return None
+        results = [empty(shape, _FLOAT32) for shape in self._result_shapes]
+        has_run = fast_path.try_run(0, *arrays, *results)
+        self._idle.append(fast_path)
+        return None if not has_run else results if self._is_plain else self._all_outputs(results)
+
+    def _all_outputs(self, results: Sequence[Array]) -> list[Array]:
+        computed = dict(zip(self._computed, results, strict=True))
+        return [
+            computed[name].astype(dtype, copy=False) if value is None else value.copy()
+            for name, (_, dtype, value) in self._outputs.items()
+        ]
+
+    def _take_fast_path(self) -> FastPath:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._fast_path([{}], self._shapes, self._computed)
+
+    def _fast_path(
+        self, variants: Sequence[Mapping[int, Array]], read: Iterable[str], written: Iterable[str]
+    ) -> FastPath:
+        """A call brings these inputs and outputs. Each variant has the others, by their numbers in `_numbers`."""
+        inputs, outputs = self._numbers()
+        return FastPath(
+            self._runner.job,
+            [self._runner.buffers | {buffer_name(n): array for n, array in variant.items()} for variant in variants],
+            {buffer_name(inputs[name]): empty(self._shapes[name], _FLOAT32) for name in read},
+            {buffer_name(outputs[name]): empty(self._computed[name], _FLOAT32) for name in written},
+        )
+
+    def _numbers(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The places of the inputs, and of the computed outputs, among the code's arrays."""
+        inputs = {name: number for number, name in enumerate(self._shapes)}
+        return inputs, {name: number for number, name in enumerate(self._computed, len(inputs))}
+
+    def _checked_names(self, names: Any) -> list[str]:
+        if isinstance(names, str | bytes) or not isinstance(names, Iterable | None):
+            raise TypeError(f"output_names must be a list of names or None, got {names!r:.80}")
+        names = list(names or self._outputs)
+        for name in (name for name in names if name not in list(self._outputs)):
+            raise ValueError(f"output_names must be among {list(self._outputs)}, got {name!r}")
+        return names
+
+    def _checked_feed(self, feed: Any) -> list[Array]:
+        if feed is None:
+            raise TypeError("input_feed must be a dict by input name, got None")
+        feed = by_name("input_feed", feed, [*self._shapes, *self._constants])
+        for name, value in self._constants.items():
+            if name in feed and not np.array_equal(
+                np.ravel(feed[name]), value.ravel(), equal_nan=value.dtype.kind == "f"
+            ):
+                raise ValueError(
+                    f"input_feed[{name!r}] must be {value}, for which it was compiled, got {feed[name]!r:.80}"
+                )
+        for name in (name for name in self._shapes if name not in feed):
+            raise ValueError(f"input_feed must have {name!r}, got {list(feed)}")
+        return [checked_input(f"input_feed[{name!r}]", feed[name], shape) for name, shape in self._shapes.items()]
+
+    def stream(self) -> ModelStream:
+        """Returns a new stream, whose state starts at zero. It shares this model's weights."""
+        return ModelStream(self)
+
+    def precision_error(self, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> dict[str, float]:
+        """Returns each output's relative RMS error against float32, on one feed or over a sequence of them.
+
+        A state that a feed leaves out comes from the call before, or starts at zero, so errors build up as in a stream.
+        """
+        feeds = [feeds] if isinstance(feeds, Mapping) else list(feeds)
+        if not feeds:
+            raise ValueError("feeds must have at least one feed, got none")
+        exact, rough = ((self._in_float32() if self._in_float32 else self)._rolled_out(feeds), self._rolled_out(feeds))
+        with np.errstate(all="ignore"):
+            differences = {name: np.linalg.norm(rough[name] - exact[name]) for name in exact}
+            return {name: float(error and error / np.linalg.norm(exact[name])) for name, error in differences.items()}
+
+    def _rolled_out(self, feeds: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
+        state, calls = {name: np.zeros(self._shapes[name], _FLOAT32) for name in self._state}, []
+        for feed in feeds:
+            given = by_name("each feed", feed, [*self._shapes, *self._constants])
+            calls.append(dict(zip(self._outputs, self.run(None, state | given), strict=True)))
+            state = {name: calls[-1][source].reshape(self._shapes[name]) for name, source in self._state.items()}
+        return {name: np.array([call[name] for call in calls], float) for name in self._computed}
+
+    def profile(self, input_feed: Mapping[str, Any]) -> list[tuple[str, float]]:
+        """Returns a description of each fused kernel, in order, with its median time in seconds on this feed."""
+        arrays = [*self._checked_feed(input_feed), *(empty(shape, _FLOAT32) for shape in self._result_shapes)]
+        seconds = self._runner.profile(arrays, _PROFILED_CALLS)
+        return list(zip(self._runner.executable.kernels, map(float, seconds), strict=True))
+
+    def __repr__(self) -> str:
+        return f"<CompiledModel from {dict(self.inputs)} to {dict(self.outputs)}, in {self._precision}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a compiled model cannot be pickled: compile it again, which loads it from the cache")

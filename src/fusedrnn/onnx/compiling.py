@@ -1,0 +1,86 @@
+"""From a model and its fixed shapes to compiled code, by way of the cache."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import safetensors.numpy
+
+from fusedrnn.backends.protocol import Array
+from fusedrnn.graph.compiler import compile_graph, multiply_adds
+from fusedrnn.graph.executable import Executable
+from fusedrnn.jit import cache
+from fusedrnn.jit.library import digest_of_sources
+from fusedrnn.kernels.primitives.panels import Format
+from fusedrnn.layers.precisions import narrowed
+from fusedrnn.onnx.importing import imported
+from fusedrnn.onnx.operators.context import Variable
+from fusedrnn.runtime import debug
+
+_GENERATOR = digest_of_sources("jit", "cells", "kernels", "graph", "backends", "layers", "onnx")
+
+
+class Output(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    value: Array | None  # unless the code computes it
+
+
+class Compilation(NamedTuple):
+    executable: Executable
+    outputs: dict[str, Output]
+    multiply_adds: int
+
+
+def compilation(
+    model: onnx.ModelProto,
+    shapes: Mapping[str, tuple[int, ...]],
+    fixed: Mapping[str, Array],
+    precision: str,
+    format: Format,
+    most_multiply_adds: float = np.inf,
+) -> Compilation:
+    """The model must have its external data, and no functions. Raises ValueError if it cannot be compiled."""
+    values = {name: (array.dtype.str, array.shape, array.tobytes()) for name, array in fixed.items()}
+    identity = repr((_GENERATOR, onnx.__version__, format, precision, dict(shapes), values)).encode()
+    entry = (
+        f"model-{hashlib.sha256(identity + model.SerializeToString(deterministic=True)).hexdigest()[:32]}{cache.SUFFIX}"
+    )
+    if _GENERATOR and (stored := cache.read(entry)) and (found := _decoded(stored)).multiply_adds <= most_multiply_adds:
+        debug.log(f"loaded {entry} from the cache")
+        return found
+
+    graph, results = imported(model, shapes, fixed)
+    if (work := multiply_adds(graph)) > most_multiply_adds:
+        raise ValueError(f"a run takes {work:,} multiply-adds, which is too many for one thread")
+    outputs = {
+        name: Output(value.shape, value.dtype.name, None if isinstance(value, Variable) else np.array(value, order="C"))
+        for name, value in results.items()
+    }
+    narrowing = None if precision == "float32" else partial(narrowed, precision=precision)
+    compiled = Compilation(compile_graph(graph, format, narrowing), outputs, work)
+    if _GENERATOR and all(output.value is None or output.value.dtype.kind in "biuf" for output in outputs.values()):
+        cache.write(entry, _encoded(compiled))
+    return compiled
+
+
+def _encoded(compiled: Compilation) -> bytes:
+    executable, outputs, work = compiled
+    described = {name: output[:2] for name, output in outputs.items()}
+    text = json.dumps([executable._replace(constants=None)._asdict(), described, work])  # type: ignore[arg-type]
+    values = {f"output {name}": output.value.ravel() for name, output in outputs.items() if output.value is not None}
+    return safetensors.numpy.save(values | {"constants": executable.constants, "": np.frombuffer(text.encode(), "B")})
+
+
+def _decoded(stored: bytes) -> Compilation:
+    arrays: dict[str, Any] = safetensors.numpy.load(stored)
+    fields, described, work = json.loads(arrays[""].tobytes())
+    outputs = {
+        name: Output(tuple(shape), dtype, arrays[key].reshape(shape) if (key := f"output {name}") in arrays else None)
+        for name, (shape, dtype) in described.items()
+    }
+    return Compilation(Executable(**fields | {"constants": arrays["constants"]}), outputs, work)

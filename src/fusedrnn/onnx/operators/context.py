@@ -1,0 +1,91 @@
+"""What an operator's function is given, and the table of those functions.
+
+A function takes a `Context`, the node's inputs in order with None for one that is absent, and its attributes by name.
+So an attribute that it does not know is an error. It returns a value, or a list of them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+
+from fusedrnn.backends.protocol import Array
+from fusedrnn.cells.expressions import Expr
+from fusedrnn.graph.ir import Graph, Ids
+
+FLOAT32, BOOL = np.dtype(np.float32), np.dtype(bool)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A tensor whose numbers are known only at run time. Booleans are kept as the floats 0 and 1."""
+
+    ids: Ids
+    dtype: np.dtype[Any] = FLOAT32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ids.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.ids.ndim
+
+
+Value: TypeAlias = Variable | Array  # an array is a constant
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+MOVE_ONLY: set[str] = set()  # those that do no arithmetic, and so work out their own results for constants of any type
+
+
+def operator(*names: str, moves: bool = False) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        OPERATORS.update(dict.fromkeys(names, function))
+        MOVE_ONLY.update(names if moves else ())
+        return function
+
+    return register
+
+
+class Context(NamedTuple):
+    graph: Graph
+    node: onnx.NodeProto
+    opset: int
+
+    def ids(self, value: Value) -> Ids:
+        if isinstance(value, Variable):
+            return value.ids
+        if value.dtype not in (FLOAT32, BOOL):
+            raise ValueError(f"it computes in {value.dtype}, and only float32 is compiled")
+        return self.graph.constant(value)
+
+    def known(self, value: Value, what: str) -> Array:
+        if isinstance(value, Variable):
+            raise ValueError(f"its {what} must be constant, but depend on the model's inputs")
+        return value
+
+    def integers(self, value: Value | Sequence[int], what: str) -> list[int]:
+        """Reads a list that was an attribute in older opsets, and is an input in newer ones."""
+        array = np.asarray(value if isinstance(value, Sequence) else self.known(value, what))
+        if array.size and array.dtype.kind not in "iu":
+            raise ValueError(f"its {what} must be integers, got {array.dtype}")
+        return [int(number) for number in array.ravel()]
+
+    def move(self, function: Callable[..., Any], *values: Value) -> Any:
+        """Applies a function that only rearranges arrays: to constants if all are, and otherwise to ids."""
+        if len({value.dtype for value in values}) > 1:
+            raise ValueError(f"its inputs must have one type, got {' and '.join(str(v.dtype) for v in values)}")
+        is_constant = not any(isinstance(value, Variable) for value in values)
+        moved = function(*(values if is_constant else map(self.ids, values)))
+        arrays = [np.asarray(array) for array in (moved if isinstance(moved, list) else [moved])]
+        results = arrays if is_constant else [Variable(array, values[0].dtype) for array in arrays]
+        return results if isinstance(moved, list) else results[0]
+
+    def apply(self, function: Callable[..., Expr], *operands: Value | Ids | float, dtype: Any = FLOAT32) -> Variable:
+        """Adds a pointwise function of values, which are broadcast together, and of floats."""
+        ids = (operand if isinstance(operand, float) else self.ids(operand) for operand in operands)
+        return Variable(self.graph.pointwise(function, *ids), dtype)
