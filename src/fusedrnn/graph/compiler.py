@@ -12,11 +12,12 @@ from fusedrnn.graph.codegen.calls import Kernels
 from fusedrnn.graph.codegen.kernel import ConstantData
 from fusedrnn.graph.executable import Executable, define_entry_points
 from fusedrnn.graph.ir import Graph, Matmul, Scan
+from fusedrnn.graph.passes.alternation import early_nodes
 from fusedrnn.graph.passes.dead_code import remove_dead_nodes
 from fusedrnn.graph.passes.fusion import fuse_pointwise
 from fusedrnn.graph.passes.gathers import insert_gathers
 from fusedrnn.graph.passes.layout import choose_layouts, copy_operands
-from fusedrnn.graph.passes.memory import plan_memory
+from fusedrnn.graph.passes.memory import Schedule, plan_memory
 from fusedrnn.jit.builder import Module
 from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.kernels.primitives.panels import Format
@@ -30,6 +31,11 @@ _FEWEST_NARROWED = 4096  # weights; a smaller matrix gains nothing
 
 
 def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = None) -> Executable:
+    schedules = {each: Schedule() for each in _with_bodies(graph)}
+
+    def alternate(each: Graph) -> None:
+        schedules[each].early = early_nodes(each) if each is graph else []
+
     passes: dict[str, Callable[[Graph], None]] = {
         "remove dead nodes": remove_dead_nodes,
         "narrow weights": partial(_narrow_weights, narrowing=narrowing),
@@ -37,7 +43,8 @@ def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = No
         "fuse pointwise": fuse_pointwise,
         "choose layouts": partial(choose_layouts, lanes=format.lanes),
         "insert gathers": insert_gathers,
-        "plan memory": partial(plan_memory, format=format),
+        "alternate calls": alternate,
+        "plan memory": partial(plan_memory, format=format, schedules=schedules),
     }
     for name, run in passes.items():
         for each in _with_bodies(graph):
@@ -48,13 +55,15 @@ def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = No
             raise ValueError(f"the model needs {count:,} kernels, and at most {MOST_KERNELS:,} are compiled")
 
     module, data = Module(format.target), ConstantData()
-    define_entry_points(module, Kernels(module, format, graph, data).call, len(graph.inputs) + len(graph.outputs))
+    define_entry_points(
+        module, Kernels(module, format, graph, schedules, data).call, len(graph.inputs) + len(graph.outputs)
+    )
     nodes = [node for each in _with_bodies(graph) for node in each.nodes]
     return Executable(
         name=f"graph_{hashlib.sha256(str(module).encode()).hexdigest()[:24]}",
         ir=str(module),
         constants=np.frombuffer(data.bytes, np.uint8),
-        arena_bytes=4 * graph.arena_size,
+        arena_bytes=4 * schedules[graph].arena_size,
         externals=len(graph.inputs) + len(graph.outputs),
         uses_int8=any(isinstance(node, Matmul) and isinstance(node.stored, Quantised) for node in nodes),
         narrowed=sum(isinstance(node, Matmul) and node.stored is not None for node in nodes),

@@ -29,7 +29,7 @@ class _Call(Record):
     arena = Pointer()
     constants = Pointer()
     profiles = Flag()
-    ticks = Pointer()  # a word for the start, and one for the end of each kernel
+    ticks = Pointer()  # a word for the time at the end, and then each kernel's duration
     externals = Many(_External)
 
 
@@ -39,8 +39,14 @@ def define_entry_points(module: Module, call: Callable[..., None], externals: in
         args = task_arguments(code, _Call)
         buffers = (args.constants, args.arena, [args.externals[index].values for index in range(externals)])
         with code.when(args.profiles):
-            code.store(ticks(code), args.ticks)
-            call(code, *buffers, lambda place: code.store(ticks(code), args.ticks + (place + 1) * WORD))
+            last = code.variable(ticks(code))
+
+            def record(place: int) -> None:
+                code.store(now := ticks(code), args.ticks)
+                code.store(now - last.value, args.ticks + (place + 1) * WORD)
+                last.value = now
+
+            call(code, *buffers, record)
             code.ret()
         call(code, *buffers)
 
@@ -85,11 +91,13 @@ class Runner:
     def profile(self, arrays: Sequence[NDArray[Any]], calls: int) -> list[float]:
         """The median seconds that each kernel takes within a whole call."""
         job, buffers = self._job(profiles=True), self.buffers | {buffer_name(n): a for n, a in enumerate(arrays)}
-        samples, start = np.zeros((calls + 1, len(self.executable.kernels) + 1), np.int64), time.perf_counter()
+        samples, times = np.zeros((2 * calls + 1, len(self.executable.kernels) + 1), np.int64), []
         for row in samples:
             job.run(**buffers, ticks=row)
-        seconds_per_tick = (time.perf_counter() - start) / max(1, samples[-1, -1] - samples[0, 0])
-        return list(np.median(np.diff(samples[1:]), axis=0) * seconds_per_tick)
+            times.append(time.perf_counter())
+        seconds_per_tick = (times[-1] - times[0]) / max(1, samples[-1, 0] - samples[0, 0])
+        both_ways = np.median(samples[1:, 1:].reshape(calls, 2, -1), axis=0)  # calls may alternate between two orders
+        return list(both_ways.mean(0) * seconds_per_tick)
 
 
 def buffer_name(number: int) -> str:

@@ -29,13 +29,13 @@ class ConstantData:
 class KernelCode:
     """The body of one kernel's function.
 
-    Its parameters are its own part of the constant data, its result, and the buffers that it reads. Nothing else of
-    the model is compiled in, so kernels that differ only in their weights share one function.
+    Its parameters say whether to go through its weights backwards, and where its constant data, its result and its
+    operands are. No address is compiled in, so kernels that differ only in their weights share one function.
     """
 
     def __init__(self, code: Code, graph: Graph, format: Format, data: ConstantData, sources: Iterable[int]) -> None:
         self.code, self.graph, self.format, self._data, self._start = code, graph, format, data, len(data.bytes)
-        self._constants, self.result, *buffers = code.arguments
+        self.backwards, self._constants, self.result, *buffers = code.arguments
         self.buffers: Mapping[int, Value] = dict(zip(sources, buffers, strict=True))
         self._known: dict[bytes, int] = {}
 

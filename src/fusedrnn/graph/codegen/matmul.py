@@ -85,7 +85,8 @@ class _FloatMatmul:
         for first, count, width in [(0, groups, tile.panels), (groups * tile.panels, 1, rest)][: 1 + bool(rest)]:
             b, (batch_stride, group_stride, k_stride) = self._b(first, count, width)
             for matrix in kernel.loop(self._batch):
-                for group in kernel.loop(count):
+                for turn in kernel.loop(count):
+                    group = kernel.backwards.select(count - 1 - turn, turn) if count > 1 else turn
                     for number in kernel.loop(-(-self._m // tile.rows)):
                         row = (number * tile.rows).minimum(self._m - tile.rows)
                         c = (

@@ -1,5 +1,8 @@
 """Places every node's buffer in one arena. Buffers share space unless they are live together, which keeps it cached."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 from fusedrnn.graph.ir import Graph, Matmul, Node, Scan
 from fusedrnn.kernels.matmul.precisions import matmul_kernel
 from fusedrnn.kernels.matmul.quantisation import Quantised
@@ -8,24 +11,33 @@ from fusedrnn.kernels.primitives.panels import CACHE_LINE, Format
 _LINE = CACHE_LINE // 4  # in floats
 
 
-def plan_memory(graph: Graph, format: Format) -> None:
+@dataclass
+class Schedule:
+    """What the last passes decide, which changes no node."""
+
+    early: list[Node] = field(default_factory=list)  # see alternation.py
+    places: dict[int, int] = field(default_factory=dict)  # each node's offset in the arena, in floats
+    arena_size: int = _LINE  # the first line says which way the next call goes
+
+
+def plan_memory(graph: Graph, format: Format, schedules: Mapping[Graph, Schedule]) -> None:
+    schedule = schedules[graph]
     last_use = {source: time for time, node in enumerate(graph.nodes) for source in graph.sources(node)}
+    first_use = dict.fromkeys(schedule.early, 0)
+    first_use |= {node: time for time, node in enumerate(graph.nodes) if node not in first_use}
     live: list[tuple[int, int, int]] = []  # the begin and end of each buffer, and the last time that it is read
-    for time, node in enumerate(graph.nodes):
+    for node, time in first_use.items():
         if getattr(node, "destination", None):
             continue
-        live, size, begin = (
-            sorted(block for block in live if block[2] >= time),
-            _rounded(node.extent) + _workspace(node, format),
-            0,
-        )
+        live, begin = sorted(block for block in live if block[2] >= time), _LINE
+        size = workspace_offset(node) + _workspace(node, format, schedules)
         for other_begin, other_end, _ in live:
             if begin + size <= other_begin:
                 break
             begin = other_end
-        live.append((begin, begin + size, last_use[node.number]))
-        graph.places[node.number] = begin
-        graph.arena_size = max(graph.arena_size, begin + size + _LINE)  # a vector may be loaded from the last float
+        live.append((begin, begin + size, last_use.get(node.number, len(graph.nodes))))
+        schedule.places[node.number] = begin
+        schedule.arena_size = max(schedule.arena_size, begin + size + _LINE)  # a vector may start at the last float
 
 
 def workspace_offset(node: Node) -> int:
@@ -33,10 +45,10 @@ def workspace_offset(node: Node) -> int:
     return _rounded(node.extent)
 
 
-def _workspace(node: Node, format: Format) -> int:
+def _workspace(node: Node, format: Format, schedules: Mapping[Graph, Schedule]) -> int:
     if isinstance(node, Matmul) and isinstance(node.stored, Quantised):
         return _rounded(matmul_kernel(format, "int8").packed_a_bytes(*node.windows.shape[1:]) // 4)
-    return node.body.arena_size if isinstance(node, Scan) else 0
+    return schedules[node.body].arena_size if isinstance(node, Scan) else 0
 
 
 def _rounded(floats: int) -> int:
