@@ -157,8 +157,6 @@ class Graph:
     inputs: list[External] = field(default_factory=list)
     outputs: list[External] = field(default_factory=list)
     label: str = ""  # for the nodes that are added next
-    places: dict[int, int] = field(default_factory=dict)  # each node's offset in the arena, in floats
-    arena_size: int = 0
 
     def __post_init__(self) -> None:
         self.numbered: list[Node] = [Node(label="constants")]
