@@ -5,6 +5,8 @@ import numpy as np
 from fusedrnn.graph.access import MOST_PATTERNS, access, row_numbers
 from fusedrnn.graph.ir import Gather, Graph, Pointwise
 
+_CYCLES_PER_STORE = 2
+
 
 def insert_gathers(graph: Graph) -> None:
     nodes, graph.nodes = graph.nodes, []
@@ -21,11 +23,13 @@ def _gather_operands(graph: Graph, node: Pointwise) -> bool:
     while direct:
         worst = max(direct, key=lambda leaf: direct[leaf].cycles_by_vectors())
         patterns = row_numbers(np.stack([found.patterns for found in direct.values()], 1))
-        if direct[worst].cycles_by_vectors() <= direct[worst].cycles_by_gather() and patterns.max() < MOST_PATTERNS:
+        is_copy = node.expression is worst and not node.reduction
+        cycles = direct[worst].cycles_by_vectors() + is_copy * _CYCLES_PER_STORE * len(points)
+        if cycles <= direct[worst].cycles_by_gather() and patterns.max() < MOST_PATTERNS:
             break
         del direct[worst]
         gather = Gather(node.operands[worst], label=node.label)
-        if node.expression is worst and not node.reduction:
+        if is_copy:
             gather.number, gather.first, gather.size, gather.extent = node.number, node.first, node.size, node.extent
             gather.destination, graph.numbered[node.number] = node.destination, gather
             graph.nodes.append(gather)
