@@ -74,7 +74,7 @@ def access(graph: Graph, ids: Ids, points: Ids) -> Access:
     return Access(streams, constant_lanes, row_numbers(np.hstack(parts)), int(is_used.sum()))
 
 
-def row_numbers(matrix: Ids) -> Ids:
+def row_numbers(matrix: NDArray[np.integer]) -> Ids:
     """Numbers the rows, with the same number for equal ones."""
     if (matrix == matrix[0]).all():
         return np.zeros(len(matrix), np.int64)

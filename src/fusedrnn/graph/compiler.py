@@ -31,6 +31,7 @@ _FEWEST_NARROWED = 4096  # weights; a smaller matrix gains nothing
 
 
 def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = None) -> Executable:
+    """Runs the passes, which change the graph, and generates its code for the format's target."""
     schedules = {each: Schedule() for each in _with_bodies(graph)}
 
     def alternate(each: Graph) -> None:
@@ -55,16 +56,15 @@ def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = No
             raise ValueError(f"the model needs {count:,} kernels, and at most {MOST_KERNELS:,} are compiled")
 
     module, data = Module(format.target), ConstantData()
-    define_entry_points(
-        module, Kernels(module, format, graph, schedules, data).call, len(graph.inputs) + len(graph.outputs)
-    )
+    externals = len(graph.inputs) + len(graph.outputs)
+    define_entry_points(module, Kernels(module, format, graph, schedules, data).call, externals)
     nodes = [node for each in _with_bodies(graph) for node in each.nodes]
     return Executable(
         name=f"graph_{hashlib.sha256(str(module).encode()).hexdigest()[:24]}",
         ir=str(module),
         constants=np.frombuffer(data.bytes, np.uint8),
         arena_bytes=4 * schedules[graph].arena_size,
-        externals=len(graph.inputs) + len(graph.outputs),
+        externals=externals,
         uses_int8=any(isinstance(node, Matmul) and isinstance(node.stored, Quantised) for node in nodes),
         narrowed=sum(isinstance(node, Matmul) and node.stored is not None for node in nodes),
         kernels=[f"{node.label}: {type(node).__name__} {node.describe().splitlines()[0]}" for node in graph.nodes],
@@ -89,12 +89,7 @@ def _with_bodies(graph: Graph) -> Iterator[Graph]:
 
 def _narrow_weights(graph: Graph, narrowing: Narrowing | None) -> None:
     for node in graph.nodes:
-        is_candidate = isinstance(node, Matmul) and len(node.b) == 1 and not node.exact
-        if (
-            narrowing
-            and isinstance(node, Matmul)
-            and is_candidate
-            and node.b.size >= _FEWEST_NARROWED
-            and graph.is_constant(node.b)
-        ):
+        if not narrowing or not isinstance(node, Matmul) or node.exact:
+            continue
+        if len(node.b) == 1 and node.b.size >= _FEWEST_NARROWED and graph.is_constant(node.b):
             node.stored = narrowing(np.ascontiguousarray(graph.values(node.b[0]).T))

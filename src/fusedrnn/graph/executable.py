@@ -52,7 +52,7 @@ def define_entry_points(module: Module, call: Callable[..., None], externals: in
 
 
 class Executable(NamedTuple):
-    """It is plain data, for one target."""
+    """A compiled graph for one target. It is plain data, so it can be cached."""
 
     name: str
     ir: str
@@ -78,7 +78,7 @@ class Runner:
         self.job = self._job(profiles=False)
 
     def _job(self, profiles: bool) -> Job:
-        """It takes `buffers`, and a C-contiguous float32 array for each input and output, by `buffer_name`."""
+        """The job takes `buffers`, and a C-contiguous float32 array for each input and output, by `buffer_name`."""
         arguments = _Call.of(
             arena=Address(SCRATCH),
             constants=Address("constants"),

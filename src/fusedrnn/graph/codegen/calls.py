@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
+
 from fusedrnn.graph.codegen.kernel import ConstantData, KernelCode
 from fusedrnn.graph.codegen.matmul import emit_matmul
 from fusedrnn.graph.codegen.pointwise import emit_gather, emit_pointwise
@@ -30,10 +32,8 @@ class Kernels:
             if isinstance(node, Scan):
                 self._bodies[node] = Kernels(module, format, node.body, schedules, data)
                 continue
-            start, emit = (
-                len(data.bytes),
-                partial(_emit, graph=graph, format=format, data=data, node=node, sources=sources),
-            )
+            start = len(data.bytes)
+            emit = partial(_emit, graph=graph, format=format, data=data, node=node, sources=sources)
             self._functions[node] = (module.shared_function((BOOL, *[PTR] * (2 + len(sources))), emit), start)
 
     def call(
@@ -74,13 +74,12 @@ class Kernels:
 
     def _call_scan(self, code: Code, constants: Value, node: Scan, buffer: Callable[[int], Value]) -> None:
         graph, steps, history = self._graph, len(node.sequence), buffer(node.number)
-        sequence, *others = (buffer(int(graph.owners(ids.flat[0]))) for ids in node.reads())
+        sequence, *others = (buffer(int(graph.owners(ids).flat[0])) for ids in node.reads())
         states, invariants = [code.variable(at) for at in others[: len(node.states)]], others[len(node.states) :]
-        sequence_stride, firsts = int(graph.offsets(node.sequence[1, 0])), [node.first]
-        for state in node.states[:-1]:
-            firsts.append(firsts[-1] + state.size)
+        sequence_stride = int(graph.offsets(node.sequence)[1, 0])
+        offsets = graph.offsets(node.first + np.cumsum([0, *(state.size for state in node.states[:-1])])).tolist()
         for step in code.do_range(0, steps, 1):
-            new = [history + step * (4 * node.extent // steps) + 4 * int(graph.offsets(first)) for first in firsts]
+            new = [history + step * (4 * node.extent // steps) + 4 * offset for offset in offsets]
             externals = [sequence + step * (4 * sequence_stride), *(state.value for state in states), *invariants, *new]
             self._bodies[node].call(code, constants, history + 4 * workspace_offset(node), externals)
             for state, address in zip(states, new, strict=True):

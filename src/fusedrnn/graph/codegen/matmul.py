@@ -9,8 +9,6 @@ A's elements are broadcast one by one from wherever they lie, so it needs no pac
 the order in which it is read.
 """
 
-from itertools import product
-
 import numpy as np
 
 from fusedrnn.graph.access import Segment, segments_of
@@ -41,11 +39,8 @@ def emit_matmul(kernel: KernelCode, node: Matmul) -> None:
 
 def _emit_quantised(kernel: KernelCode, node: Matmul) -> None:
     """The layers' own int8 kernel does this, on an A and a C that the layout pass has put in panels."""
-    code, int8, ((_, m, k), n) = (
-        kernel.code,
-        matmul_kernel(kernel.format, "int8"),
-        (node.windows.shape, node.b.shape[2]),
-    )
+    code, int8 = kernel.code, matmul_kernel(kernel.format, "int8")
+    (_, m, k), n = node.windows.shape, node.b.shape[2]
     lanes, packer = kernel.format.lanes, int8.a_packer()
     assert packer
     columns = np.pad(int8.pack_b(node.stored), [(0, -n % lanes), (0, 0)])
@@ -61,23 +56,20 @@ class _FloatMatmul:
     def __init__(self, kernel: KernelCode, node: Matmul) -> None:
         self._kernel, self._code, self._node, graph = kernel, kernel.code, node, kernel.graph
         format = kernel.format._replace(target=kernel.format.target._replace(vector_bytes=4 * node.lanes))
-        micro_kernel, segments = (
-            matmul_kernel(format, "" if node.stored is None else "float16"),
-            segments_of(graph, node.a),
-        )
+        micro_kernel = matmul_kernel(format, "" if node.stored is None else "float16")
+        segments = segments_of(graph, node.a)
         assert isinstance(micro_kernel, FloatKernel) and segments  # noqa: PT018
         self._micro_kernel, self._segments, self._vector = micro_kernel, segments, format.vector
         (self._batch, self._m, self._k), self._panels = node.windows.shape, format.panels(node.b.shape[2])
-        tiles = (
-            Tile(*sides) for sides in product(*(range(min(n, _LONGEST_SIDE), 0, -1) for n in (self._m, self._panels)))
-        )
+        heights, widths = (range(min(count, _LONGEST_SIDE), 0, -1) for count in (self._m, self._panels))
+        tiles = [Tile(rows, panels) for rows in heights for panels in widths]
         self._tile = min((tile for tile in tiles if tile.registers <= format.target.registers), key=self._cycles)
 
     def _cycles(self, tile: Tile) -> float:
         groups, rest = divmod(self._panels, tile.panels)
         across = groups * self._micro_kernel.tile_cycles(tile)
         across += self._micro_kernel.tile_cycles(Tile(tile.rows, rest)) if rest else 0
-        return across * -(-self._m // tile.rows)
+        return float(across * -(-self._m // tile.rows))
 
     def emit(self) -> None:
         kernel, tile = self._kernel, self._tile
@@ -89,10 +81,8 @@ class _FloatMatmul:
                     group = kernel.backwards.select(count - 1 - turn, turn) if count > 1 else turn
                     for number in kernel.loop(-(-self._m // tile.rows)):
                         row = (number * tile.rows).minimum(self._m - tile.rows)
-                        c = (
-                            kernel.result
-                            + ((matrix * self._m + row) * self._panels + group * width + first) * self._vector.size
-                        )
+                        panel = (matrix * self._m + row) * self._panels + group * width + first
+                        c = kernel.result + panel * self._vector.size
                         own_b = b + (matrix * batch_stride + group * group_stride)
                         self._emit_tile(Tile(tile.rows, width), c, matrix, row, own_b, k_stride)
 
@@ -100,16 +90,13 @@ class _FloatMatmul:
         """The address of B's panel `first`, and the bytes between its matrices, groups of panels, and rows."""
         graph, node, lanes = self._kernel.graph, self._node, self._vector.lanes
         if not graph.is_constant(node.b):
-            row_bytes, buffer = (
-                self._panels * self._vector.size,
-                self._kernel.buffers[int(graph.owners(node.b).flat[0])],
-            )
+            row_bytes = self._panels * self._vector.size
+            buffer = self._kernel.buffers[int(graph.owners(node.b).flat[0])]
             return buffer + first * self._vector.size, (self._k * row_bytes, width * self._vector.size, row_bytes)
         values = graph.values(node.b) if node.stored is None else node.stored.T[None]
         values = np.pad(values, [(0, 0), (0, 0), (0, -values.shape[2] % lanes)])
-        values = values[:, np.concatenate([s.ks for s in self._segments]), first * lanes :][
-            ..., : groups * width * lanes
-        ]
+        ks = np.concatenate([segment.ks for segment in self._segments])
+        values = values[:, ks, first * lanes : (first + groups * width) * lanes]
         packed = np.ascontiguousarray(values.reshape(self._batch, self._k, groups, width * lanes).swapaxes(1, 2))
         row_bytes = width * lanes * packed.itemsize
         return self._kernel.constant(packed), (groups * self._k * row_bytes, self._k * row_bytes, row_bytes)
@@ -167,10 +154,8 @@ class _FloatMatmul:
         """Adds the outer products of one unrolled run of k."""
         kernel, lanes, micro_kernel = self._kernel, self._vector.lanes, self._micro_kernel
         lefts, right = [kernel.at(row, a_offsets[:, 0], step) for row in rows], kernel.at(b, b_offsets[:, 0], step)
-        distances = zip(
-            *((4 * (offsets[0] - offsets[0, 0])).tolist() for offsets in (a_offsets, b_offsets)), strict=True
-        )
-        for number, (to_a, to_b) in enumerate(distances):
+        in_a, in_b = ((4 * (offsets[0] - offsets[0, 0])).tolist() for offsets in (a_offsets, b_offsets))
+        for number, (to_a, to_b) in enumerate(zip(in_a, in_b, strict=True)):
             add_outer_product(
                 sets[number % len(sets)],
                 lambda r: self._code.load(FLOAT, lefts[r] + to_a).broadcast(lanes),  # noqa: B023

@@ -53,8 +53,8 @@ def _load(kernel: KernelCode, found: Access, ids: Ids, own: Ids, index: Value) -
         lanes = tuple(stream.lanes[own[0]].tolist())
         for start in loads_for(lanes):
             piece, picks = _load_piece(kernel, stream, own, index, start)
-            picks = [lane if pick is None else len(lanes) + pick for lane, pick in enumerate(picks)]
-            value = (piece if value is None else value).shuffle(piece, picks)
+            mask = [lane if pick is None else len(lanes) + pick for lane, pick in enumerate(picks)]
+            value = (piece if value is None else value).shuffle(piece, mask)
     assert value is not None
     return value
 
@@ -80,7 +80,7 @@ def _load_constants(kernel: KernelCode, ids: Ids, index: Value) -> Value:
         return kernel.code.constant(0, vector)
     if (bits == bits[:, :1]).all():
         values, bits = values[:, :1], bits[:, :1]
-    _, examples, numbers = np.unique(row_numbers(bits), return_index=True, return_inverse=True)
+    _, examples, numbers = np.unique(row_numbers(bits), True, True)
     if 2 * len(examples) > len(ids):
         examples = numbers = np.arange(len(ids))
     address = kernel.at(kernel.constant(values[examples]), numbers * values.shape[1], index)

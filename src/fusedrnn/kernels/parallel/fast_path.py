@@ -64,15 +64,17 @@ _CALLS_LEFT, _CALLER, _POOL = map(_Guard.word_of, ("calls_left", "caller", "pool
 
 
 class _GuardWords(np.ndarray[Any, Any]):
-    points_at: object  # this keeps it alive for as long as the built-in function can be called
+    # These keep what the words point at alive, for as long as the built-in function can be called.
+    points_at: object
+    pool: object
 
 
 class FastPath:
-    """It has scratch memory of its own, and so serves one caller at a time.
+    """A fast path has scratch memory of its own, and so serves one caller at a time.
 
     Each call brings arrays like those that are `read` and `written`, in that order, which all have one dtype. Each of
-    the `variants` has the job's other buffers. `try_run(variant, *arrays)` takes any objects, and returns whether it
-    ran the job. If it did not, check the arrays and call `run`.
+    the `variants` has the job's other buffers. `try_run(variant, *arrays)` takes any objects as the arrays, and
+    returns whether it ran the job. If it did not, check the arrays and call `run`.
     """
 
     def __init__(
@@ -115,7 +117,7 @@ class FastPath:
         job.run(**self._variants[variant], **dict(zip(self._names, arrays, strict=True)))
         if self._is_small:
             guard[_CALLS_LEFT] = 0
-            pool = job.pool()
+            guard.pool = pool = job.pool()
             guard[_POOL], guard[_CALLER] = pool.words.ctypes.data, pool.only_for_thread
             guard[_CALLS_LEFT] = job.autotuner.unwatched_calls() if job.autotuner else sys.maxsize
 
