@@ -16,8 +16,9 @@ from typer.testing import CliRunner
 import fusedrnn
 from fusedrnn.cli.main import app
 from fusedrnn.kernels.parallel import openmp
-from fusedrnn.onnx import Backend, InferenceSession, export, ort
+from fusedrnn.onnx import Backend, export, ort
 
+InferenceSession = partial(fusedrnn.onnx.InferenceSession, compile=False)  # these tests are of the partitioner
 node = helper.make_node
 needs_models = pytest.mark.skipif(not MODELS.is_dir(), reason="the models are not beside this checkout")
 TOO_SMALL = "it is too small to repay the hand-over"

@@ -14,11 +14,11 @@ import pytest
 from onnx import helper, numpy_helper
 from support import assert_close, assert_same_bits
 from test_onnx import MODELS, model_of, random_node
-from test_onnx_session import around, gru, moved, needs_models, node, retyped, uniform
+from test_onnx_session import InferenceSession, around, gru, moved, needs_models, node, retyped, uniform
 
 import fusedrnn
 from fusedrnn.backends.native import NativeEngine
-from fusedrnn.onnx import Backend, InferenceSession, export, load
+from fusedrnn.onnx import Backend, export, load
 
 OrtValue = onnxruntime.OrtValue
 FOLDER = "session.model_external_initializers_file_folder_path"
@@ -62,9 +62,12 @@ def options_with(entries=(), **attributes):
 
 
 def check_moved_and_right(source, options, feed):
-    session = InferenceSession(source, options, move="all")
-    assert moved(session, feed) == ["y"]
-    assert_close(results := session.run(None, feed), onnxruntime.InferenceSession(source, options).run(None, feed))
+    """Both when it is partitioned, and when it may be compiled whole."""
+    expected = onnxruntime.InferenceSession(source, options).run(None, feed)
+    for compile in (True, False):
+        session = InferenceSession(source, options, move="all", compile=compile)
+        assert moved(session, feed) == ["y"]
+        assert_close(results := session.run(None, feed), expected)
     return results[0]
 
 
@@ -199,8 +202,8 @@ def test_the_whole_public_surface():
     assert isinstance(session, onnxruntime.InferenceSession)
     for name, theirs in inspect.getmembers(onnxruntime.InferenceSession, callable):
         if not name.startswith("_") or name == "__init__":
-            ours, theirs = (inspect.signature(f).parameters.values() for f in (getattr(InferenceSession, name), theirs))
-            ours = [p for p in ours if p.name not in ("precision", "move")]
+            ours, theirs = (inspect.signature(f).parameters.values() for f in (getattr(type(session), name), theirs))
+            ours = [p for p in ours if p.name not in ("precision", "move", "compile")]
             assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs], name
 
 

@@ -5,13 +5,14 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy import empty
+from numpy import empty, ndarray
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.graph.executable import Runner, buffer_name
@@ -20,12 +21,13 @@ from fusedrnn.kernels.parallel.fast_path import FastPath
 from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.layers import checks
 from fusedrnn.onnx import external, loading
-from fusedrnn.onnx.compiling import compilation
+from fusedrnn.onnx.compiling import TooLargeError, compilation
 from fusedrnn.onnx.model_stream import ModelStream
 from fusedrnn.onnx.signature import Shapes, by_name, checked_input, fixed_inputs
 
 _FLOAT32 = np.dtype(np.float32)
 _PROFILED_CALLS = 200
+NOTHING_NARROWED = "every matrix is small, or would be spoilt"
 
 
 def compile(
@@ -52,11 +54,13 @@ def compile(
         external.load(parsed, Path(model))
     parsed = loading.normalised(parsed, b"")
     compiled = CompiledModel(parsed, *fixed_inputs(parsed.graph, shapes, constants), precision, state)
-    if precision != "float32" and not compiled._runner.executable.narrowed:
-        warnings.warn(
-            f"precision={precision!r} has no effect, since every matrix is small or would be spoilt", stacklevel=2
-        )
+    if precision != "float32" and not compiled._is_narrowed:
+        warnings.warn(f"precision={precision!r} has no effect, since {NOTHING_NARROWED}", stacklevel=2)
     return compiled
+
+
+def _values(names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
+    return [feed[name] for name in names]
 
 
 class CompiledModel:
@@ -74,12 +78,14 @@ class CompiledModel:
         state, format = by_name("state", state, list(shapes)), Format(host_target(), "float32")
         try:
             executable, self._outputs, _ = compilation(model, shapes, constants, precision, format, most_multiply_adds)
+        except TooLargeError:
+            raise
         except ValueError as error:
             raise ValueError(f"the model cannot be compiled: {error}") from None
         self._shapes, self._constants, self._precision, self._state = shapes, dict(constants), precision, state
         self._computed = {name: output.shape for name, output in self._outputs.items() if output.value is None}
         for name, source in state.items():
-            if source not in self._computed or self._outputs[source].dtype != "float32":
+            if source not in list(self._computed) or self._outputs[source].dtype != "float32":
                 raise ValueError(
                     f"state[{name!r}] must be one of the float32 outputs {list(self._computed)}, got {source!r}"
                 )
@@ -89,16 +95,16 @@ class CompiledModel:
                 )
         if len(set(state.values())) < len(state):
             raise ValueError(f"state must have each output only once, got {state}")
-        self._runner = Runner(executable, format)
+        self._runner, self._is_narrowed = Runner(executable, format), executable.narrowed > 0
         self._in_float32 = (
             partial(CompiledModel, model, shapes, constants, "float32", state) if precision != "float32" else None
         )
         self._idle: list[FastPath] = []  # each has scratch memory, and serves one call at a time
+        self._pick_inputs = itemgetter(*shapes) if len(shapes) > 1 else partial(_values, list(shapes))
         self._feed_size, self._result_shapes = len(shapes) + len(constants), list(self._computed.values())
         self._constant_bytes = [(name, v.dtype, v.shape, v.tobytes()) for name, v in constants.items()]
-        self._is_plain = [output.dtype for output in self._outputs.values() if output.value is None] == [
-            "float32"
-        ] * len(self._outputs)
+        self._is_plain = all(value is None and dtype == "float32" for _, dtype, value in self._outputs.values())
+        self._names, self._dtypes = list(self._outputs), [_FLOAT32] * len(self._computed)
 
     @property
     def inputs(self) -> Mapping[str, tuple[int, ...]]:
@@ -116,35 +122,40 @@ class CompiledModel:
 
     def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs of these names, or all, as ONNX Runtime does. The feed may leave out the constants."""
-        if output_names is None and (results := self._try_run(input_feed)) is not None:
-            return results
-        names = self._checked_names(output_names)
+        names = None if output_names is None else self._checked_names(output_names)
         if (results := self._try_run(input_feed)) is None:
-            arrays, results = self._checked_feed(input_feed), [empty(shape, _FLOAT32) for shape in self._result_shapes]
-            fast_path = self._take_fast_path()
-            fast_path.run(0, *arrays, *results)
-            self._idle.append(fast_path)
-            results = results if self._is_plain else self._all_outputs(results)
-        by_output = dict(zip(self._outputs, results, strict=True))
-        return [by_output[name] for name in names]
+            lacks_constants = self._constants and type(input_feed) is dict
+            if not lacks_constants or (results := self._try_run(self._constants | input_feed)) is None:
+                results = self._checked_run(input_feed)
+        return results if names is None else [results[self._names.index(name)] for name in names]
 
     def _try_run(self, feed: Any) -> list[Array] | None:
-        """Returns every output, or None if the feed is not exactly what the code needs. It checks in native code."""
-        try:
-            arrays = list(map(feed.__getitem__, self._shapes))
-            if len(feed) != len(arrays):
-                if len(feed) != self._feed_size:
-                    return None
-                for name, dtype, shape, contents in self._constant_bytes:
-                    if (value := feed[name]).dtype != dtype or value.shape != shape or value.tobytes() != contents:
-                        return None
-            fast_path = self._idle.pop()
-        except (LookupError, AttributeError, TypeError):
+        """Returns every output, or None unless the feed is a dict of just the inputs and constants that the code needs.
+
+        The arrays are checked in native code. Every line here shows in the time of a small model.
+        """
+        if type(feed) is not dict or len(feed) != self._feed_size:
             return None
-        results = [empty(shape, _FLOAT32) for shape in self._result_shapes]
+        try:
+            for name, dtype, shape, contents in self._constant_bytes:
+                if type(value := feed[name]) is not ndarray or value.tobytes() != contents:
+                    return None
+                if value.dtype != dtype or value.shape != shape:
+                    return None
+            arrays, fast_path = self._pick_inputs(feed), self._idle.pop()
+        except LookupError:
+            return None
+        results = [*map(empty, self._result_shapes, self._dtypes)]
         has_run = fast_path.try_run(0, *arrays, *results)
         self._idle.append(fast_path)
         return None if not has_run else results if self._is_plain else self._all_outputs(results)
+
+    def _checked_run(self, feed: Any) -> list[Array]:
+        arrays, results = self._checked_feed(feed), [*map(empty, self._result_shapes, self._dtypes)]
+        fast_path = self._take_fast_path()
+        fast_path.run(0, *arrays, *results)
+        self._idle.append(fast_path)
+        return self._all_outputs(results)
 
     def _all_outputs(self, results: Sequence[Array]) -> list[Array]:
         computed = dict(zip(self._computed, results, strict=True))
@@ -177,12 +188,12 @@ class CompiledModel:
         return inputs, {name: number for number, name in enumerate(self._computed, len(inputs))}
 
     def _checked_names(self, names: Any) -> list[str]:
-        if isinstance(names, str | bytes) or not isinstance(names, Iterable | None):
+        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
             raise TypeError(f"output_names must be a list of names or None, got {names!r:.80}")
-        names = list(names or self._outputs)
-        for name in (name for name in names if name not in list(self._outputs)):
-            raise ValueError(f"output_names must be among {list(self._outputs)}, got {name!r}")
-        return names
+        names = list(names)
+        for name in (name for name in names if name not in self._names):
+            raise ValueError(f"output_names must be among {self._names}, got {name!r}")
+        return names or self._names
 
     def _checked_feed(self, feed: Any) -> list[Array]:
         if feed is None:

@@ -36,6 +36,15 @@ class Compilation(NamedTuple):
     multiply_adds: int
 
 
+class TooLargeError(ValueError):
+    """A run is so large that compiled code would not be the fastest."""
+
+    @classmethod
+    def check(cls, what: str, count: int, most: float) -> None:
+        if count > most:
+            raise cls(f"a run takes at least {count:,} {what}, and compiled code is faster only up to {most:,}")
+
+
 def compilation(
     model: onnx.ModelProto,
     shapes: Mapping[str, tuple[int, ...]],
@@ -47,16 +56,15 @@ def compilation(
     """The model must have its external data, and no functions. Raises ValueError if it cannot be compiled."""
     values = {name: (array.dtype.str, array.shape, array.tobytes()) for name, array in fixed.items()}
     identity = repr((_GENERATOR, onnx.__version__, format, precision, dict(shapes), values)).encode()
-    entry = (
-        f"model-{hashlib.sha256(identity + model.SerializeToString(deterministic=True)).hexdigest()[:32]}{cache.SUFFIX}"
-    )
-    if _GENERATOR and (stored := cache.read(entry)) and (found := _decoded(stored)).multiply_adds <= most_multiply_adds:
+    digest = hashlib.sha256(identity + model.SerializeToString(deterministic=True)).hexdigest()
+    entry = f"model-{digest[:32]}{cache.SUFFIX}"
+    if _GENERATOR and debug.level() < debug.DUMP and (stored := cache.read(entry)):
+        TooLargeError.check("multiply-adds", (found := _decoded(stored)).multiply_adds, most_multiply_adds)
         debug.log(f"loaded {entry} from the cache")
         return found
 
     graph, results = imported(model, shapes, fixed)
-    if (work := multiply_adds(graph)) > most_multiply_adds:
-        raise ValueError(f"a run takes {work:,} multiply-adds, which is too many for one thread")
+    TooLargeError.check("multiply-adds", work := multiply_adds(graph), most_multiply_adds)
     outputs = {
         name: Output(value.shape, value.dtype.name, None if isinstance(value, Variable) else np.array(value, order="C"))
         for name, value in results.items()

@@ -9,7 +9,7 @@ import onnx
 from fusedrnn.backends import backend_name
 from fusedrnn.onnx import nodes, ort, running
 from fusedrnn.onnx.dataflow import Dataflow
-from fusedrnn.onnx.takeover import SessionSettings
+from fusedrnn.onnx.takeover import TERMINATED, SessionSettings
 from fusedrnn.runtime.threads import limit, may_borrow
 
 Values = dict[str, Any]
@@ -68,7 +68,7 @@ class _FusedNode:
 
     def run(self, values: Values, run_options: Any) -> Sequence[Any]:
         if run_options is not None and run_options.terminate:
-            raise RuntimeError("the run was ended by run_options.terminate")
+            raise RuntimeError(TERMINATED)
         inputs = {role: values[name] for role, name in self._roles.items()}
         try:
             y, *states = running.call(self._layer, inputs)

@@ -16,8 +16,8 @@ from fusedrnn.layers import checks
 from fusedrnn.onnx.graphs import nodes_of, subgraphs
 
 
-def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The tensors whose data is still in another file, in any of the model's graphs and functions."""
+def every_tensor(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """The tensors in all of the model's graphs and functions."""
     steps = list(nodes_of(model))
     graphs = [model.graph, *(graph for node in steps for graph in subgraphs(node))]
     attributes = [attribute for node in steps for attribute in node.attribute]
@@ -25,7 +25,12 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     found = [tensor for graph in graphs for tensor in graph.initializer]
     found += [tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors)]
     found += [tensor for one in sparse for tensor in (one.values, one.indices)]
-    return filter(uses_external_data, found)
+    return [tensor for tensor in found if tensor.data_type or uses_external_data(tensor)]  # the others are absent
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The tensors whose data is still in another file."""
+    return filter(uses_external_data, every_tensor(model))
 
 
 def file_of(tensor: onnx.TensorProto, path: Path) -> Path:

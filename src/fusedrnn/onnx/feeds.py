@@ -11,10 +11,11 @@ from fusedrnn.onnx import ort
 
 class Interface:
     def __init__(self, inputs: Sequence[Any], overridable: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._required = [value.name for value in inputs if not value.type.startswith("optional")]
+        self.optional = [value.name for value in inputs if value.type.startswith("optional")]
+        self.required = [value.name for value in inputs if value.name not in self.optional]
         self._shapes = {value.name: value.shape for value in (*inputs, *overridable)}
         elements = {value.name: ort.element_type(value.type) for value in (*inputs, *overridable)}
-        self._dtypes = {
+        self.dtypes = {
             name: onnx.helper.tensor_dtype_to_np_dtype(element)
             for name, element in elements.items()
             if element not in (None, onnx.TensorProto.STRING)
@@ -25,6 +26,8 @@ class Interface:
 
     def checked_outputs(self, names: Any) -> list[str]:
         """None or an empty list stands for all outputs."""
+        if type(names) is list and all(map(self.outputs.__contains__, names)):  # the usual case, quickly
+            return names or self.outputs
         if names is not None and (not isinstance(names, Iterable) or (isinstance(names, str | bytes) and names)):
             raise TypeError(f"output_names must be a list of names or None, got {names!r}")
         names = [name.decode() if isinstance(name, bytes) else name for name in (() if names is None else names)]
@@ -33,6 +36,12 @@ class Interface:
                 raise ValueError(f"output_names must be among {self.outputs}, got {name!r}")
         return names or self.outputs
 
+    def chosen(self, names: Any, results: list[Any]) -> list[Any]:
+        """The outputs of these names, from all of them."""
+        if type(names) is list and names == self.outputs:
+            return results
+        return [results[self.outputs.index(name)] for name in self.checked_outputs(names)]
+
     def checked(self, feed: Any) -> dict[str, Any]:
         """Lists and OrtValues become arrays. Inputs that are not numeric are left for ONNX Runtime to check."""
         if not isinstance(feed, Mapping):
@@ -40,13 +49,13 @@ class Interface:
         for name in feed:
             if name not in self._shapes:
                 raise ValueError(f"input_feed's names must be among {list(self._shapes)}, got {name!r}")
-        for name in self._required:
+        for name in self.required:
             if name not in feed:
                 raise ValueError(f"input_feed must have {name!r}, got {list(feed)}")
-        return {name: self._array(name, value) if name in self._dtypes else value for name, value in feed.items()}
+        return {name: self._array(name, value) if name in self.dtypes else value for name, value in feed.items()}
 
     def _array(self, name: str, value: Any) -> Any:
-        label, dtype, shape = f"input_feed[{name!r}]", self._dtypes[name], self._shapes[name]
+        label, dtype, shape = f"input_feed[{name!r}]", self.dtypes[name], self._shapes[name]
         if isinstance(value, ort.module().OrtValue):
             value = value.numpy()
         elif isinstance(value, list):

@@ -47,6 +47,11 @@ class Placer:
         self._sizes = Sizes(flow, [] if self.forced else [node.number for node in self.movable.values()])
         self.open_inputs = list(self._sizes.open)  # the choice depends on their shapes
 
+    @property
+    def names(self) -> list[str]:
+        """Those of all recurrent nodes."""
+        return list(self._reasons)
+
     def forbid(self, reason: str) -> None:
         self._reasons |= dict.fromkeys(self.movable, reason)
         self.movable = {}

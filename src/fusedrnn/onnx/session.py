@@ -1,4 +1,4 @@
-"""A subclass of ONNX Runtime's session that runs recurrent nodes on our kernels where that is faster."""
+"""A subclass of ONNX Runtime's session that compiles the model, or moves its recurrent nodes, where that is faster."""
 
 import os
 import warnings
@@ -13,10 +13,12 @@ import onnxruntime
 
 from fusedrnn.layers import checks
 from fusedrnn.onnx import loading, takeover
+from fusedrnn.onnx.compiled import CompiledModel
 from fusedrnn.onnx.dataflow import Dataflow
 from fusedrnn.onnx.feeds import Interface
 from fusedrnn.onnx.placing import Placement, Placer
 from fusedrnn.onnx.routing import Router
+from fusedrnn.onnx.specialising import CompileStatus, has_few_weights
 
 _KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")  # ONNX Runtime's
 _UNREAD = "the whole model"  # the only key of `placements` for a model that we cannot read
@@ -28,8 +30,12 @@ class _Analysis(NamedTuple):
     options: Any  # session options for the model with its external data read in
 
 
+def _nothing_compiled(feed: Any) -> None:
+    return None
+
+
 def _on_the_whole_model(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a method that uses ONNX Runtime's own memory or threads, and so cannot run a partitioned model."""
+    """Wraps a method that uses ONNX Runtime's own memory or threads, and so cannot run any of our code."""
 
     @wraps(method)
     def run(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
@@ -42,9 +48,10 @@ def _on_the_whole_model(method: Callable[..., Any]) -> Callable[..., Any]:
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """An `onnxruntime.InferenceSession`, and as safe to run from several threads.
 
-    precision: of the weights of the nodes that move, as for `freeze`.
+    precision: of the weights of a compiled model, or of the nodes that move, as for `freeze`.
     move: "auto" moves the nodes that save more than leaving ONNX Runtime costs, judged by each run's input shapes.
         "all" moves every node that can move.
+    compile: whether a small run is compiled whole, for its inputs' shapes and its integer inputs' values.
     """
 
     def __init__(
@@ -56,10 +63,12 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         *,
         precision: Literal["float32", "float16", "int8"] = "float32",
         move: Literal["auto", "all"] = "auto",
+        compile: bool = True,
         **kwargs: Any,
     ) -> None:
         self._precision = checks.choice("precision", precision, ("float32", "float16", "int8"))
         self._move = checks.choice("move", move, ("auto", "all"))
+        self._compiles = checks.flag("compile", compile)
         source = path_or_bytes.SerializeToString() if isinstance(path_or_bytes, onnx.ModelProto) else path_or_bytes
         if not isinstance(source, str | os.PathLike | bytes):
             raise TypeError(f"path_or_bytes must be a path, bytes or a ModelProto, got {type(source).__name__}")
@@ -86,11 +95,20 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """Returns the outputs of these names, or all of them."""
-        if (router := self._router) and router.may_move and (executor := router.route(input_feed)):
-            if not takeover.needs_whole_model(run_options):
+        if run_options is None and (results := self._try_run(input_feed)) is not None:
+            return results if output_names is None else self._interface.chosen(output_names, results)
+        if (router := self._router) and router.may_move and (route := router.route(input_feed)):
+            if takeover.needs_whole_model(run_options):
+                self._bypass("a run with these run_options")
+            elif not isinstance(route, CompiledModel):
                 names = self._interface.checked_outputs(output_names)
-                return executor.run(names, self._interface.checked(input_feed), run_options)
-            self._bypass("a run with these run_options")
+                return route.run(names, self._interface.checked(input_feed), run_options)
+            elif run_options is not None and run_options.terminate:
+                raise RuntimeError(takeover.TERMINATED)
+            else:
+                self._try_run = route._try_run
+                results = route._try_run(input_feed) or route.run(None, self._interface.checked(input_feed))
+                return self._interface.chosen(output_names, results)
         try:
             return super().run(output_names or self._interface.outputs, input_feed, run_options)
         except Exception as error:
@@ -108,9 +126,17 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def placements(self, input_feed: Mapping[str, Any] | None = None) -> dict[str, Placement]:
         """Says for each recurrent node, by name, whether a run on this feed has it `moved`, and if not the `reason`.
 
-        The feed may be left out if the choice does not depend on its shapes.
+        In a compiled run all count as moved. The feed may be left out if only compiling depends on it, and the answer
+        is then for a run that is not compiled.
         """
         return self._router.placements(input_feed) if self._router else {_UNREAD: Placement(False, self._why_unread)}
+
+    def compile_status(self, input_feed: Mapping[str, Any] | None = None) -> CompileStatus:
+        """Says whether a run on this feed is `compiled` whole, and if not the `reason`. It compiles as that run would.
+
+        The feed may be left out if the model fixes all shapes and has no integer input.
+        """
+        return self._router.compile_status(input_feed) if self._router else CompileStatus(False, self._why_unread)
 
     def get_inputs(self) -> list[Any]:
         return list(self._inputs)
@@ -133,7 +159,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         source, options = self._source, self._given_options
         try:
             model = loading.parse(source)
-            if loading.has_recurrent_node(model):  # otherwise its weights, which may be huge, are of no use to us
+            # Otherwise its weights, which may be huge, are of no use to us.
+            if loading.has_recurrent_node(model) or (self._compiles and has_few_weights(model)):
                 options = takeover.load_weights(model, source if isinstance(source, Path) else None, options)
             flow = Dataflow(loading.normalised(model, source))
         except CycleError:
@@ -149,11 +176,12 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         interface, router = Interface(inputs, self.get_overridable_initializers(), self.get_outputs()), None
         if isinstance(analysis, _Analysis):
             settings = takeover.SessionSettings(self, analysis.flow.model, disabled_optimizers)
-            router = Router(analysis.placer, settings, interface)
+            router = Router(analysis.placer, settings, interface, self._compiles)
         else:
             self._why_unread = str(analysis)
             self._warn(f"no node moves: {analysis}")
         self._inputs, self._interface, self._router = inputs, interface, router
+        self._try_run: Callable[[Any], list[Any] | None] = _nothing_compiled  # that of the latest compiled run
 
     def _bypass(self, what: str) -> None:
         """Warns or raises, as fits, before ONNX Runtime runs the whole model where nodes might have moved."""

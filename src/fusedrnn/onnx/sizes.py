@@ -31,11 +31,7 @@ class Sizes:
         tensors = (value for value in graph.input if value.name in sources and value.type.HasField("tensor_type"))
         # These are the inputs whose shapes matter and are not fixed.
         self.open = {value.name: value.type.tensor_type for value in tensors if not _is_fixed(value.type.tensor_type)}
-        self._weights = {
-            tensor.name: onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-            for tensor in graph.initializer
-            if math.prod(tensor.dims) > _LARGEST_SHAPE_DATA
-        }
+        self._weights = _weight_types(graph)
         self._infer = lru_cache(256)(self._inferred)
 
     def of(self, shapes: Mapping[str, tuple[int, ...]]) -> Workload:
@@ -54,20 +50,43 @@ class Sizes:
         flow = self._flow
         types = {name: onnx.helper.make_tensor_type_proto(self.open[name].elem_type, shape) for name, shape in shapes}
         for indices in (flow.needed(flow.outputs), self._needed):  # later nodes may refuse rounded shapes
-            steps = (flow.nodes[index] for index in indices)
-            others = [node for node in steps if not (nodes.is_recurrent(node) or flow.constants >= {*node.output})]
+            others = _others(flow, indices)
             results = [name for node in others for name in node.output if name]
             names = {*self._xs.values(), *results, *(node.input[1] for node in others if node.op_type in _MATMULS)}
             try:
                 known = ort.infer_shapes(flow.part(indices, names, self._weights | types))
             except ValueError:
                 continue
-            return Workload(
-                {index: (x[0], x[1]) for index, name in self._xs.items() if (x := known.get(name))},
-                sum(_multiply_adds(node, known) for node in others),
-                sum(math.prod(known[name]) for name in results if name in known),
-            )
+            return _workload(others, known, {i: (x[0], x[1]) for i, name in self._xs.items() if (x := known.get(name))})
         return None
+
+
+def least_work(flow: Dataflow, shapes: Mapping[str, tuple[int, ...]]) -> Workload:
+    """As much of a run's work as onnx's own inference sees, which takes milliseconds and runs no operator."""
+    given = {name: onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape) for name, shape in shapes.items()}
+    indices = flow.needed(flow.outputs)
+    graph = onnx.shape_inference.infer_shapes(flow.part(indices, (), _weight_types(flow.model.graph) | given)).graph
+    types = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info)}
+    known = {name: [size.dim_value for size in tensor.shape.dim] for name, tensor in types.items()}  # 0 if unknown
+    return _workload(_others(flow, indices), {tensor.name: tensor.dims for tensor in graph.initializer} | known, {})
+
+
+def _weight_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    weights = (tensor for tensor in graph.initializer if math.prod(tensor.dims) > _LARGEST_SHAPE_DATA)
+    return {tensor.name: onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims) for tensor in weights}
+
+
+def _others(flow: Dataflow, indices: Collection[int]) -> list[onnx.NodeProto]:
+    """Those of these nodes that are neither recurrent nor constant."""
+    steps = (flow.nodes[index] for index in indices)
+    return [node for node in steps if not (nodes.is_recurrent(node) or flow.constants >= {*node.output})]
+
+
+def _workload(
+    others: Sequence[onnx.NodeProto], known: Mapping[str, Sequence[int]], sequences: dict[int, tuple[int, int]]
+) -> Workload:
+    elements = sum(math.prod(known[name]) for node in others for name in node.output if name in known)
+    return Workload(sequences, sum(_multiply_adds(node, known) for node in others), elements)
 
 
 def _multiply_adds(node: onnx.NodeProto, known: Mapping[str, Sequence[int]]) -> int:

@@ -17,9 +17,10 @@ from onnx.external_data_helper import uses_external_data
 from fusedrnn.backends.protocol import Array
 from fusedrnn.onnx import external, ort
 from fusedrnn.onnx.dataflow import Dataflow
-from fusedrnn.onnx.graphs import every_node
+from fusedrnn.onnx.graphs import every_node, subgraphs
 from fusedrnn.onnx.loading import DeclinedError
 
+TERMINATED = "the run was ended by run_options.terminate"
 _IDLE_PROVIDERS = {"AzureExecutionProvider"}  # it is in ONNX Runtime's CPU build, and takes no standard node
 _BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "com.ms.")  # as prefixes
 _FOLDER = "session.model_external_initializers_file_folder_path"
@@ -34,9 +35,7 @@ def load_weights(model: onnx.ModelProto, path: Path | None, options: Any) -> Any
     Returns options for a session of the result, since those that supply external data accept no model without it.
     ONNX Runtime applies the weights of `add_initializer` later, so those come from `SessionSettings.constants`.
     """
-    constants = (node for node in model.graph.node if node.op_type == "Constant")
-    stored = {name: a.t for node in constants for name, a in zip(node.output, node.attribute, strict=False)}
-    stored |= {tensor.name: tensor for tensor in model.graph.initializer}  # options reach no other tensor
+    stored = _stored(model.graph)  # these options reach no other tensor
     wanted = {name: tensor for name, tensor in stored.items() if uses_external_data(tensor)}
     folder = _entry(options, _FOLDER) if options else ""
     if options and wanted:
@@ -47,13 +46,26 @@ def load_weights(model: onnx.ModelProto, path: Path | None, options: Any) -> Any
     return options
 
 
-def _ask_for(wanted: dict[str, onnx.TensorProto], model: onnx.ModelProto, path: Path | None, options: Any) -> Any:
-    """Fills these tensors from a session that only returns them."""
+def _stored(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """The graph's initializers, and the values of its Constant nodes, of which ONNX Runtime makes initializers."""
+    constants = (node for node in graph.node if node.op_type == "Constant")
+    stored = {name: a.t for node in constants for name, a in zip(node.output, node.attribute, strict=False)}
+    return stored | {tensor.name: tensor for tensor in graph.initializer}
+
+
+def _returning(tensors: dict[str, onnx.TensorProto], model: onnx.ModelProto) -> onnx.ModelProto:
+    """A model whose outputs are these initializers."""
     probe = onnx.ModelProto(ir_version=max(model.ir_version, 4), opset_import=model.opset_import)
-    for name, tensor in wanted.items():
+    for name, tensor in tensors.items():
         probe.graph.output.add(name=name)
         probe.graph.initializer.append(tensor)
         probe.graph.initializer[-1].name = name
+    return probe
+
+
+def _ask_for(wanted: dict[str, onnx.TensorProto], model: onnx.ModelProto, path: Path | None, options: Any) -> Any:
+    """Fills these tensors from a session that only returns them."""
+    probe = _returning(wanted, model)
     quiet = {"optimized_model_filepath": "", "log_severity_level": ort.FATAL}
     copy, attempts = ort.copy_options(options, **quiet), [probe]
     if path:
@@ -92,11 +104,13 @@ class SessionSettings:
     obstacle: why nothing may run in its place, or an empty string. If there is one, the methods must not be called.
     threads: the most that our kernels may use, or 0 for no limit.
     fewer_threads: why that is fewer than ONNX Runtime has, or an empty string.
+    ort_is_alone: whether ONNX Runtime has only one thread.
     """
 
     def __init__(self, session: Any, model: onnx.ModelProto, disabled_optimizers: Iterable[str] | None = None) -> None:
         options = session.get_session_options()
         self.obstacle = _obstacle(session.get_providers(), options, model)
+        self.ort_is_alone = (options.intra_op_num_threads or os.cpu_count()) == 1
         self.fewer_threads = "" if options.intra_op_num_threads == 1 else _thread_restriction(options)
         self.threads: int = 1 if self.fewer_threads else max(options.intra_op_num_threads, 0)
 
@@ -118,6 +132,20 @@ class SessionSettings:
         return dict(
             zip(names, self.create_session(flow.part(flow.needed(names), names, {})).run(names, {}), strict=True)
         )
+
+    def replaced_initializers(self, model: onnx.ModelProto) -> list[str]:
+        """The names of those to which `add_initializer` gives other values than the model's, in any of its graphs."""
+        graphs = [model.graph, *(graph for node in every_node(model.graph.node) for graph in subgraphs(node))]
+        tensors = {name: tensor for graph in graphs for name, tensor in _stored(graph).items()}
+        tensors = {name: t for name, t in tensors.items() if t.data_type not in (t.UNDEFINED, t.STRING)}
+        if not tensors:
+            return []
+        probe, quiet = _returning(tensors, model), {"intra_op_num_threads": 1, "log_severity_level": ort.FATAL}
+        supplied, own = (
+            ort.create_session(probe, options).run_with_ort_values(list(tensors), {})
+            for options in (ort.copy_options(self._options, **quiet), ort.quiet_options())
+        )
+        return [name for name, a, b in zip(tensors, supplied, own, strict=True) if _bytes_of(a) != _bytes_of(b)]
 
 
 def needs_whole_model(run_options: Any) -> bool:
