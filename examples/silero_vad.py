@@ -1,68 +1,46 @@
 """Prints where there is speech in a WAV file, by Silero VAD (https://github.com/snakers4/silero-vad).
 
-    python examples/silero_vad.py silero_vad_16k_sequence.onnx speech.wav
+    python examples/silero_vad.py silero_vad.onnx speech.wav
 
-That model takes many frames in a call. Its LSTM runs on fusedrnn's kernels, and its convolutions on ONNX Runtime.
-silero_vad.onnx works too, but its LSTMs are in the branches of an If, so they stay on ONNX Runtime.
+The model is compiled for one frame of 32 ms, and a stream keeps its state from frame to frame. ONNX Runtime runs
+beside it, to check the result and to compare the speed.
 """
 
 import argparse
 import sys
-import wave
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from common import RATE, Floats, onnxruntime_session, onnxruntime_step, read_wav, run_beside
 
 import fusedrnn.onnx
 
-Floats = NDArray[np.float32]
-
-RATE, FRAME, CONTEXT, HIDDEN = 16_000, 512, 64, 128  # the model sees each frame after the end of the one before
-FRAMES_PER_CALL = 512
+FRAME, CONTEXT, HIDDEN = 512, 64, 128  # the model sees each frame after the end of the one before
 STARTS_ABOVE, ENDS_BELOW = 0.5, 0.35  # probabilities
 SHORTEST_PAUSE, SHORTEST_SPEECH = 0.1, 0.25  # seconds
 
 
-def read_wav(path: Path) -> Floats:
-    """Its channels' mean, from -1 to 1."""
-    advice = f"convert it with `ffmpeg -i {path} -ar {RATE} -ac 1 out.wav`"
-    try:
-        with wave.open(str(path)) as file:
-            channels, width, rate = file.getparams()[:3]
-            data = file.readframes(file.getnframes())
-    except (wave.Error, EOFError, RuntimeError) as error:
-        raise ValueError(f"{path} is not a plain PCM WAV file ({str(error) or 'it is cut off'}): {advice}") from None
-    if (width, rate) != (2, RATE):
-        raise ValueError(f"{path} must have 16 bits at {RATE} Hz, and has {8 * width} at {rate}: {advice}")
-    samples = np.frombuffer(data, np.int16, len(data) // (width * channels) * channels)
-    return np.asarray(samples.reshape(-1, channels).mean(axis=1) / 2**15, np.float32)
-
-
-def frames_of(audio: Floats) -> Floats:
-    padded = np.pad(audio, (CONTEXT, -len(audio) % FRAME if len(audio) else FRAME))
-    return np.lib.stride_tricks.sliding_window_view(padded, CONTEXT + FRAME)[::FRAME]
-
-
-def speech_probabilities(session: fusedrnn.onnx.InferenceSession, frames: Floats) -> Iterator[float]:
-    names = sorted(value.name for value in session.get_inputs())
-    if names == ["c", "h", "input"]:
-        h = c = np.zeros((1, 1, HIDDEN), np.float32)
-        for start in range(0, len(frames), FRAMES_PER_CALL):
-            found, h, c = session.run(None, {"input": frames[start : start + FRAMES_PER_CALL], "h": h, "c": c})
-            yield from found
-    elif names == ["input", "sr", "state"]:
-        state = np.zeros((2, 1, HIDDEN), np.float32)
-        for frame in frames:
-            found, state = session.run(None, {"input": frame[None], "state": state, "sr": np.array(RATE, np.int64)})
-            yield found.item()
+def speech_probabilities(path: Path, audio: Floats, precision: str) -> Floats:
+    session = onnxruntime_session(path)
+    names = [value.name for value in session.get_inputs()]
+    if names == ["input", "state", "sr"]:
+        state, state_shape, constants = {"state": "stateN"}, (2, 1, HIDDEN), {"sr": np.array(RATE, np.int64)}
+    elif names == ["input", "h", "c"]:  # silero_vad_16k_sequence.onnx
+        state, state_shape, constants = {"h": "hn", "c": "cn"}, (1, 1, HIDDEN), {}
     else:
-        raise ValueError(f"the model is not Silero VAD: its inputs are {names}")
+        raise ValueError(f"{path} is not Silero VAD: its inputs are {names}")
+
+    shapes = {"input": (1, CONTEXT + FRAME), **dict.fromkeys(state, state_shape)}
+    stream = fusedrnn.onnx.compile(path, shapes, constants, state, precision).stream()
+
+    padded = np.pad(audio, (CONTEXT, -len(audio) % FRAME if len(audio) else FRAME))
+    frames = np.lib.stride_tricks.sliding_window_view(padded, CONTEXT + FRAME)[::FRAME, None]
+    theirs = onnxruntime_step(session, state, stream.get_state() | constants)
+    return run_beside(stream.step, theirs, "ONNX Runtime", frames, exact=precision == "float32").ravel()
 
 
-def segments_of(probabilities: Iterator[float], duration: float) -> list[tuple[float, float]]:
-    """The start and end of each, in seconds."""
+def segments_of(probabilities: Floats, duration: float) -> list[tuple[float, float]]:
+    """Returns the start and end of each stretch of speech, in seconds."""
     segments: list[tuple[float, float]] = []
     speaking = False
     for index, probability in enumerate(probabilities):
@@ -76,18 +54,16 @@ def segments_of(probabilities: Iterator[float], duration: float) -> list[tuple[f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print the start and end of each stretch of speech, in seconds.")
-    parser.add_argument("model", type=Path, help="silero_vad_16k_sequence.onnx or silero_vad.onnx")
+    parser.add_argument("model", type=Path, help="silero_vad.onnx or silero_vad_16k_sequence.onnx")
     parser.add_argument("wav", type=Path, help="16-bit PCM at 16 kHz")
     parser.add_argument("--precision", choices=["float32", "float16", "int8"], default="float32")
     arguments = parser.parse_args()
     try:
         audio = read_wav(arguments.wav)
-        # The LSTM is only a tenth of this model's time, so by default it would stay where it is.
-        session = fusedrnn.onnx.InferenceSession(arguments.model, precision=arguments.precision, move="all")
-        segments = segments_of(speech_probabilities(session, frames_of(audio)), len(audio) / RATE)
+        probabilities = speech_probabilities(arguments.model, audio, arguments.precision)
     except (ValueError, OSError) as error:
         sys.exit(f"{parser.prog}: {error}")
-    for start, end in segments:
+    for start, end in segments_of(probabilities, len(audio) / RATE):
         print(f"{start:.2f} {end:.2f}")
 
 

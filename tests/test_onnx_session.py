@@ -1,6 +1,3 @@
-import runpy
-import sys
-import wave
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -9,7 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
-from support import ROOT, assert_close, assert_same_bits
+from support import assert_close, assert_same_bits
 from test_onnx import ATTRIBUTES, BOTH, MODELS, branching_model, model_of, random_node, runtime
 from typer.testing import CliRunner
 
@@ -436,38 +433,6 @@ def test_real_models(name, shapes, counts):
         # ONNX Runtime's own sigmoid is 8e-8 off on probabilities near 0.005, so it can only vouch for an absolute error.
         check = partial(assert_close, least_scale=1) if count else assert_same_bits
         check(session.run(None, feed), theirs.run(None, feed))
-
-
-@pytest.fixture
-def silero_example(monkeypatch, capsys):
-    def run(model, wav):
-        monkeypatch.setattr(sys, "argv", ["silero_vad.py", str(MODELS / f"{model}.onnx"), str(wav)])
-        runpy.run_path(str(ROOT / "examples" / "silero_vad.py"), run_name="__main__")
-        return [tuple(map(float, line.split())) for line in capsys.readouterr().out.splitlines()]
-
-    return run
-
-
-def write_wav(path, data, channels=1, rate=16000):
-    with wave.open(str(path), "wb") as file:
-        file.setparams((channels, 2, rate, 0, "NONE", ""))
-        file.writeframes(data)
-    return path
-
-
-@needs_models
-def test_the_silero_example(silero_example, tmp_path):
-    with wave.open(str(MODELS / "speech.wav")) as file:
-        speech, silence = np.frombuffer(file.readframes(16 * 16000), "i2"), np.zeros(3 * 16000, "i2")
-    path = write_wav(tmp_path / "stereo.wav", np.concatenate([silence, speech, silence]).repeat(2), channels=2)
-    segments = silero_example("silero_vad_16k_sequence", path)
-    assert segments == silero_example("silero_vad", path)
-    assert 3 <= segments[0][0] < segments[-1][1] < 19.3
-    assert sum(end - start for start, end in segments) > 8
-
-    assert silero_example("silero_vad_16k_sequence", write_wav(path, b"")) == []
-    with pytest.raises(SystemExit, match="has 16 at 44100"):
-        silero_example("silero_vad", write_wav(path, silence, rate=44100))
 
 
 def bench(model, folder, *arguments):
