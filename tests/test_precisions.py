@@ -65,8 +65,8 @@ def assert_int8_matmul(weights, x):
 
 def test_every_int8_tile(target):
     kernel, rng, checked = matmul_kernel(Format(target, "float32"), "int8"), np.random.default_rng(0), 0
-    for panels in range(1, max(kernel.tallest) + 2):
-        for rows in [*range(1, max(kernel.tallest.values()) + 2), 25]:
+    for panels in range(1, max(kernel.max_mr) + 2):
+        for rows in [*range(1, max(kernel.max_mr.values()) + 2), 25]:
             weights = rng.standard_normal((panels * kernel.format.lanes - rows % 2, 70))
             checked += assert_int8_matmul(weights, rng.standard_normal((rows, 70)))
     assert checked > 300
@@ -140,8 +140,8 @@ def test_float16_is_float32_on_rounded_weights(case, split, bands):
 
 def test_every_float16_tile(target):
     kernel, rng = matmul_kernel(Format(target, "float32"), "float16"), np.random.default_rng(0)
-    for panels in range(1, max(kernel.tallest) + 2):
-        for rows in range(1, max(kernel.tallest.values()) + 2):
+    for panels in range(1, max(kernel.max_mr) + 2):
+        for rows in range(1, max(kernel.max_mr.values()) + 2):
             weights = rng.standard_normal((panels * kernel.format.lanes, 21)).astype("float16")
             x = rng.standard_normal((rows, 21), "float32")
             assert_close(matmul(weights, x, "float16"), doubled(x) @ weights.T)

@@ -31,9 +31,9 @@ def around(size):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_tile(target, dtype):
     """A plain RNN has one gate, so its width gives any number of panels."""
-    tallest, lanes = matmul_kernel(Format(target, dtype)).tallest, Format(target, dtype).lanes
-    for panels in range(1, max(tallest) + 2):
-        for batch in [*range(1, max(tallest.values()) + 1), *around(max(tallest.values()))[2:], 25, 37]:
+    max_mr, lanes = matmul_kernel(Format(target, dtype)).max_mr, Format(target, dtype).lanes
+    for panels in range(1, max(max_mr) + 2):
+        for batch in [*range(1, max(max_mr.values()) + 1), *around(max(max_mr.values()))[2:], 25, 37]:
             assert_matches_reference(Case("rnn_tanh", 2, batch, hidden=panels * lanes, dtype=dtype))
 
 
@@ -91,7 +91,7 @@ def test_no_tile_spills_a_vector(name, features, precision, instruction):
     kernel = StreamingKernel(format) if precision == "streaming" else matmul_kernel(format, precision)
     assembly = compiler.assembly(kernel.library().ir(), target)
     tiles = dict(re.findall(r"^(micro_kernel_\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL))
-    assert len(tiles) == sum(kernel.tallest.values())
+    assert len(tiles) == sum(kernel.max_mr.values())
     spill = r"(st|ld)[rp]\s+q.*\[sp" if name == "neon" else r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)"
     for symbol, body in tiles.items():
         assert re.search(instruction, body), symbol

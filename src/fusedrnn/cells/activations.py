@@ -1,4 +1,4 @@
-"""The activations that ONNX names, from the few operations that kernels know."""
+"""The activations that ONNX names, written in the few operations that kernels know."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -30,11 +30,11 @@ class Derivative(NamedTuple):
     stages: tuple[BackwardStage, ...]
     saved: dict[Expr, int]  # the values on the tape, and the forward stage that writes each
     checkpoints: frozenset[Expr]  # those from which the others can be recomputed
-    narrow: frozenset[Expr]  # those that are the same for all of a row's units
+    uniform: frozenset[Expr]  # those that are the same for all of a row's units
 
     @property
     def sharing_stage(self) -> int | None:
-        """The one whose deltas are the input's too, as when the two matmuls are simply added."""
+        """The stage whose deltas are also the input matmul's, as when the two matmuls are simply added."""
         number, *others = (number for number, stage in enumerate(self.stages) if any(stage.input_deltas))
         return None if others or self.stages[number].deltas != self.stages[number].input_deltas else number
 
@@ -74,7 +74,7 @@ def derive(cell: Cell) -> Derivative:
 
 
 def _backpropagate(seeds: Iterable[tuple[Expr, Expr]], inputs: Container[Expr]) -> dict[Expr, Expr]:
-    """From the gradients of some nodes to those of all that they depend on, as far back as leaves and `inputs`."""
+    """Takes the gradients of some nodes back to all that they depend on, as far as leaves and `inputs`."""
     gradients: dict[Expr, Expr] = {}
 
     def add(node: Expr, gradient: Expr) -> None:
@@ -92,7 +92,7 @@ def _backpropagate(seeds: Iterable[tuple[Expr, Expr]], inputs: Container[Expr]) 
 
 
 def _derive_stage(cell: Cell, number: int, output_gradient: Expr, begun: set[Expr]) -> BackwardStage:
-    """`begun` is the values whose buffers later stages have written, and gains those that this one writes."""
+    """`begun` holds the values whose gradient buffers later stages have written. This stage adds its own."""
     stage = cell.stages[number]
     reads: dict[Expr, Expr] = {}
 

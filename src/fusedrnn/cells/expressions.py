@@ -63,7 +63,7 @@ def topological_order(results: Iterable[Expr], given: Container[Expr] = ()) -> l
 
 
 def uniform_among(order: Iterable[Expr]) -> set[Expr]:
-    """Means, and what is made of nothing but means and numbers: each is the same for all of a row's units."""
+    """The nodes that are the same for all of a row's units: means, and functions of only means and numbers."""
     uniform: set[Expr] = set()
     for node in order:
         varying = [operand for operand in node.operands if operand.operation != "constant"]

@@ -26,13 +26,13 @@ def gru_reset_before(x: Symbol, h: Symbol, *, gate: Activation = sigmoid, candid
 
 
 def layer_norm_gru(x: Symbol, h: Symbol, *, eps: float = 1e-5) -> Any:
-    """After Ba, Kiros and Hinton (2016): in each product, the two gates are normalised apart from the candidate."""
+    """After Ba, Kiros and Hinton (2016): in each matmul, the two gates are normalised apart from the candidate."""
 
     def normalised(value: Symbol, name: str) -> tuple[Symbol, Symbol]:
-        product = linear(value, name, gates=3, bias=False)
+        matmul = linear(value, name, gates=3, bias=False)
         gain, shift = vector(f"gain_{name}", 3, initial=1), vector(f"shift_{name}", 3, initial=0)
-        gates = layer_norm(product[:2], eps=eps) * gain[:2] + shift[:2]
-        candidate = layer_norm(product[2], eps=eps) * gain[2] + shift[2]
+        gates = layer_norm(matmul[:2], eps=eps) * gain[:2] + shift[:2]
+        candidate = layer_norm(matmul[2], eps=eps) * gain[2] + shift[2]
         return gates, candidate
 
     (x_gates, x_n), (h_gates, h_n) = normalised(x, "ih"), normalised(h, "hh")

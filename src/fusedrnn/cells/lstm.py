@@ -19,14 +19,14 @@ def lstm(
     peepholes: bool = False,
     coupled: bool = False,
 ) -> tuple[Symbol, Symbol]:
-    def peeping(total: Symbol, name: str, c: Symbol) -> Symbol:
+    def with_peephole(total: Symbol, name: str, c: Symbol) -> Symbol:
         return total + vector(name) * c if switch("peepholes", peepholes) else total
 
     i, f, g, o = linear(x, "ih", gates=4) + linear(h, "hh", gates=4)
-    i = gate(peeping(i, "peephole_i", c))
-    f = 1 - i if switch("coupled", coupled) else gate(peeping(f, "peephole_f", c))
+    i = gate(with_peephole(i, "peephole_i", c))
+    f = 1 - i if switch("coupled", coupled) else gate(with_peephole(f, "peephole_f", c))
     c = limit(f * c + i * candidate(g))
-    return gate(peeping(o, "peephole_o", c)) * squash(c), c
+    return gate(with_peephole(o, "peephole_o", c)) * squash(c), c
 
 
 def lstm_projected(x: Symbol, h: Symbol, c: Symbol, **options: Any) -> tuple[Symbol, Symbol]:

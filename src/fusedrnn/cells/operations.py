@@ -13,13 +13,13 @@ def linear(value: Symbol, name: str, gates: int | None = None, *, bias: bool = T
     """`value @ weight.T + bias`, with the parameters `weight_<name>` and `bias_<name>`: one result, or `gates` of them.
 
     Results have the hidden width, or with `projection` the layer's `proj_size`. If the name was used before, this
-    product takes further rows of the same parameters.
+    matmul takes further rows of the same parameters.
     """
     if not isinstance(bias, bool | np.bool_) or not isinstance(projection, bool | np.bool_):
         refuse(f"bias and projection must be True or False, got {bias!r:.40} and {projection!r:.40}")
     current, count = recorder(), _count(gates)
-    product = current.add("linear", current.number_of(value), _name(name), count, bool(bias), bool(projection))
-    results = Gates(Symbol(current, current.add("gate", product, gate)) for gate in range(count))
+    matmul = current.add("linear", current.number_of(value), _name(name), count, bool(bias), bool(projection))
+    results = Gates(Symbol(current, current.add("gate", matmul, gate)) for gate in range(count))
     return results[0] if gates is None else results
 
 
@@ -33,7 +33,7 @@ def vector(name: str, gates: int | None = None, *, initial: float | None = None)
 
 
 def layer_norm(value: Symbol | Gates, *, eps: float = 1e-5) -> Any:
-    """To mean 0 and variance 1 over each sequence's units, and over all gates together. It has no gain and no bias."""
+    """Normalises to mean 0 and variance 1 over each sequence's units, and all gates together, with no gain or bias."""
     if not isinstance(value, Symbol | Gates):
         refuse(f"layer_norm needs one of the cell's values, or gates, got {type(value).__name__}")
     if isinstance(value, Gates) and not len(value):
@@ -41,7 +41,7 @@ def layer_norm(value: Symbol | Gates, *, eps: float = 1e-5) -> Any:
     if not isinstance(eps, numbers.Real) or not eps >= 0:
         refuse(f"eps must be a number of at least 0, got {eps!r:.40}", ValueError)
     mean = _mean(value)
-    # The variance is least about the mean, so no gradient goes that way, which spares backward a pass over the row.
+    # The variance's derivative by the mean is 0. Saying so spares the backward pass one loop over the row.
     variance = _mean((value - apply("stationary", mean)) ** 2)
     return (value - mean) * apply("inverse_sqrt", variance + eps)
 
@@ -100,7 +100,7 @@ def where_positive(test: Value, if_so: Value, if_not: Value) -> Any:
 
 
 def switch(name: str, value: object) -> bool:
-    """An option of a ready-made cell."""
+    """Checks a boolean option of a ready-made cell."""
     if not isinstance(value, bool | np.bool_):
         refuse(f"{name} must be True or False, got {value!r:.80}")
     return bool(value)

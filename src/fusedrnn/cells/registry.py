@@ -14,11 +14,11 @@ from fusedrnn.jit.values import Value
 
 
 class Cost(IntEnum):
-    """How dear an operation is, which decides whether a result is stored or computed again."""
+    """How expensive an operation is, which decides whether a result is stored or computed again."""
 
     TRIVIAL = 0  # one instruction or none; it is repeated even between passes over a row
     CHEAP = 1  # a few instructions; the backward pass repeats it, which keeps it off the tape
-    STORED = 2
+    STORED = 2  # the forward pass saves its result
     TRANSCENDENTAL = 3  # it also needs many registers, so one is finished before the next is begun
 
 
@@ -103,7 +103,7 @@ OPERATIONS = {
     "mean": Operation(1, Cost.STORED, None,
         lambda g, y, x: (Expr("mean", g),),
         lambda torch, x: x.mean(-1, keepdim=True)),
-    # This is its operand, at a place where the first derivative is known to sum to zero. The second does not.
+    # This is the identity, for where the first derivative is known to sum to zero. The second need not.
     "stationary": Operation(1, Cost.TRIVIAL, lambda x: x,
         lambda g, y, x: (None,),
         lambda torch, x: x),

@@ -1,6 +1,6 @@
 """Cuts a cell's program into stages: a matmul, then pointwise work on units of one width.
 
-The kernels count on these rules, which a stage without a matmul is added to keep:
+The kernels count on these rules. Where necessary, a stage without a matmul is added to keep them.
 
 - the first stage multiplies the first state, and any other a value that the stage before it made;
 - the last stage completes the first state, and no state is read after the stage that completes it.
@@ -22,12 +22,13 @@ RECURRENT = "hh"  # the name of the matmuls that recurrent dropout and weight dr
 class Matmul:
     """`operand @ weight.T + bias`, for some of the gates of the parameters `weight_<name>` and `bias_<name>`.
 
-    That of a stage without one has no gates, and gives only the stage's width.
+    A stage that multiplies nothing has a `Matmul` with no gates, which gives only the stage's width.
     """
 
     def __init__(self, operand: Expr, name: str, gates: range, projection: bool, of_output: bool) -> None:
         self.operand, self.name, self.gates = operand, name, gates
-        self.projection, self.of_output = projection, of_output  # whether its results and operand have that width
+        self.projection = projection  # its results have the output's width, and not the hidden width
+        self.of_output = of_output  # its operand has the output's width
         self.results = tuple(leaf(self) for _ in gates)
 
 
@@ -37,7 +38,7 @@ class VectorPart(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """Random: 0 where it drops a unit."""
+    """A random mask, which is 0 where it drops a unit."""
 
     zoneout_of: int | None  # a state; or None for recurrent dropout's, which is the same at every step
 
@@ -62,7 +63,7 @@ class Cell:
     stages: tuple[Stage, ...]
     vectors: dict[Expr, VectorPart]
     masks: dict[Expr, Mask]
-    needs_whole_rows: bool  # it takes a mean over the units, so threads cannot share those out
+    needs_whole_rows: bool  # it takes a mean over the units, so threads cannot divide those
 
     @property
     def matmuls(self) -> list[Matmul]:
@@ -82,7 +83,7 @@ class Cell:
 
 @lru_cache(1024)
 def staged(program: Program, regularisers: Regularisers) -> Cell:
-    """Compiled code is found by the cell's name, so that ends in a digest of all that the code depends on."""
+    """Compiled code is cached by the cell's name, so the name ends in a digest of all that the code depends on."""
     graph = _Graph(program, regularisers)
     digest = hashlib.sha256(repr((program, regularisers)).encode()).hexdigest()[:24]
     stages = _Stager(graph).stages()
@@ -133,7 +134,7 @@ class _Graph:
 
 
 class _Stager:
-    """A node belongs to the first stage that has all that it needs. If it needs none, each stage repeats it."""
+    """Puts each node in the first stage that has all its operands. If it needs no matmul, each stage repeats it."""
 
     def __init__(self, graph: _Graph) -> None:
         self._graph, self._matmuls = graph, list[Matmul]()
@@ -164,22 +165,22 @@ class _Stager:
         )
 
     def _place_states(self) -> dict[int, int]:
-        """In the last stage of their width, which is after every read of them."""
+        """Completes each state in the last stage of its width, which comes after every read of it."""
         graph, completed = self._graph, {}
         for index in reversed(range(len(graph.states))):
             node, of_output = graph.new_states[index], graph.projects and not index
-            self._earliest(node)
+            self._assign_operands(node)
             fitting = [number for number, matmul in enumerate(self._matmuls) if matmul.projection == of_output]
             completed[index] = self._stage_for(of_output, max(fitting, default=0) if index else len(self._matmuls) - 1)
             self._roots[completed[index]].append(node)
         return completed
 
     def _place(self, node: Expr, of_output: bool, number: int) -> None:
-        self._earliest(node)
+        self._assign_operands(node)
         self._stage_of[node] = self._stage_for(of_output, number)
 
     def _stage_for(self, of_output: bool, number: int) -> int:
-        """That stage if it has the width, or else a new one."""
+        """Returns `number` if that stage has the wanted width, and otherwise adds a stage that does."""
         if not self._matmuls or self._matmuls[number].projection != of_output:
             self._add_stage(Matmul(self._graph.states[0], "", range(0), of_output, self._graph.projects))
             return len(self._matmuls) - 1
@@ -190,7 +191,7 @@ class _Stager:
         self._matmuls.append(matmul)
         self._roots.append([])
 
-    def _earliest(self, result: Expr) -> None:
+    def _assign_operands(self, result: Expr) -> None:
         for node in topological_order([result], given=self._stage_of):
             if node not in self._stage_of:
                 self._stage_of[node] = max((self._stage_of[operand] for operand in node.operands), default=-1)

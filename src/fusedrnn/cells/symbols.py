@@ -55,7 +55,7 @@ class Recorder:
         self._numbers: dict[str, int] = {}
 
     def add(self, *node: Any) -> int:
-        """An operation that was done before is not repeated. A product is, since it has weights of its own."""
+        """Returns the node's number. Equal nodes are merged, except matmuls, which each have weights of their own."""
         self.frame = frame = _users_frame()
         if node[0] == "linear" or repr(node) not in self._numbers:
             if len(self.nodes) >= MOST_NODES:
@@ -91,7 +91,7 @@ def recorder() -> Recorder:
 
 
 def apply(operation: str, *operands: object) -> Any:
-    """Gate by gate if any operand is `Gates`."""
+    """Records an operation, gate by gate if any operand is `Gates`."""
     if counts := {len(operand) for operand in operands if isinstance(operand, Gates)}:
         if len(counts) > 1:
             refuse(f"cannot combine {min(counts)} gates with {max(counts)}", ValueError)
@@ -102,7 +102,7 @@ def apply(operation: str, *operands: object) -> Any:
 
 
 class _Opaque:
-    """It has no value until the kernels run."""
+    """Refuses whatever needs a concrete value, since there is none until the kernels run."""
 
     def __bool__(self) -> NoReturn:
         refuse("a cell's values cannot steer Python's if, and, or, min or max: use where, minimum or maximum")
@@ -126,7 +126,7 @@ class _Opaque:
     __hash__ = object.__hash__
 
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
-        """A NumPy number on the left of an operator comes this way."""
+        """NumPy calls this when one of its scalars is on the left of an operator."""
         name, left = function.__name__, operands[0]
         left = left[()] if getattr(type(left), "__module__", "") == "numpy" and not left.ndim else left
         if method == "__call__" and not options and name in _OPERATORS and isinstance(left, numbers.Real):
@@ -220,7 +220,7 @@ class _Arithmetic(_Opaque):
 
 
 class Symbol(_Arithmetic):
-    """A number for each unit of each sequence."""
+    """One of a cell's values: a number for each hidden unit of each sequence."""
 
     def __init__(self, recorder: Recorder, number: int) -> None:
         self._recorder, self._number = recorder, number

@@ -11,7 +11,7 @@ from fusedrnn.cells.symbols import Gates, Line, Recorder, Symbol, recording
 
 
 def trace(function: Callable[..., Any]) -> Program:
-    """Its positional parameters without defaults are x and the states. It is run afresh each time."""
+    """Records the function's program. Its positional parameters without defaults are x and the states."""
     if not callable(function):
         raise TypeError(f"cell must be a function of x and the states, got {function!r:.80}")
     if isinstance(function, partial):  # for an error that names an unknown option
@@ -56,7 +56,7 @@ def _name_of(function: Any) -> str:
 
 
 def _last_line(function: Any, recorder: Recorder) -> Line:
-    """Where it returned, if one of its frames was seen, or else where it begins."""
+    """The line at which the function returned, if one of its frames was seen, or else its first line."""
     function = _innermost(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     frame = recorder.frame

@@ -1,6 +1,6 @@
 """Functions, loops and memory accesses, written out as LLVM's textual IR.
 
-`for i in code.range(n)` and `with code.when(test)` run their Python body once, and emit a loop or a branch
+`for i in code.range(0, n)` and `with code.when(test)` run their Python body once, and emit a loop or a branch
 around what it generated. A plain Python loop therefore unrolls. Text is used in place of `llvmlite.ir`, whose
 object tree would take a large part of the time allowed for a first call.
 """
@@ -121,17 +121,16 @@ class Code:
         return Variable(self, self.constant(initial, type))
 
     def opaque(self, value: Value) -> Value:
-        """The same word, hidden from strength reduction, which is slow on loops with many addresses."""
+        """Hides a value from strength reduction, which is slow to compile on loops with many addresses."""
         return self.emit(value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)')
 
     def scheduling_barrier(self, vector: Value) -> Value:
-        """The same register, computed by here: LLVM may not regroup or interleave across it."""
+        """Makes LLVM finish computing a vector here, and neither regroup nor interleave work across this point."""
         if vector.type.size > self.target.register_bytes:  # naming a register that the CPU lacks aborts the process
             return vector
         register = "w" if self.target.architecture == "aarch64" else "v"
-        return self.emit(
-            vector.type, f'call {vector.type} asm sideeffect "", "={register},0,~{{memory}}"({vector}) nounwind'
-        )
+        assembly = f'asm sideeffect "", "={register},0,~{{memory}}"'
+        return self.emit(vector.type, f"call {vector.type} {assembly}({vector}) nounwind")
 
     def iota(self, lanes: int) -> Value:
         return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
@@ -143,7 +142,7 @@ class Code:
     # Calls
 
     def call(self, function: Signature, *arguments: Operand, at: Value | None = None) -> Value:
-        """Call `function` by its name, or one of the same type at an address."""
+        """Calls `function` by its name, or a function of the same type `at` an address."""
         if at is None:
             self.module.declare(function)
             at = self.symbol(function.name)
@@ -162,7 +161,7 @@ class Code:
         self._lines.append(f"{label}:")
 
     def _branch_out(self, test: Value, label: str) -> None:
-        """Go on if `test` holds, and to `label` if not."""
+        """Falls through if `test` holds, and branches to `label` if not."""
         onward = self._label()
         self.do(f"br {test}, label %{onward}, label %{label}")
         self._enter(onward)
@@ -180,14 +179,14 @@ class Code:
 
     @contextmanager
     def loop(self) -> Iterator[Callable[[Value], None]]:
-        """Repeat for ever. Yields `break_if(test)`."""
+        """Emits an endless loop, and yields `break_if(test)`."""
         top, after = self._label(), self._label()
         self._continue_at(top, top)
         yield lambda test: self._branch_out(~test, after)
         self._continue_at(top, after)
 
     def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-        """Counts upwards. Never `break` out of it."""
+        """Emits a loop that counts upwards. Never leave it with Python's `break`."""
         counter = self.variable(start)
         with self.when(counter.value < stop), self.loop() as break_if:
             index = counter.value
@@ -229,11 +228,11 @@ class Code:
             self.intrinsic(f"masked.store.{value.type.suffix}.p0", VOID, value, address, self.constant(1, INT32), mask)
 
     def prefetch(self, address: Value, level: int) -> None:
-        """Into cache `level`. Any address is safe."""
+        """Prefetches into the cache of that level. Any address is safe."""
         read, locality, data = (self.constant(flag, INT32) for flag in (0, 4 - level, 1))
         self.intrinsic("prefetch.p0", VOID, address, read, locality, data)
 
-    # Words that threads share
+    # Atomics on 64-bit words
 
     def load_acquire(self, address: Value) -> Value:
         return self.emit(INT, f"load atomic i64, {address} acquire, align 8")
@@ -248,7 +247,7 @@ class Code:
         return self.emit(INT, f"atomicrmw xchg {address}, {self.constant(value)} acq_rel")
 
     def compare_exchange(self, address: Value, old: Operand, new: Operand) -> Value:
-        """Compare and swap. True if the word held `old`."""
+        """Stores `new` if the word holds `old`, and returns whether it did."""
         operands = f"{address}, {self.constant(old)}, {self.constant(new)}"
         pair = self.emit(Type("{i64, i1}"), f"cmpxchg {operands} acq_rel acquire")
         return self.emit(BOOL, f"extractvalue {pair}, 1")

@@ -22,7 +22,7 @@ def directory() -> Path:
 
 
 def _header(name: str, code: bytes) -> bytes:
-    """The name is summed too, so that one entry copied over another counts as damaged."""
+    """The name is hashed too, so that one entry copied over another counts as damaged."""
     return _MAGIC + hashlib.sha256(name.encode() + code).digest()
 
 

@@ -1,4 +1,4 @@
-"""IR in; object code, assembly or callable addresses out."""
+"""Compiles IR to object code or assembly, and loads object code into this process."""
 
 from functools import cache
 from typing import Any
@@ -45,7 +45,7 @@ def assembly(ir: str, target: Target) -> str:
 
 @cache
 def _engine(target: Target) -> Any:
-    """One for each target, since a symbol's name does not say which CPU it is for."""
+    """Each target has its own engine, since a symbol's name does not say which CPU it is for."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
     engine.close = lambda: None  # workers may still be inside its code while the interpreter shuts down
     return engine

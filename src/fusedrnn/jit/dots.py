@@ -20,7 +20,7 @@ class ByteDot(ABC):
     bias = 128
 
     def correction(self, first: Value, last: Value) -> Value:
-        """What a sum begins at, given the totals of the factors' first two bytes and of their last two."""
+        """A sum's initial value, given the totals of the factors' first two bytes and of their last two."""
         return (first + last) * -self.bias
 
     @abstractmethod
@@ -41,13 +41,12 @@ class _Neon(ByteDot):
 
     def step(self, total: Value, weights: Value, factors: Value) -> Value:
         operands = (total, weights.reinterpret("i8"), factors.reinterpret("i8"))
-        return total.code.scheduling_barrier(
-            total.code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, *operands)
-        )
+        total = total.code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, *operands)
+        return total.code.scheduling_barrier(total)
 
 
 class _Halves(ByteDot):
-    """For any CPU."""
+    """The portable form, which keeps two 16-bit sums in each lane."""
 
     def correction(self, first: Value, last: Value) -> Value:
         return first * -self.bias & 0xFFFF | last * -self.bias << 16
@@ -65,7 +64,7 @@ class _Halves(ByteDot):
 
 
 class _X86Halves(_Halves):
-    """Two instructions for each step, where a sum in 32 bits would need three, two of them multiplications."""
+    """A step takes two instructions. A 32-bit sum would need three, two of them multiplications."""
 
     def __init__(self, bytes_to_words: str, words_to_lanes: str) -> None:
         self._bytes_to_words, self._words_to_lanes = bytes_to_words, words_to_lanes
@@ -78,14 +77,12 @@ class _X86Halves(_Halves):
         return weights.code.intrinsic(self._bytes_to_words, words, weights.reinterpret("i8"), factors.reinterpret("i8"))
 
     def finish(self, total: Value) -> Value:
-        words = total.reinterpret("i16")
-        return total.code.scheduling_barrier(
-            total.code.intrinsic(self._words_to_lanes, total.type, words, words.like(1))
-        )
+        code, words = total.code, total.reinterpret("i16")
+        return code.scheduling_barrier(code.intrinsic(self._words_to_lanes, total.type, words, words.like(1)))
 
 
 def byte_dot(target: Target) -> ByteDot:
-    """An instruction that the CPU lacks would end the process, so only the target's features count."""
+    """Chooses by the target's features alone, since an instruction that the CPU lacks would end the process."""
     size = target.vector_bytes
     if target.has("avx512vnni") or (target.has("avxvnni") and size <= 32):
         return _Vnni()

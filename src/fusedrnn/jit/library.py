@@ -1,4 +1,4 @@
-"""From a generator to running code, by way of the cache."""
+"""Libraries of generated functions, which are compiled, or read from the cache, when first needed."""
 
 import hashlib
 import threading
@@ -20,13 +20,13 @@ def _digest_of_sources() -> str | None:
 
 
 # Taken at import, since an upgrade may replace the files while the old code is still running. Without sources,
-# as in a zipped application, there is no telling whose an entry is, and the cache is not used.
+# as in a zipped application, entries of different versions cannot be told apart, and the cache is not used.
 _GENERATOR = _digest_of_sources()
 
 _lock = threading.RLock()
 _linked: set[tuple[str, Target]] = set()
 _addresses: dict[tuple[str, Target], int] = {}
-# A child must not inherit LLVM half-way through something.
+# A forked child must not inherit LLVM in the middle of a compilation.
 system.on_fork(before=_lock.acquire, in_parent=_lock.release, in_child=_lock.release)
 
 

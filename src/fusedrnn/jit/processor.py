@@ -11,15 +11,15 @@ _FPCR = 1 << 24  # the same on AArch64
 
 
 def spin_hint(code: Code) -> None:
-    """Tell the core that this is a spin loop."""
+    """Tells the core that this is a spin loop."""
     if code.target.architecture == "x86_64":
         code.intrinsic("x86.sse2.pause", VOID)
     elif code.target.architecture == "aarch64":
         code.intrinsic("aarch64.hint", VOID, code.constant(1, INT32))
 
 
-def widened(bits: Value, code: Code) -> Value:
-    """Finite float16 numbers, given as 16-bit integers, in float32. LLVM's own fallback is a library call."""
+def half_to_float(bits: Value, code: Code) -> Value:
+    """Converts finite float16 numbers, given as 16-bit integers, to float32. LLVM's fallback is a library call."""
     if code.target.architecture == "aarch64" or code.target.has("f16c"):
         return bits.reinterpret("half").to_float()
     wide = bits.resize(Type("i32", bits.type.lanes))
@@ -31,17 +31,17 @@ def widened(bits: Value, code: Code) -> Value:
 
 @contextmanager
 def denormals_flushed(code: Code) -> Iterator[None]:
-    """Set the floating-point mode, and afterwards restore the caller's mode and flags.
+    """Sets the floating-point mode, and afterwards restores the caller's mode and flags.
 
     LLVM may move arithmetic across the switch, so the body should only call functions.
     """
     if code.target.architecture == "x86_64":
-        theirs, ours = code.stack(INT32), code.stack(INT32)
-        code.intrinsic("x86.sse.stmxcsr", VOID, theirs)
-        code.store(code.constant(_MXCSR, INT32), ours)
-        code.intrinsic("x86.sse.ldmxcsr", VOID, ours)
+        saved, wanted = code.stack(INT32), code.stack(INT32)
+        code.intrinsic("x86.sse.stmxcsr", VOID, saved)
+        code.store(code.constant(_MXCSR, INT32), wanted)
+        code.intrinsic("x86.sse.ldmxcsr", VOID, wanted)
         yield
-        code.intrinsic("x86.sse.ldmxcsr", VOID, theirs)
+        code.intrinsic("x86.sse.ldmxcsr", VOID, saved)
     elif code.target.architecture == "aarch64":
         mode, flags = code.intrinsic("aarch64.get.fpcr", INT), code.intrinsic("aarch64.get.fpsr", INT)
         code.intrinsic("aarch64.set.fpcr", VOID, code.constant(_FPCR))

@@ -94,7 +94,7 @@ class _Linker:
     def __init__(self, first_buffer: str) -> None:
         self.words: list[int] = []
         self.buffers: dict[BufferName, int] = {(first_buffer, None): 0}
-        self.deferred: list[tuple[int, Sequence[Data] | NDArray[np.int64]]] = []  # each with the word that finds it
+        self.deferred: list[tuple[int, Sequence[Data] | NDArray[np.int64]]] = []  # each with its field's position
 
     def write(self, data: Data) -> None:
         for name, field in data.kind._fields.items():
@@ -108,7 +108,7 @@ def link(root: Data, first_buffer: str) -> Linked:
     """Lays out the records, and compiles the functions that they name. Unused pointers point at `first_buffer`."""
     linker = _Linker(first_buffer)
     linker.write(root)
-    for position, elements in linker.deferred:  # which grows on the way
+    for position, elements in linker.deferred:  # writing an element may defer more
         linker.words[position] = (len(linker.words) - position) * WORD
         if isinstance(elements, np.ndarray):
             linker.words += elements.ravel().tolist()
@@ -178,7 +178,7 @@ class Nested(Field, Generic[R]):
 
 
 class _OutOfLine(Field):
-    """Its contents are stored further on in the table, and its own word holds the distance."""
+    """A field whose contents are stored further on in the table. Its own word holds the distance."""
 
     def locate(self, record: Record) -> Value:
         here = record.address + self.offset

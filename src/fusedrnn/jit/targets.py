@@ -39,7 +39,7 @@ class Target(NamedTuple):
 
     @property
     def register_bytes(self) -> int:
-        """Of the instructions' own vectors, which may not be the tiling's; or 0 if that is not known."""
+        """The size of a hardware vector register, which may differ from `vector_bytes`, or 0 if it is unknown."""
         if self.architecture not in ("x86_64", "aarch64"):
             return 0
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16

@@ -1,9 +1,9 @@
 """Sigmoid, tanh, ReLU, softplus, exp and log on vectors.
 
-The curves are built on the exponential, so they keep their relative accuracy near 0, and reach their limits
+They are built on the exponential, so they keep their relative accuracy near 0, and reach their limits
 exactly: a forget gate that stops just short of 1 leaks a long memory away. NaN passes through every clamp.
 
-Each curve needs a division anyway, so the exponential is a ratio too: e^r = m / (m - r), where
+Most need a division anyway, so the exponential is a ratio too: e^r = m / (m - r), where
 m = r / (1 - e^-r) = 1 + r/2 + r^2/12 - r^4/720 + ... needs half as many terms as e^r itself.
 """
 
@@ -51,7 +51,7 @@ def _exponential(x: Value, factor: int, exact_tail: bool) -> tuple[Value, Value,
 
 
 def sigmoid(x: Value) -> Value:
-    """Through the nearer limit's distance, so that a result near 1 is rounded only once."""
+    """Computes the distance from the nearer limit, so that a result near 1 is rounded only once."""
     # At the clamp the scale's exponent field is 0, and so is the distance.
     clamped = x.abs().minimum(_FLOATS[x.type.element].exponent_bias * _LN2)
     scale, m, r = _exponential(clamped, factor=-1, exact_tail=True)
@@ -74,14 +74,14 @@ def softplus(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """It overflows from 0.7 times the largest number on."""
+    """The result overflows early, from 0.7 times the largest finite number on."""
     limit = _FLOATS[x.type.element].exponent_bias * _LN2
     scale, m, r = _exponential(x.maximum(-limit).minimum(limit + _LN2), factor=1, exact_tail=True)
     return scale * (1 + r / (m - r))
 
 
 def log(x: Value) -> Value:
-    """Of 2^n m, with m within a factor of root 2 from 1, where log m = 2 atanh(z) has a short series."""
+    """Splits x into 2^n m, with m within a factor of root 2 from 1, where log m = 2 atanh(z) has a short series."""
     form, integer = _FLOATS[x.type.element], x.type.as_integer
     bits = x.bitcast(integer)
     power = (bits - x.like(math.sqrt(0.5)).bitcast(integer)).ashr(form.mantissa_bits)
@@ -89,7 +89,7 @@ def log(x: Value) -> Value:
     z, series = (m - 1) / (m + 1), x.like(0)
     for term in reversed(range(form.mantissa_bits // 5 + 1)):
         series = series.fma(z * z, 2 / (2 * term + 1))
-    n = power.resize(Type("i32", integer.lanes)).to_float_type(x.type)
+    n = power.resize(Type("i32", integer.lanes)).to_float(x.type.element)
     ordinary = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, z * series))
     special = x.equal(0).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
     return ((x > 0) & (x < math.inf)).select(ordinary, special)

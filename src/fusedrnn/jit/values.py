@@ -10,7 +10,7 @@ _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float":
 
 
 class Type(NamedTuple):
-    """A scalar, or a vector of `lanes` scalars."""
+    """A scalar, or a vector of `lanes` scalars. Its `size` is in bytes."""
 
     element: str
     lanes: int = 1
@@ -28,7 +28,6 @@ class Type(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In bytes."""
         return _BITS[self.element] * self.lanes // 8
 
     @property
@@ -87,9 +86,11 @@ class Value:
         """`other`, as a constant of this type if it is a Python number."""
         return other if isinstance(other, Value) else Value(self.code, self.type, self.type.literal(other))
 
-    def _binary(self, integer: str, floating: str, other: Operand) -> Value:
-        operation = floating if self.type.is_float else integer
+    def _binary(self, operation: str, other: Operand) -> Value:
         return self.code.emit(self.type, f"{operation} {self}, {self.like(other).name}")
+
+    def _arithmetic(self, operation: str, other: Operand) -> Value:
+        return self._binary(f"f{operation}" if self.type.is_float else operation, other)
 
     def _compare(self, integer: str, floating: str, other: Operand) -> Value:
         operation = f"fcmp {floating}" if self.type.is_float else f"icmp {integer}"
@@ -97,56 +98,56 @@ class Value:
 
     def __add__(self, other: Operand) -> Value:
         if self.type != PTR:
-            return self._binary("add", "fadd", other)
+            return self._arithmetic("add", other)
         if isinstance(other, Value):
             return self.code.emit(PTR, f"getelementptr i8, {self}, {other}")
         return self.code.emit(PTR, f"getelementptr i8, {self}, i64 {other}") if other else self
 
     def __sub__(self, other: Operand) -> Value:
-        return self._binary("sub", "fsub", other)
+        return self._arithmetic("sub", other)
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
 
     def __mul__(self, other: Operand) -> Value:
-        return self._binary("mul", "fmul", other)
+        return self._arithmetic("mul", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __truediv__(self, other: Operand) -> Value:
-        return self.code.emit(self.type, f"fdiv {self}, {self.like(other).name}")
+        return self._binary("fdiv", other)
 
     def __rtruediv__(self, other: float) -> Value:
         return self.like(other) / self
 
     def __floordiv__(self, other: Operand) -> Value:
-        """Of non-negative integers, as is `%`."""
-        return self.code.emit(self.type, f"udiv {self}, {self.like(other).name}")
+        """Both operands must be non-negative integers, here and in `%`."""
+        return self._binary("udiv", other)
 
     def __mod__(self, other: Operand) -> Value:
-        return self.code.emit(self.type, f"urem {self}, {self.like(other).name}")
+        return self._binary("urem", other)
 
     def __neg__(self) -> Value:
         return self.code.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
     def __and__(self, other: Operand) -> Value:
-        return self.code.emit(self.type, f"and {self}, {self.like(other).name}")
+        return self._binary("and", other)
 
     def __or__(self, other: Operand) -> Value:
-        return self.code.emit(self.type, f"or {self}, {self.like(other).name}")
+        return self._binary("or", other)
 
     def __xor__(self, other: Operand) -> Value:
-        return self.code.emit(self.type, f"xor {self}, {self.like(other).name}")
+        return self._binary("xor", other)
 
     def __invert__(self) -> Value:
         return self ^ -1
 
     def __lshift__(self, other: Operand) -> Value:
-        return self.code.emit(self.type, f"shl {self}, {self.like(other).name}")
+        return self._binary("shl", other)
 
     def __rshift__(self, other: Operand) -> Value:
         """Shifts zeros in."""
-        return self.code.emit(self.type, f"lshr {self}, {self.like(other).name}")
+        return self._binary("lshr", other)
 
     def __lt__(self, other: Operand) -> Value:
         return self._compare("slt", "olt", other)
@@ -167,7 +168,7 @@ class Value:
         return self._compare("ne", "une", other)
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
-        """Two Python numbers give an integer."""
+        """Chooses by this condition. If both choices are Python numbers, the result is an integer."""
         typed = next((v for v in (if_true, if_false) if isinstance(v, Value)), Value(self.code, INT, "0"))
         return self.code.emit(typed.type, f"select {self}, {typed.like(if_true)}, {typed.like(if_false)}")
 
@@ -182,7 +183,7 @@ class Value:
         return (self + divisor - 1) // divisor
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
-        """Fused where the CPU can. `llvm.fma` would be a library call where it cannot."""
+        """The multiply-add is fused where the CPU can. `llvm.fma` would be a library call where it cannot."""
         name = f"fmuladd.{self.type.suffix}"
         return self.code.intrinsic(name, self.type, self, self.like(factor), self.like(addend))
 
@@ -193,15 +194,12 @@ class Value:
         return self.code.intrinsic(f"sqrt.{self.type.suffix}", self.type, self)
 
     def ashr(self, bits: int) -> Value:
-        """To the right."""
-        return self.code.emit(self.type, f"ashr {self}, {self.like(bits).name}")
+        """Shifts right, and keeps the sign."""
+        return self._binary("ashr", bits)
 
-    def to_float(self) -> Value:
-        """A 32-bit integer or a float16, as a float32."""
-        return self.to_float_type(Type("float", self.type.lanes))
-
-    def to_float_type(self, to: Type) -> Value:
-        """To a float."""
+    def to_float(self, element: str = "float") -> Value:
+        """Converts integers, or widens floats."""
+        to = Type(element, self.type.lanes)
         return self.code.emit(to, f"{'fpext' if self.type.is_float else 'sitofp'} {self} to {to}")
 
     def reinterpret(self, element: str) -> Value:

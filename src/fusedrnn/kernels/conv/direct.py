@@ -1,4 +1,4 @@
-"""Convolution as a matmul with *patches*: a row for each window, made a chunk of its K at a time.
+"""Convolution as an implicit GEMM. The *patches* are the im2col matrix, which is built one chunk of K at a time.
 
 forward     y = patches(x) W
 data        dy W' is added into the windows of a staged image
@@ -15,7 +15,7 @@ from fusedrnn.kernels.matmul.precisions import matmul_kernel
 from fusedrnn.kernels.parallel.parallel_for import ParallelFor
 from fusedrnn.kernels.parallel.scheduler import task_arguments
 from fusedrnn.kernels.primitives.arithmetic import add_panels, clear, transpose
-from fusedrnn.kernels.primitives.copy import RowPlaces, StridedCopy
+from fusedrnn.kernels.primitives.copy import RowOffsets, StridedCopy
 from fusedrnn.kernels.primitives.panels import Format, PanelBuffer, Panels, Span, WorkspacePanels, select_panels, up_to
 
 
@@ -24,7 +24,7 @@ class Direct(Record):
 
     loop = Nested(ParallelFor)
     x = Nested(Staging)  # or its gradient
-    y = Nested(Images)  # likewise
+    y = Nested(Images)  # or its gradient
     filters = Nested(Filters)
     add = Flag()
     batch = Int()
@@ -35,7 +35,7 @@ class Direct(Record):
     chunk = Int()  # in panels
     pointwise = Flag()  # the staged pixels are the patches
     prefetch = Flag()
-    panel_places = Constant()  # for each panel of the patches: its offset in a window, and its real lanes
+    panel_offsets = Constant()  # for each panel of the patches: its offset in a window, and its valid lanes
     weights = Nested(PanelBuffer)  # as the pass multiplies by them, or their gradient's sums
     patches = Nested(WorkspacePanels)
     outputs = Nested(WorkspacePanels)
@@ -48,20 +48,19 @@ class Direct(Record):
         return up_to(self.filters.k // format.lanes)
 
     def move_patches(self, format: Format, chunk: Span, pixels: Value, back: bool = False) -> None:
+        """Emits im2col for a chunk of the patches, or with `back`, col2im."""
         code, vector, staged, table = self.code, format.vector, self.x.staged.panels.base, self.x.table
         for panel in code.do_range(*chunk, 1):
-            offset, count = (code.load(INT, self.panel_places + (2 * panel + word) * WORD) for word in range(2))
-            real, patches = (
-                code.lane_mask(count, format.lanes),
-                self.patches.panels.from_panel(panel - chunk.begin).base,
-            )
+            offset, count = (code.load(INT, self.panel_offsets + (2 * panel + word) * WORD) for word in range(2))
+            valid = code.lane_mask(count, format.lanes)
+            patches = self.patches.panels.from_panel(panel - chunk.begin).base
             first = staged + offset
             for pixel in code.do_range(0, pixels, 1):
                 window, patch = first + code.load(INT, table + pixel * WORD), patches + pixel * vector.size
                 if back:
-                    code.store(code.load(vector, window) + real.select(code.load(vector, patch), 0), window)
+                    code.store(code.load(vector, window) + valid.select(code.load(vector, patch), 0), window)
                 else:
-                    code.store(real.select(code.load(vector, window), 0), patch)
+                    code.store(valid.select(code.load(vector, window), 0), patch)
 
     def patches_of(self, format: Format, chunk: Span, pixels: Value) -> Panels:
         with self.code.when(~self.pointwise):
@@ -76,25 +75,19 @@ def pack_filters(code: Code, format: Format) -> None:
 
 
 def convolve(code: Code, format: Format) -> None:
-    args = task_arguments(code, Direct)
+    args, kernel = task_arguments(code, Direct), matmul_kernel(format)
     for iteration in args.loop.iterations():
-        block, panels = (
-            args.block(iteration // args.parts),
-            args.y.panels(format).part(iteration % args.parts, args.parts),
-        )
+        block = args.block(iteration // args.parts)
+        panels = args.y.panels(format).part(iteration % args.parts, args.parts)
         pixels, outputs = block.length * args.y.width, args.outputs.panels
         args.x.load(format, block, args.x.images.panels(format))
         for chunk in args.all_k_panels(format).pieces(code, args.chunk):
             weights = args.weights.panels.from_panel(panels.begin).from_row(chunk.begin * format.lanes, format)
-            patches, size = (
-                args.patches_of(format, chunk, pixels),
-                Size(pixels, panels.length, chunk.length * format.lanes),
-            )
-            matmul_kernel(format).multiply(
-                code, outputs, patches, weights, size, add=chunk.begin > 0, prefetch=args.prefetch
-            )
-        for theirs, ours in args.y.runs(format, block, panels, outputs):
-            StridedCopy(format).store(code, ours, theirs, args.add)
+            patches = args.patches_of(format, chunk, pixels)
+            size = Size(pixels, panels.length, chunk.length * format.lanes)
+            kernel.multiply(code, outputs, patches, weights, size, add=chunk.begin > 0, prefetch=args.prefetch)
+        for strided, packed in args.y.runs(format, block, panels, outputs):
+            StridedCopy(format).store(code, packed, strided, args.add)
 
 
 def pack_reverse_filters(code: Code, format: Format) -> None:
@@ -106,11 +99,11 @@ def pack_reverse_filters(code: Code, format: Format) -> None:
 
 
 def convolve_data(code: Code, format: Format) -> None:
-    """An iteration is some channels of a group of whole images, since windows overlap. `blocks` counts those of one."""
+    """An iteration takes some channels of a group of whole images, since windows overlap. `blocks` is per group."""
     args = task_arguments(code, Direct)
     dx, dy, outputs = args.x, args.y, args.outputs.panels
     staged, all_channels, k = dx.staged.panels, dx.images.panels(format), args.all_k_panels(format)
-    taps = args.parts.equal(1).select(1, k.end // all_channels.end)  # or all of them as one
+    taps = args.parts.equal(1).select(1, k.end // all_channels.end)  # unless channels are split, K is one range
     for iteration in args.loop.iterations():
         images, part = up_to(args.batch).part(iteration // args.parts, args.groups), iteration % args.parts
         channels = all_channels.part(part, args.parts)
@@ -120,12 +113,11 @@ def convolve_data(code: Code, format: Format) -> None:
         rows = Span(images.begin * dy.height, images.end * dy.height)
         for block in rows.pieces(code, rows.length.ceil_div(args.blocks)):
             pixels = block.length * dy.width
-            for theirs, ours in dy.runs(format, block, dy.panels(format), outputs):
-                StridedCopy(format).load(code, theirs, ours)
+            for strided, packed in dy.runs(format, block, dy.panels(format), outputs):
+                StridedCopy(format).load(code, strided, packed)
             for segment in segments(code, block, dy.height):
-                dx.fill_table(
-                    segment, (segment.image - images.begin) * staged_height + segment.rows.begin * dx.stride_down
-                )
+                first_row = (segment.image - images.begin) * staged_height + segment.rows.begin * dx.stride_down
+                dx.fill_table(segment, first_row)
             for tap in code.range(0, taps):
                 for chunk in k.part(tap, taps).part(part, args.parts).pieces(code, args.chunk):
                     operands = (args.patches.panels, outputs, args.weights.panels.from_panel(chunk.begin))
@@ -137,25 +129,22 @@ def convolve_data(code: Code, format: Format) -> None:
 
 
 def _store_without_padding(code: Code, format: Format, args: Direct, images: Span, channels: Span) -> None:
-    dx, theirs = args.x, args.x.images
-    unpadded = dx.pad_left.equal(0) & theirs.row_stride.equal(theirs.width * theirs.pixel_stride)
-    rows, panels_at_once = (
-        unpadded.select(theirs.height, 1),
-        theirs.channel_stride.equal(format.scalar.size).select(channels.end, 1),
-    )
+    dx, array = args.x, args.x.images
+    unpadded = dx.pad_left.equal(0) & array.row_stride.equal(array.width * array.pixel_stride)
+    rows = unpadded.select(array.height, 1)
+    panels_at_once = array.channel_stride.equal(format.scalar.size).select(channels.end, 1)
     for image in code.range(*images):
         for panels in channels.pieces(code, panels_at_once):
-            for row in code.range(0, theirs.height, rows):
-                staged_row = (image - images.begin) * (theirs.height + 2 * dx.pad_top) + dx.pad_top + row
-                ours = dx.staged.panels.from_panel(panels.begin).plus(
-                    staged_row * dx.row_bytes + dx.pad_left * dx.pixel_bytes
-                )
-                pixels = theirs.pixels(image, row, 0, rows * theirs.width, format.columns_in(panels, theirs.channels))
-                StridedCopy(format).store(code, ours, pixels, args.add, RowPlaces(dx.pixel_bytes))
+            for row in code.range(0, array.height, rows):
+                staged_row = (image - images.begin) * (array.height + 2 * dx.pad_top) + dx.pad_top + row
+                staged = dx.staged.panels.from_panel(panels.begin)
+                staged = staged.plus(staged_row * dx.row_bytes + dx.pad_left * dx.pixel_bytes)
+                pixels = array.pixels(image, row, 0, rows * array.width, format.columns_in(panels, array.channels))
+                StridedCopy(format).store(code, staged, pixels, args.add, RowOffsets(dx.pixel_bytes))
 
 
 def convolve_weights(code: Code, format: Format) -> None:
-    args = task_arguments(code, Direct)
+    args, kernel = task_arguments(code, Direct), matmul_kernel(format)
     outputs, left = args.outputs.panels, args.transposed_outputs.panels
     for iteration, phase in args.loop.iterations_by_phase():
         group, panels = iteration // args.parts, args.y.panels(format).part(iteration % args.parts, args.parts)
@@ -165,16 +154,14 @@ def convolve_weights(code: Code, format: Format) -> None:
             block = args.block(number)
             pixels = block.length * args.y.width
             args.x.load(format, block, args.x.images.panels(format))
-            for theirs, ours in args.y.runs(format, block, panels, outputs):
-                StridedCopy(format).load(code, theirs, ours)
+            for strided, packed in args.y.runs(format, block, panels, outputs):
+                StridedCopy(format).load(code, strided, packed)
             transpose(code, format, outputs, left, pixels, up_to(panels.length))
             for chunk in args.all_k_panels(format).pieces(code, args.chunk):
                 patches = args.patches_of(format, chunk, pixels)
-                matmul_kernel(format).clear_k_padding(code, patches.from_row(pixels, format), chunk.length)
+                kernel.clear_k_padding(code, patches.from_row(pixels, format), chunk.length)
                 size = Size(panels.length * format.lanes, chunk.length, pixels)
-                matmul_kernel(format).multiply(
-                    code, sums.from_panel(chunk.begin), left, patches, size, add=number > blocks.begin
-                )
+                kernel.multiply(code, sums.from_panel(chunk.begin), left, patches, size, add=number > blocks.begin)
 
 
 def unpack_filters(code: Code, format: Format) -> None:

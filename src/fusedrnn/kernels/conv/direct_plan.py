@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from fusedrnn.jit.records import Data
 from fusedrnn.kernels.conv import direct
-from fusedrnn.kernels.conv.filters import Order, filters
+from fusedrnn.kernels.conv.filters import WindowLayout, filters
 from fusedrnn.kernels.conv.images import Tensor, Windows, staging
-from fusedrnn.kernels.conv.planning import Builder, Convolution, Split, libraries
+from fusedrnn.kernels.conv.planning import Convolution, PlanBuilder, Split, libraries
 from fusedrnn.kernels.parallel.costs import Machine
 from fusedrnn.kernels.parallel.plan import Plan
 from fusedrnn.kernels.primitives.panels import Format, PanelBuffer, workspace_panels
 
 _PIXELS = 192  # in a block
 _MOST_STAGED = 4 << 20  # bytes for a block, as far as whole rows of windows allow
-_TASKS = {  # each pass's own, and the one for its filters
+_TASKS = {  # for each pass, its main task and the one that packs or unpacks its filters
     "forward": (direct.convolve, direct.pack_filters),
     "data": (direct.convolve_data, direct.pack_reverse_filters),
     "weights": (direct.convolve_weights, direct.unpack_filters),
@@ -25,31 +25,30 @@ _TASKS = {  # each pass's own, and the one for its filters
 
 
 def direct_plan(format: Format, call: Convolution, machine: Machine) -> Plan:
-    builder, call = Builder(format, call, 0, machine), _simplified(call)
+    builder, call = PlanBuilder(format, call, 0, machine), _simplified(call)
     (batch, channels, height, width), (_, outputs, down, across) = call.x.shape, call.y.shape
-    order = Order(channels, call.w.shape[2], call.w.shape[3], channels < format.lanes and call.w.shape[3] > 1)
-    k, panels, kind, workspace = order.k(format), format.panels(outputs), call.kind, builder.workspace
+    layout = WindowLayout(channels, call.w.shape[2], call.w.shape[3], channels < format.lanes and call.w.shape[3] > 1)
+    k, panels, kind, workspace = layout.k(format), format.panels(outputs), call.kind, builder.workspace
     weight_bytes = k * panels * format.vector.size
 
     wanted = _PIXELS * (2 if kind == "weights" and weight_bytes > machine.l2_bytes else 1)
-    image_bytes = (
-        (height + 2 * call.padding[0]) * (width + 2 * call.padding[1]) * format.padded(channels) * format.scalar.size
-    )
+    padded_height, padded_width = height + 2 * call.padding[0], width + 2 * call.padding[1]
+    image_bytes = padded_height * padded_width * format.padded(channels) * format.scalar.size
     wanted = min(wanted, max(1, down * across * _MOST_STAGED // image_bytes))
     split, extent = builder.split(batch * down, across, wanted, panels, weight_bytes), None
     iterations, own_panels = (split.groups if kind == "weights" else split.blocks), math.ceil(panels / split.parts)
     if kind == "data":
         split = _by_images(call, split, builder.threads, format.panels(channels))
-        extent = (math.ceil(batch / split.groups) * (height + 2 * call.padding[0]), width + 2 * call.padding[1])
+        extent = (math.ceil(batch / split.groups) * padded_height, padded_width)
         iterations, own_panels = split.groups, panels
     pixels = split.block_rows * across
 
     most = max(4, machine.l2_bytes // (3 * pixels * format.vector.size))
     chunk = math.ceil(format.panels(k) / math.ceil(format.panels(k) / most))
-    chunk = chunk if kind == "forward" else math.ceil(min(chunk, 24) / 3) * 3  # there it counts a matmul's panels
-    pointwise = (order.height, order.width, *call.stride, *call.padding) == (1, 1, 1, 1, 0, 0) and kind != "data"
-    windows = Windows((order.height, order.width), call.stride, call.padding, (down, across))
-    x = staging(format, workspace, call.x, windows, split.block_rows, format.panels(channels), order.gapless, extent)
+    chunk = chunk if kind == "forward" else math.ceil(min(chunk, 24) / 3) * 3  # backward, it is a matmul's width
+    pointwise = (layout.height, layout.width, *call.stride, *call.padding) == (1, 1, 1, 1, 0, 0) and kind != "data"
+    windows = Windows((layout.height, layout.width), call.stride, call.padding, (down, across))
+    x = staging(format, workspace, call.x, windows, split.block_rows, format.panels(channels), layout.gapless, extent)
     rows, columns = (k, panels) if kind == "forward" else (format.padded(outputs), format.panels(k))
     group_bytes, sums = format.stride(rows) * columns, kind == "weights"
     weights = builder.scratch.allocate(group_bytes * (split.groups if sums else 1))
@@ -57,7 +56,7 @@ def direct_plan(format: Format, call: Convolution, machine: Machine) -> Plan:
         direct.Direct.of,
         x=x,
         y=call.y.record(),
-        filters=filters(format, workspace, call.w, order),
+        filters=filters(format, workspace, call.w, layout),
         add=call.add,
         batch=batch,
         blocks=split.blocks,
@@ -67,7 +66,7 @@ def direct_plan(format: Format, call: Convolution, machine: Machine) -> Plan:
         chunk=chunk,
         pointwise=pointwise,
         prefetch=weight_bytes // split.parts > machine.l2_bytes // 2,
-        panel_places=_panel_places(format, order, x),
+        panel_offsets=_panel_offsets(format, layout, x),
         weights=PanelBuffer.of(base=weights, stride=format.stride(rows)),
         patches=workspace_panels(format, workspace, pixels, chunk * (not pointwise)),
         outputs=workspace_panels(format, workspace, pixels, own_panels),
@@ -78,7 +77,7 @@ def direct_plan(format: Format, call: Convolution, machine: Machine) -> Plan:
 
 
 def _by_images(call: Convolution, split: Split, threads: int, panels: int) -> Split:
-    """For the data's gradient. Its `blocks` are those of one group."""
+    """Splits the data's gradient into groups of whole images. The result's `blocks` is per group."""
     batch, _, down, across = call.y.shape
     groups = min(batch, math.ceil(min(batch, split.blocks) / threads) * threads)
     rows = math.ceil(batch / groups) * down
@@ -87,7 +86,7 @@ def _by_images(call: Convolution, split: Split, threads: int, panels: int) -> Sp
 
 
 def _simplified(call: Convolution) -> Convolution:
-    """A single window has no stride. A 1 x 1 filter reads only some pixels, and cares nothing for their rows."""
+    """Drops the stride along an axis of one window. For a 1 x 1 filter, folds it into x's strides and joins rows."""
     (down, across), (_, _, height, width) = call.stride, call.y.shape
     call = call._replace(stride=(down if height > 1 else 1, across if width > 1 else 1))
     if call.w.shape[2:] != (1, 1) or any(call.padding) or (call.kind == "data" and call.x.shape[2:] != (height, width)):
@@ -107,10 +106,10 @@ def _simplified(call: Convolution) -> Convolution:
     return call._replace(x=widened(call.x), y=widened(call.y))
 
 
-def _panel_places(format: Format, order: Order, staged: Data) -> NDArray[np.int64]:
-    """As in `Direct`."""
+def _panel_offsets(format: Format, layout: WindowLayout, staged: Data) -> NDArray[np.int64]:
+    """The table for `Direct.panel_offsets`."""
     pitch, width = (staged.fields[name] for name in ("pixel_bytes", "staged_width"))
-    step = format.vector.size if order.gapless else staged.fields["staged"].fields["stride"]
-    runs, run = (1, order.channels * order.width) if order.gapless else (order.width, order.channels)
-    row, column, panel = np.indices((order.height, runs, format.panels(run)))
+    step = format.vector.size if layout.gapless else staged.fields["staged"].fields["stride"]
+    runs, run = (1, layout.channels * layout.width) if layout.gapless else (layout.width, layout.channels)
+    row, column, panel = np.indices((layout.height, runs, format.panels(run)))
     return np.stack([(row * width + column) * pitch + panel * step, run - panel * format.lanes], -1)

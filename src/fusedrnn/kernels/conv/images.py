@@ -1,8 +1,8 @@
-"""Rows of images on their way between callers' arrays and the workspace.
+"""Copies rows of images between callers' arrays and the workspace.
 
 The output's rows are numbered through the whole batch, and a *block* is a run of them, which may span several images.
 Its input is *staged*: copied with its padding into panels of channels, with a row for each pixel. Fewer channels than
-lanes are staged without gaps, so that one vector holds several pixels. A table gives each window's place there.
+lanes are staged without gaps, so that one vector holds several pixels. A table gives each window's offset there.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from fusedrnn.jit.records import WORD, Address, Data, Int, Nested, Pointer, Reco
 from fusedrnn.jit.values import Operand, Value
 from fusedrnn.kernels.parallel.scheduler import invocation
 from fusedrnn.kernels.primitives.arithmetic import clear
-from fusedrnn.kernels.primitives.copy import Block, RowPlaces, StridedCopy
+from fusedrnn.kernels.primitives.copy import Block, RowOffsets, StridedCopy
 from fusedrnn.kernels.primitives.panels import Format, Panels, Span, WorkspacePanels, workspace_panels
 from fusedrnn.runtime.memory import Arena
 
@@ -91,13 +91,9 @@ class Windows(NamedTuple):
         return (self.grid[1] - 1) * self.stride[1] + self.size[1]
 
     def staged_rows(self, rows: int) -> int:
-        """The most for a block of that many."""
+        """The most staged rows that a block of that many rows of windows can need."""
         images = 1 + -(-(rows - 1) // self.grid[0])
         return rows * self.stride[0] + images * max(0, self.size[0] - self.stride[0])
-
-
-def pixel_bytes(format: Format, channels: int, gapless: bool) -> int:
-    return channels * format.scalar.size if gapless else format.vector.size
 
 
 class Staging(Record):
@@ -141,22 +137,22 @@ class Staging(Record):
             number = segment.rows.begin * self.stride_down - self.pad_top + row
             yield number, self.staged.panels.plus((first + row) * self.row_bytes)
 
-    def _real(self) -> Span:
+    def _inner_columns(self) -> Span:
         """The staged columns that are in the image."""
         return Span(self.pad_left.maximum(0), (self.pad_left + self.images.width).minimum(self.staged_width))
 
     def load(self, format: Format, block: Span, panels: Span) -> None:
-        code, images, real, pitch = self.code, self.images, self._real(), self.pixel_bytes
+        code, images, inner, pitch = self.code, self.images, self._inner_columns(), self.pixel_bytes
         for segment in segments(code, block, self.windows_down):
             for row, staged in self._rows(segment):
-                inside = (row >= 0) & (row < images.height) & (real.length > 0)
-                clear(code, format, staged, panels.length, inside.select(real.begin * pitch, self.row_bytes))
+                inside = (row >= 0) & (row < images.height) & (inner.length > 0)
+                clear(code, format, staged, panels.length, inside.select(inner.begin * pitch, self.row_bytes))
                 with code.when(inside):
                     channels = format.columns_in(panels, images.channels)
-                    pixels = images.pixels(segment.image, row, real.begin - self.pad_left, real.length, channels)
-                    StridedCopy(format).load(code, pixels, staged.plus(real.begin * pitch), RowPlaces(pitch))
-                    right_padding = (self.staged_width - real.end) * pitch
-                    clear(code, format, staged.plus(real.end * pitch), panels.length, right_padding)
+                    pixels = images.pixels(segment.image, row, inner.begin - self.pad_left, inner.length, channels)
+                    StridedCopy(format).load(code, pixels, staged.plus(inner.begin * pitch), RowOffsets(pitch))
+                    right_padding = (self.staged_width - inner.end) * pitch
+                    clear(code, format, staged.plus(inner.end * pitch), panels.length, right_padding)
 
     def locate(self, block: Span) -> None:
         """Fills the table, for windows that are to be written."""
@@ -164,14 +160,13 @@ class Staging(Record):
             self.fill_table(segment, self.first_row(segment))
 
     def store(self, format: Format, block: Span, panels: Span, add: Value) -> None:
-        """Of windows that do not overlap, and have no padding before them."""
+        """Stores a block's staged pixels. Its windows must not overlap, or have padding before them."""
         code, images = self.code, self.images
         for segment in segments(code, block, self.windows_down):
             for row, staged in self._rows(segment):
                 with code.when(row < images.height):
-                    pixels = images.pixels(
-                        segment.image, row, 0, images.width, format.columns_in(panels, images.channels)
-                    )
+                    channels = format.columns_in(panels, images.channels)
+                    pixels = images.pixels(segment.image, row, 0, images.width, channels)
                     StridedCopy(format).store(code, staged, pixels, add)
 
 
@@ -187,7 +182,7 @@ def staging(
 ) -> Data:
     """`extent` is the staged rows and width, if they are not a block's."""
     rows, width = extent or (windows.staged_rows(block_rows), windows.staged_width)
-    pitch = pixel_bytes(format, tensor.shape[1], gapless)
+    pitch = tensor.shape[1] * format.scalar.size if gapless else format.vector.size
     return Staging.of(
         images=tensor.record(),
         staged=workspace_panels(format, workspace, -(-rows * width * pitch // format.vector.size), panels),

@@ -19,12 +19,12 @@ from fusedrnn.runtime.memory import Arena
 
 Pass: TypeAlias = Literal["forward", "data", "weights"]
 
-_TRANSFORM_CYCLES = 5  # for a vector at one point, with its way through memory
-_LARGE_SUMS = 2 << 20  # threads share out the channels of such a gradient, rather than keep one each
+_TRANSFORM_CYCLES = 5  # for one vector at one point, with its loads and stores
+_LARGE_SUMS = 2 << 20  # bytes. Threads divide the channels of a larger gradient, rather than keep a copy each.
 
 
 class Convolution(NamedTuple):
-    """The array that the pass writes, x's gradient say, stands in its place."""
+    """One pass of a convolution. In a backward pass, x, w and y stand for their gradients where those are used."""
 
     x: Tensor
     w: Tensor
@@ -36,7 +36,7 @@ class Convolution(NamedTuple):
 
 
 def estimated_cycles(format: Format, call: Convolution, tile: int) -> float:
-    """With Winograd's tiles of that side, or 0 for none."""
+    """Estimates a pass with Winograd's tiles of that side, or for a `tile` of 0, a direct pass."""
     results, weights = math.prod(call.y.shape), math.prod(call.w.shape)
     if not tile:
         return matmul_kernel(format).peak_cycles(results * math.prod(call.w.shape[1:])) * 1.1 + results + weights
@@ -58,23 +58,23 @@ class Split(NamedTuple):
     groups: int  # each sums the weights' gradient over some blocks, or takes some images for the data's
 
 
-class Builder:
+class PlanBuilder:
     """Collects a plan's memory, and then makes the plan."""
 
     def __init__(self, format: Format, call: Convolution, tile: int, machine: Machine) -> None:
-        self.format, self.l2_bytes, self._kind = format, machine.l2_bytes, call.kind
+        self._l2_bytes, self._kind = machine.l2_bytes, call.kind
         self._cycles = estimated_cycles(format, call, tile)
         self.threads = threads_for(self._cycles, machine.threads)
         self.scratch, self.workspace = Buffer(SCRATCH), Arena()
 
     def split(self, rows: int, width: int, wanted: int, panels: int, weight_bytes: int) -> Split:
-        """Of `rows` rows of windows, into blocks of about `wanted` windows."""
+        """Splits `rows` rows of `width` windows into blocks of about `wanted` windows."""
         threads, blocks = self.threads, math.ceil(rows / max(1, round(wanted / width)))
         parts = groups = 1
         if self._kind == "weights":
             groups = 1 if weight_bytes > _LARGE_SUMS and panels >= threads else min(threads, rows)
             parts, blocks = min(panels, threads // groups), min(rows, math.ceil(blocks / groups) * groups)
-        elif weight_bytes > self.l2_bytes and blocks < 4 * threads and (blocks % threads or rows < threads):
+        elif weight_bytes > self._l2_bytes and blocks < 4 * threads and (blocks % threads or rows < threads):
             parts = min(panels, threads // math.gcd(blocks, threads))
         else:
             blocks = min(rows, math.ceil(blocks / threads) * threads)
@@ -89,7 +89,7 @@ class Builder:
         filters: tuple[FunctionRef, int],
         weight_bytes: int,
     ) -> Plan:
-        """Each function comes with the iterations of its loop. That of the `filters` packs or unpacks them."""
+        """`main` and `filters` are each a function and its loop's count. The latter packs or unpacks the filters."""
         sums = self._kind == "weights"
         work = [parallel_for(main[0], arguments, main[1], self._cycles, self.threads, phased=sums)]
         packing = [parallel_for(filters[0], arguments, filters[1], weight_bytes, self.threads)]
@@ -97,5 +97,5 @@ class Builder:
 
 
 def libraries(format: Format) -> tuple[Library, ...]:
-    """Those that every task of a convolution may call."""
+    """The libraries that every task of a convolution may call."""
     return matmul_kernel(format).library(), StridedCopy(format).library(), arithmetic_library(format)

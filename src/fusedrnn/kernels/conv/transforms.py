@@ -12,12 +12,12 @@ from typing import NamedTuple
 from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.library import Library
 from fusedrnn.jit.values import INT, PTR, Operand, Value
-from fusedrnn.kernels.primitives.copy import looked_up
+from fusedrnn.kernels.primitives.copy import lookup
 from fusedrnn.kernels.primitives.panels import Format
 
-Table = list[list[Fraction]]
+Coefficients = list[list[Fraction]]
 
-# Against the usual 0, 1, -1, 2 and -2, those for 4 x 4 cut the largest rounding error to about a quarter.
+# The points for 4 x 4 give about a quarter of the largest rounding error of the usual 0, 1, -1, 2 and -2.
 POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
 _ZERO = Fraction(0)
 
@@ -32,22 +32,19 @@ class Grid(NamedTuple):
 
 
 @cache
-def matrices(tile: int) -> dict[str, Table]:
-    """By what each is applied to."""
+def matrices(tile: int) -> dict[str, Coefficients]:
+    """The transforms' matrices, named after what each is applied to."""
     points = list(map(Fraction, POINTS[tile]))
 
-    def evaluation(terms: int) -> Table:
-        return [
-            *([point**power for power in range(terms)] for point in points),
-            [_ZERO] * (terms - 1) + [Fraction(1)],
-        ]
+    def evaluation(terms: int) -> Coefficients:
+        at_infinity = [_ZERO] * (terms - 1) + [Fraction(1)]
+        return [*([point**power for power in range(terms)] for point in points), at_infinity]
 
     def polynomial(roots: list[Fraction]) -> list[Fraction]:
         coefficients = [Fraction(1)]
         for root in roots:
-            coefficients = [
-                low - root * same for low, same in zip([_ZERO, *coefficients], [*coefficients, _ZERO], strict=True)
-            ]
+            pairs = zip([_ZERO, *coefficients], [*coefficients, _ZERO], strict=True)
+            coefficients = [low - root * same for low, same in pairs]
         return coefficients + [_ZERO] * (tile + 2 - len(coefficients))
 
     others = [[other for other in points if other != point] for point in points]
@@ -92,11 +89,11 @@ def _define(module: Module, format: Format, tile: int) -> None:
 
 
 def _corner(code: Code, format: Format, grid: Grid, index: Value) -> Value:
-    return grid.base + looked_up(code, code.constant(grid.table, PTR), index, index * format.vector.size)
+    return grid.base + lookup(code, code.constant(grid.table, PTR), index, index * format.vector.size)
 
 
-def _applied(matrix: Table, values: list[Value]) -> list[Value]:
-    """A point's row and its opposite's differ only in the signs of their odd terms, and share their sums."""
+def _applied(matrix: Coefficients, values: list[Value]) -> list[Value]:
+    """Emits `matrix @ values`. The rows of opposite points differ only in their odd terms' signs, and share sums."""
 
     @cache
     def total(terms: tuple[tuple[int, Fraction], ...]) -> Value:

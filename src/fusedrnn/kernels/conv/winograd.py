@@ -50,7 +50,7 @@ class Winograd(Record):
 class Passes:
     def __init__(self, code: Code, format: Format, tile: int) -> None:
         self.code, self.format, self.tile, self.args = code, format, tile, task_arguments(code, Winograd)
-        self.k = self.args.k
+        self.k, self.kernel = self.args.k, matmul_kernel(format)
 
     def _points(self, base: Value, plane: Value) -> Grid:
         return Grid(base, plane * (self.tile + 2), plane)
@@ -63,9 +63,8 @@ class Passes:
         self, name: str, staging: Staging, points: Panels, plane: Value, panels: Value, tiles: Value
     ) -> None:
         for panel in self.code.do_range(0, panels, 1):
-            pixels = Grid(
-                staging.staged.panels.from_panel(panel).base, staging.row_bytes, staging.pixel_bytes, staging.table
-            )
+            staged = staging.staged.panels.from_panel(panel)
+            pixels = Grid(staged.base, staging.row_bytes, staging.pixel_bytes, staging.table)
             grids = [pixels, self._points(points.from_panel(panel).base, plane)]
             source, result = grids[:: -1 if name == "output" else 1]
             transform(self.code, self.format, self.tile, name, source, result, tiles)
@@ -78,7 +77,7 @@ class Passes:
         return tiles
 
     def _at(self, point: Value, panels: Span, group: Operand = 0) -> tuple[Panels, Panels, Panels]:
-        """The inputs, weights and outputs."""
+        """The matrices of inputs, weights and outputs for one point."""
         args, weights = self.args, self.args.weights.panels.from_panel(panels.begin)
         return (
             args.inputs.panels.plus(point * args.inputs_plane),
@@ -94,16 +93,15 @@ class Passes:
             transform(self.code, self.format, self.tile, "filter", self._taps(), points, self.k)
 
     def reverse_packing(self) -> None:
-        """A panel of the filters' outputs is some rows of every panel here."""
+        """Packs the filters transposed, so that a panel of their outputs becomes some rows of every packed panel."""
         code, format, args = self.code, self.format, self.args
         channels, squares, lanes = args.filters.k // 9, args.transposed.panels, format.lanes
         for number in args.loop.iterations():
             args.filters.load(format, number)
             for tap in code.do_range(0, 9, 1):
                 source = args.filters.panel.panels.from_row(tap * channels, format)
-                transpose(
-                    code, format, source, squares.from_row(tap * lanes, format), channels, up_to(code.constant(1))
-                )
+                square = squares.from_row(tap * lanes, format)
+                transpose(code, format, source, square, channels, up_to(code.constant(1)))
             for panel in code.do_range(0, channels // lanes, 1):
                 taps = Grid(squares.from_panel(panel).base, 3 * lanes * format.vector.size, lanes * format.vector.size)
                 rows = args.weights.panels.from_panel(panel).from_row(number * lanes, format)
@@ -118,9 +116,8 @@ class Passes:
             tiles = self._load_inputs(block)
             for point in code.do_range(0, (self.tile + 2) ** 2, 1):
                 inputs, weights, outputs = self._at(point, panels)
-                matmul_kernel(format).multiply(
-                    code, outputs, inputs, weights, Size(tiles, panels.length, self.k), prefetch=args.prefetch
-                )
+                size = Size(tiles, panels.length, self.k)
+                self.kernel.multiply(code, outputs, inputs, weights, size, prefetch=args.prefetch)
             args.y.locate(block)
             self._transform_tiles("output", args.y, args.outputs.panels, args.outputs_plane, panels.length, tiles)
             args.y.store(format, block, panels, args.add)
@@ -128,23 +125,20 @@ class Passes:
     def weights(self) -> None:
         code, format, args = self.code, self.format, self.args
         for iteration, phase in args.loop.iterations_by_phase():
-            group, panels = (
-                iteration // args.parts,
-                args.y.images.panels(format).part(iteration % args.parts, args.parts),
-            )
+            group = iteration // args.parts
+            panels = args.y.images.panels(format).part(iteration % args.parts, args.parts)
             blocks, left = up_to(args.blocks).part(group, args.groups), args.transposed.panels
             for number in code.range(*blocks.part(phase, args.loop.phases)):
                 tiles = self._load_inputs(block := args.block(number))
                 args.y.load(format, block, panels)
-                self._transform_tiles(
-                    "output_gradient", args.y, args.outputs.panels, args.outputs_plane, panels.length, tiles
-                )
+                points = (args.outputs.panels, args.outputs_plane)
+                self._transform_tiles("output_gradient", args.y, *points, panels.length, tiles)
                 for point in code.do_range(0, (self.tile + 2) ** 2, 1):
                     inputs, sums, outputs = self._at(point, panels, group)
                     transpose(code, format, inputs, left, tiles, args.x.images.panels(format))
-                    matmul_kernel(format).clear_k_padding(code, outputs.from_row(tiles, format), panels.length)
+                    self.kernel.clear_k_padding(code, outputs.from_row(tiles, format), panels.length)
                     size = Size(self.k, panels.length, tiles)
-                    matmul_kernel(format).multiply(code, sums, left, outputs, size, add=number > blocks.begin)
+                    self.kernel.multiply(code, sums, left, outputs, size, add=number > blocks.begin)
 
     def unpacking(self) -> None:
         code, args = self.code, self.args

@@ -6,16 +6,16 @@ from functools import partial
 
 from fusedrnn.jit.library import FunctionRef
 from fusedrnn.jit.records import Data
-from fusedrnn.kernels.conv.filters import Order, filters
+from fusedrnn.kernels.conv.filters import WindowLayout, filters
 from fusedrnn.kernels.conv.images import Windows, staging
-from fusedrnn.kernels.conv.planning import Builder, Convolution, libraries
+from fusedrnn.kernels.conv.planning import Convolution, PlanBuilder, libraries
 from fusedrnn.kernels.conv.transforms import transforms_library
 from fusedrnn.kernels.conv.winograd import Passes, Winograd
 from fusedrnn.kernels.parallel.costs import Machine
 from fusedrnn.kernels.parallel.plan import Plan
 from fusedrnn.kernels.primitives.panels import Format, PanelBuffer, WorkspacePanels, odd_cache_lines, workspace_panels
 
-_TASKS = {  # each pass's own, and the one for its filters
+_TASKS = {  # for each pass, its main task and the one that packs or unpacks its filters
     "forward": (Passes.forward, Passes.packing),
     "data": (Passes.forward, Passes.reverse_packing),
     "weights": (Passes.weights, Passes.unpacking),
@@ -23,7 +23,7 @@ _TASKS = {  # each pass's own, and the one for its filters
 
 
 def winograd_plan(format: Format, call: Convolution, tile: int, machine: Machine) -> Plan:
-    builder, (x, w, y), padding, kind = Builder(format, call, tile, machine), call[:3], call.padding, call.kind
+    builder, (x, w, y), padding, kind = PlanBuilder(format, call, tile, machine), call[:3], call.padding, call.kind
     if kind == "data":
         x, y, padding = y, x, (2 - padding[0], 2 - padding[1])
     (batch, channels, _, _), (_, outputs, height, width), workspace = x.shape, y.shape, builder.workspace
@@ -42,16 +42,14 @@ def winograd_plan(format: Format, call: Convolution, tile: int, machine: Machine
         return WorkspacePanels.of(offset=workspace.reserve(points * plane), stride=stride), plane
 
     (inputs, inputs_plane), (results, outputs_plane) = planes(format.panels(channels)), planes(own_panels)
-    weights_plane, windows = (
-        odd_cache_lines(panels * format.stride(k)),
-        Windows((tile + 2, tile + 2), steps, padding, grid),
-    )
+    weights_plane = odd_cache_lines(panels * format.stride(k))
+    windows = Windows((tile + 2, tile + 2), steps, padding, grid)
     transposed = {"forward": (0, 0), "data": (9 * format.lanes, panels), "weights": (k, format.panels(tiles))}
     arguments = partial(
         Winograd.of,
         x=staging(format, workspace, x, windows, block_rows, format.panels(channels)),
         y=staging(format, workspace, y, Windows(steps, steps, (0, 0), grid), block_rows, own_panels),
-        filters=filters(format, workspace, w, Order(w.shape[1], 3, 3, False), flipped=kind == "data"),
+        filters=filters(format, workspace, w, WindowLayout(w.shape[1], 3, 3, False), flipped=kind == "data"),
         add=call.add,
         batch=batch,
         blocks=blocks,

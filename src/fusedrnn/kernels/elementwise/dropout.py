@@ -10,44 +10,47 @@ from fusedrnn.jit.builder import Code, Module, Signature
 from fusedrnn.jit.library import Library
 from fusedrnn.jit.records import Address, Data, Int, Pointer, Record
 from fusedrnn.jit.values import BOOL, FLOATS, INT, INT32, PTR, Value
-from fusedrnn.kernels.primitives.copy import looked_up
+from fusedrnn.kernels.primitives.copy import lookup
 from fusedrnn.kernels.primitives.panels import Format, Panels
 from fusedrnn.kernels.primitives.sequences import Selection
 
 RECURRENT_MASK, WEIGHT_MASK, ZONEOUT_MASK = range(3)
 
-_LEVEL_BITS = 24
+_HASH_BITS = 24
 _GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
 
 
 class Dropout(Record):
-    threshold = Int()  # an element is dropped if its level is below this; 0 turns dropout off
-    scale_bits = Int()  # in the layer's type
+    threshold = Int()  # an element is dropped if its hash is below this; 0 turns dropout off
+    scale_bits = Int()  # the bits of 1 / (1 - probability), in the layer's type
     mask = Int()  # as `mask_number` gives it
     seed = Pointer()
 
 
 def mask_number(layer: int, direction: int, kind: int) -> int:
-    """Of RECURRENT_MASK, WEIGHT_MASK, or ZONEOUT_MASK plus a state's index. That of a layer's input is its number."""
+    """Numbers a mask. `kind` is RECURRENT_MASK, WEIGHT_MASK, or ZONEOUT_MASK plus a state's index.
+
+    The mask of a layer's input needs no call: it has the layer's own number.
+    """
     return layer + (1 + direction + 2 * kind << 32)
 
 
 def dropout_record(format: Format, probability: float, mask: int) -> Data:
-    """It reads the call's buffer `seed`."""
+    """The record refers to the call's buffer `seed`."""
     scale = 1 / (1 - probability) if probability < 1 else 0
     real, integer = ("f", "i") if format.scalar == FLOATS["float32"] else ("d", "q")
     (bits,) = struct.unpack(integer, struct.pack(real, scale))
-    return Dropout.of(threshold=round(probability * 2**_LEVEL_BITS), scale_bits=bits, mask=mask, seed=Address("seed"))
+    return Dropout.of(threshold=round(probability * 2**_HASH_BITS), scale_bits=bits, mask=mask, seed=Address("seed"))
 
 
 def drop(code: Code, format: Format, dropout: Dropout, selection: Selection, matrix: Panels) -> None:
-    """In place, on a matrix that holds `selection` as `gather` leaves it."""
+    """Applies dropout in place, to a matrix that holds `selection` as `gather` leaves it."""
     with code.when(dropout.threshold > 0):
         _apply(code, format, dropout, selection, matrix, fill=False)
 
 
 def make_mask(code: Code, format: Format, dropout: Dropout, selection: Selection, matrix: Panels) -> None:
-    """As `drop` on a matrix of ones. The selection's array is not used."""
+    """Writes what `drop` would make of a matrix of ones. The selection's array is not used."""
     _apply(code, format, dropout, selection, matrix, fill=True)
 
 
@@ -78,13 +81,13 @@ def _define(module: Module, format: Format) -> None:
         base, stride, order, begin, end, first_panel, last_panel, step_key, threshold, scale_bits, fill = code.arguments
         scale = scale_bits.resize(format.scalar.as_integer).bitcast(format.scalar).broadcast(lanes)
         for row in code.range(begin, end):
-            key = _mix(step_key, looked_up(code, order, row, row))
+            key = _mix(step_key, lookup(code, order, row, row))
             low, high = (half.resize(INT32).broadcast(lanes) for half in (key, key >> 32))
             for panel in code.range(first_panel, last_panel):
                 bits = (code.iota(lanes) + (panel * lanes).resize(INT32).broadcast(lanes)) * _GOLDEN_32 + low
                 bits = (bits ^ bits >> 16) * 0x85EBCA6B + high
                 bits = (bits ^ bits >> 13) * 0xC2B2AE35
-                dropped = bits >> (32 - _LEVEL_BITS) < threshold.resize(INT32).broadcast(lanes)
+                dropped = bits >> (32 - _HASH_BITS) < threshold.resize(INT32).broadcast(lanes)
                 address = Panels(base, stride).from_panel(panel).from_row(row - begin, format).base
                 kept = code.variable(scale)
                 with code.when(~fill):

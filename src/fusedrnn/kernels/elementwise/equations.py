@@ -5,41 +5,41 @@ from collections.abc import Mapping
 from fusedrnn.cells.expressions import Expr, leaf, topological_order, uniform_among
 from fusedrnn.jit.builder import Code, Signature
 from fusedrnn.jit.values import INT, PTR, Operand, Value
-from fusedrnn.kernels.elementwise.evaluation import Access, Gates, Loop
+from fusedrnn.kernels.elementwise.evaluation import Access, Gates, Loop, Pair
 from fusedrnn.kernels.elementwise.row_passes import RowPasses
 from fusedrnn.kernels.primitives.panels import Format, Panels, Span
 
 
 class Equations:
-    """Told where values are and where results go, it defines a function for the loop, and calls it.
+    """Collects where the operands are and where the results go. `run` then defines the loop's function and calls it.
 
-    A result may overwrite a value that was provided. Equations with means need whole rows, and `spare` memory.
-    `next_step` is how many bytes away the next step's rows are in a matrix that is `taped`.
+    A result may overwrite an operand. Equations with means need whole rows, and `spill` memory. `next_step` is the
+    distance in bytes to the next step's rows in a matrix that is `taped`. `Access` explains the other flags.
     """
 
-    def __init__(self, code: Code, format: Format, name: str, spare: Value, next_step: Operand = 0) -> None:
-        self._caller, self._format, self._name, self._spare = code, format, f"{code.signature.name}_{name}", spare
+    def __init__(self, code: Code, format: Format, name: str, spill: Value, next_step: Operand = 0) -> None:
+        self._caller, self._format, self._name, self._spill = code, format, f"{code.signature.name}_{name}", spill
         self._next_step = next_step
         self._reads: list[Access] = []
         self._writes: list[Access] = []
         self._vectors: dict[Expr, Value] = {}
 
     def provide(self, gates: Gates, matrix: Panels, *, overwritten: bool = False, taped: bool = False) -> None:
-        """See `Access`."""
         self._reads.append(Access(gates, matrix, False, overwritten, taped))
 
     def provide_vectors(self, addresses: Mapping[Expr, Value]) -> None:
-        """Each has a value for each unit, the same in every row, and no padding."""
+        """A vector has a value for each unit, which all rows share, and no padding."""
         self._vectors |= addresses
 
-    def compute(self, gates: Gates, matrix: Panels, *, narrow: bool = False, taped: bool = False) -> None:
+    def compute(self, gates: Gates, matrix: Panels, *, uniform: bool = False, taped: bool = False) -> None:
         if any(gates):
-            self._writes.append(Access(gates, matrix, narrow, False, taped))
+            self._writes.append(Access(gates, matrix, uniform, False, taped))
 
-    def add_to_some_row(self, node: Expr, matrix: Panels) -> None:
+    def accumulate(self, node: Expr, matrix: Panels) -> None:
         self._writes.append(Access([node], matrix, summed=True))
 
     def _add_row_by_row(self) -> None:
+        """Turns each summed write into a load, an addition and a store."""
         for index, ((node, *_), matrix, *_, summed) in enumerate(self._writes):
             if node and summed:
                 self.provide([so_far := leaf("sum")], matrix)
@@ -49,9 +49,8 @@ class Equations:
         return [node for access in self._writes for node in access.gates if node]
 
     def _used(self) -> set[Expr]:
-        return set(
-            topological_order(self._results(), {node for access in self._reads for node in access.gates if node})
-        )
+        provided = {node for access in self._reads for node in access.gates if node}
+        return set(topological_order(self._results(), provided))
 
     def run(self, rows: Value, panels: Span, units: Value) -> None:
         if not (uniform := uniform_among(topological_order(self._results())) & self._used()):
@@ -62,15 +61,13 @@ class Equations:
         vectors = {node: address for node, address in self._vectors.items() if node in used}
 
         matrices = [access.matrix for access in reads + self._writes]
-        signature = Signature(
-            self._name, (INT, INT, INT, INT, PTR, INT, *(PTR, INT) * len(matrices), *[PTR] * len(vectors))
-        )
+        parameters = (INT, INT, INT, INT, PTR, INT, *(PTR, INT) * len(matrices), *[PTR] * len(vectors))
+        signature = Signature(self._name, parameters)
         with self._caller.module.function(signature) as code:
             words = iter(code.arguments[6:])
-            own = [
-                [a._replace(matrix=Panels(next(words), next(words))) for a in kind] for kind in (reads, self._writes)
-            ]
-            loop = Loop(code, self._format, own[0], own[1], dict(zip(vectors, words, strict=True)))
+            own_reads = [access._replace(matrix=Panels(next(words), next(words))) for access in reads]
+            own_writes = [access._replace(matrix=Panels(next(words), next(words))) for access in self._writes]
+            loop = Loop(code, self._format, own_reads, own_writes, dict(zip(vectors, words, strict=True)))
             with code.when(loop.panels.begin >= loop.panels.end):
                 code.ret()
             if uniform:
@@ -78,7 +75,7 @@ class Equations:
             else:
                 _emit_by_panels(loop)
         arguments = (word for matrix in matrices for word in matrix)
-        self._caller.call(signature, rows, *panels, units, self._spare, self._next_step, *arguments, *vectors.values())
+        self._caller.call(signature, rows, *panels, units, self._spill, self._next_step, *arguments, *vectors.values())
 
 
 def _emit_by_panels(loop: Loop) -> None:
@@ -87,10 +84,11 @@ def _emit_by_panels(loop: Loop) -> None:
     paired_bytes = (loop.rows & -2) * row_bytes
     with code.when(loop.rows > 1):
         for panel in code.do_range(begin, end, 1):
-            place = loop.locate(panel)
+            located = loop.locate(panel)
             for offset in code.do_range(0, paired_bytes, 2 * row_bytes):
-                loop.run([(place, offset), (place, offset + row_bytes)], stores_at_once=True)
+                Pair(loop, (located, offset), (located, offset + row_bytes)).run(stores_at_once=True)
     with code.when((loop.rows & 1).not_equal(0)):
         for panel in code.do_range(begin, end, 2):
             partner = (panel + 1).minimum(end - 1)  # an odd panel out is its own partner
-            loop.run([(loop.locate(panel), paired_bytes), (loop.locate(partner), paired_bytes)], stores_at_once=False)
+            halves = [(loop.locate(number), paired_bytes) for number in (panel, partner)]
+            Pair(loop, *halves).run(stores_at_once=False)

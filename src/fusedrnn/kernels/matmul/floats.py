@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from fusedrnn.jit.builder import Code, Variable
-from fusedrnn.jit.processor import widened
+from fusedrnn.jit.processor import half_to_float
 from fusedrnn.jit.values import INT, PTR, Type, Value
 from fusedrnn.kernels.matmul.kernel import MatmulKernel
 from fusedrnn.kernels.matmul.tiles import Tile, add_outer_product
@@ -20,7 +20,7 @@ class FloatKernel(MatmulKernel):
     """A, B and C all have the format's own type."""
 
     # Wide tiles are there to hide FMA latency when rows are few.
-    most_rows: ClassVar[dict[int, int]] = {8: 2, 6: 2, 4: 8, 3: 8, 2: 8, 1: 8}
+    mr_limits: ClassVar[dict[int, int]] = {8: 2, 6: 2, 4: 8, 3: 8, 2: 8, 1: 8}
 
     def __init__(self, format: Format) -> None:
         super().__init__(format)
@@ -63,8 +63,8 @@ class FloatKernel(MatmulKernel):
                     for step in range(unroll):
                         if tile.rows > 1:  # one row has no load slot to spare
                             code.prefetch(wanted + step * CACHE_LINE, level=2)
-                        lefts = [column + (r * row_bytes + step * scalar_bytes) for r in range(tile.rows)]
-                        self._add_outer_product(code, sums, lefts, [at + step * b_row_bytes for at in b_vectors])
+                        a_rows = [column + (r * row_bytes + step * scalar_bytes) for r in range(tile.rows)]
+                        self._add_outer_product(code, sums, a_rows, [at + step * b_row_bytes for at in b_vectors])
                     next_column.value, next_ahead.value = column + unroll * scalar_bytes, ahead + pace * unroll
 
             c_panels = [Panels(c + offset, c_stride).from_panel(j).base for j in range(tile.panels)]
@@ -80,13 +80,11 @@ class FloatKernel(MatmulKernel):
             for total, address in results:
                 code.store(total.value, address)
 
-    def _add_outer_product(
-        self, code: Code, sums: list[list[Variable]], lefts: list[Value], rights: list[Value]
-    ) -> None:
+    def _add_outer_product(self, code: Code, sums: list[list[Variable]], a: list[Value], b: list[Value]) -> None:
         add_outer_product(
             sums,
-            lambda row: code.load(self.format.scalar, lefts[row]).broadcast(self.format.lanes),
-            lambda panel: self.load_b(code, rights[panel]),
+            lambda row: code.load(self.format.scalar, a[row]).broadcast(self.format.lanes),
+            lambda panel: self.load_b(code, b[panel]),
         )
 
 
@@ -100,18 +98,18 @@ class Float16Kernel(FloatKernel):
         self.suffix, self.b_lane = f"f16_{format.suffix}", np.dtype(np.float16)
 
     def load_b(self, code: Code, address: Value) -> Value:
-        return widened(code.load(Type("i16", self.format.lanes), address), code)
+        return half_to_float(code.load(Type("i16", self.format.lanes), address), code)
 
 
 class StreamingKernel(FloatKernel):
-    """For a B that is packed piece by piece. It prefetches the next piece from the caller's array, where it has gaps.
+    """A kernel for a B that is packed piece by piece. It prefetches the next piece from the caller's array.
 
-    Here `ahead` counts the piece's bytes. The further parameters are its origin, `runs_per_byte`, and the gap between
-    its contiguous runs.
+    There the piece is a series of contiguous runs with gaps between them, so `ahead` is a count of the piece's bytes
+    and not an address. The extra parameters are the piece's origin, `runs_per_byte`, and the size of a gap.
     """
 
     more_parameters: ClassVar = (PTR, INT, INT)
-    most_rows: ClassVar = {4: 6, 3: 6, 2: 8, 1: 8}  # taller ones spill on Arm
+    mr_limits: ClassVar = {4: 6, 3: 6, 2: 8, 1: 8}  # taller tiles spill on Arm
     _FRACTION_BITS = 32
 
     def __init__(self, format: Format) -> None:

@@ -1,13 +1,13 @@
 """C = A B, or C += A B, on callers' matrices.
 
     for each block of C, and perhaps each part of K         one iteration of a parallel loop, summed in panels
-        for each chunk of that K
-            for each piece of the block's columns           pack that much of B
-                for each piece of the block's rows          pack that much of A, unless it is still there
+        for each chunk of K (KC)
+            for each piece of the block's columns (NC)      pack that much of B
+                for each piece of the block's rows (MC)     pack that much of A, unless it is still there
                     multiply
         store the block                                     or later, the sum of its parts
 
-With very few rows, gemv.py takes a whole chunk, and B is not packed. Its chunks may be only a few rows of B, so they
+If A has very few rows, B is not packed, and gemv.py multiplies each chunk. Such chunks may be very short, so they
 are summed in groups, which keeps a long sum accurate. gemm_plan.py chooses the sizes.
 """
 
@@ -63,7 +63,7 @@ class Gemm(Record):
     runs_per_byte = Int()
     gap = Int()
     gemv = Function()  # null unless B is read in place
-    dots = Flag()
+    dots = Flag()  # as in `Gemv`
     packed_a = Nested(WorkspacePanels)
     packed_b = Nested(WorkspacePanels)
     sums = Nested(WorkspacePanels)

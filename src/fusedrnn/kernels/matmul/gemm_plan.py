@@ -1,4 +1,4 @@
-"""Plans a matrix product for gemm.py.
+"""Plans a GEMM for gemm.py.
 
 A large matmul has one piece of columns, in the L3 cache, and pieces of rows that fit the L2 cache. One with few rows
 has one piece of rows, and small pieces of B, each of which is fetched while the one before is multiplied.
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fusedrnn.jit.records import Address, Buffer
 from fusedrnn.kernels.matmul.floats import StreamingKernel
 from fusedrnn.kernels.matmul.gemm import CHUNKS_IN_A_GROUP, Gemm, StridedMatrix, gemm_function, sum_of_parts_function
-from fusedrnn.kernels.matmul.gemv import TALLEST, Gemv
+from fusedrnn.kernels.matmul.gemv import MAX_MR, Gemv
 from fusedrnn.kernels.matmul.precisions import matmul_kernel
 from fusedrnn.kernels.parallel.costs import Machine
 from fusedrnn.kernels.parallel.job import Job
@@ -30,7 +30,7 @@ _GEMV_K, _GEMV_CHUNK_BYTES = 8, 32 << 10  # the rows of B that are read side by 
 _DOTS_K = 8192
 _SHORT_RUN_BYTES, _LONG_RUN_BYTES = 384, 1536  # of a piece of B, along its rows or else its columns
 _SMALL_RESULT_BYTES = 128 << 10
-_LARGEST_SIDE = 1536  # of a block of C. Its factors are packed again for each block.
+_LARGEST_SIDE = 1536  # of a block of C. A and B are packed again for each block.
 _BYTES_PER_CYCLE = 16
 
 
@@ -110,7 +110,7 @@ def _plan(format: Format, call: GemmCall, machine: Machine) -> Plan:
 
 
 def _better_transposed(format: Format, call: GemmCall) -> bool:
-    """As C' = B' A'. Columns lie along the vectors' lanes, and only B is streamed, so few are better off as rows."""
+    """Whether to compute C' = B' A'. A few columns would waste SIMD lanes, and only B can be streamed."""
     rows, columns, k, *_ = call
     wasteful = columns < 2 * format.lanes and rows * format.padded(columns) > 1.1 * columns * format.padded(rows)
     return wasteful or (columns <= _FEW_ROWS and min(rows / 4, k / 2) >= columns)
@@ -129,7 +129,7 @@ def _by_rows(call: GemmCall) -> bool:
 
 
 def _splits_k(format: Format, call: GemmCall, threads: int) -> bool:
-    """Then each thread reads whole rows of B, and nothing is packed twice."""
+    """Whether threads should divide K. Then each reads whole rows of B, and nothing is packed twice."""
     small = call.rows * call.columns * format.scalar.size <= _SMALL_RESULT_BYTES
     suits = _by_rows(call) or call.columns < 4 * threads * format.lanes
     return small and suits and call.k >= max(16 * threads**2, 4 * call.rows, call.columns / 16)
@@ -143,16 +143,16 @@ def _blocking(format: Format, call: GemmCall, machine: Machine) -> _Blocking:
     def blocks(sums_bytes: int) -> int:
         return min(panels, threads * math.ceil(rows * columns * size / sums_bytes / threads))
 
-    if contiguous and rows <= (_GEMV_ROWS if by_rows else min(_GEMV_ROWS, TALLEST)):
-        chunk = _even(k, _DOTS_K, format.lanes)
+    if contiguous and rows <= (_GEMV_ROWS if by_rows else min(_GEMV_ROWS, MAX_MR)):
+        chunk = _even_size(k, _DOTS_K, format.lanes)
         if by_rows:
             chunk = min(max(_GEMV_K, _GEMV_CHUNK_BYTES // (columns * size)), matmul_kernel(format).kc)
         return _Blocking(1, blocks(_GEMV_SUMS_BYTES), chunk, rows, 0)
     if rows <= _FEW_ROWS:
         if by_rows:
-            chunk, piece = _even(k, matmul_kernel(format).kc, format.lanes), _SHORT_RUN_BYTES // format.vector.size
+            chunk, piece = _even_size(k, matmul_kernel(format).kc, format.lanes), _SHORT_RUN_BYTES // format.vector.size
         else:
-            chunk, piece = _even(k, _LONG_RUN_BYTES // size, format.lanes), 3
+            chunk, piece = _even_size(k, _LONG_RUN_BYTES // size, format.lanes), 3
         piece = min(piece, panels)
         run_bytes = (piece * format.vector.size if by_rows else chunk * size) * contiguous
         return _Blocking(1, blocks(machine.l2_bytes // (1 if by_rows else 4)), chunk, rows, piece, run_bytes)
@@ -164,11 +164,12 @@ def _blocking(format: Format, call: GemmCall, machine: Machine) -> _Blocking:
             row_blocks += 1
         else:
             column_blocks += 1
-    row_blocks, chunk = min(row_blocks, rows), _even(k, 2048 // size, format.lanes)
-    piece_rows = _even(math.ceil(rows / row_blocks), max(24, machine.l2_bytes // (2 * chunk * size) // 24 * 24), 12)
+    row_blocks, chunk = min(row_blocks, rows), _even_size(k, 2048 // size, format.lanes)
+    fitting = max(24, machine.l2_bytes // (2 * chunk * size) // 24 * 24)
+    piece_rows = _even_size(math.ceil(rows / row_blocks), fitting, 12)
     return _Blocking(row_blocks, column_blocks, chunk, piece_rows, math.ceil(panels / column_blocks))
 
 
-def _even(total: int, most: int, unit: int) -> int:
-    """The size of near-equal parts, in whole units."""
-    return math.ceil(total / math.ceil(total / most) / unit) * unit
+def _even_size(total: int, most: int, multiple: int) -> int:
+    """The size of near-equal parts of `total` that are about `most` at most, rounded up to a `multiple`."""
+    return math.ceil(total / math.ceil(total / most) / multiple) * multiple

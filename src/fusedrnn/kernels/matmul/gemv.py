@@ -16,7 +16,7 @@ from fusedrnn.kernels.primitives.copy import Block
 from fusedrnn.kernels.primitives.panels import Format, Panels, Span, up_to
 from fusedrnn.kernels.primitives.shuffles import horizontal_sums
 
-TALLEST, _WIDEST = 4, 8  # B is read again for each TALLEST rows of A
+MAX_MR, _MAX_NR = 4, 8  # B is read again for each MAX_MR rows of A
 
 
 class Gemv(NamedTuple):
@@ -26,7 +26,7 @@ class Gemv(NamedTuple):
     def multiply(
         self, code: Code, c: Panels, a: Block, b: Value, b_stride: Value, columns: Value, at: Value | None = None
     ) -> None:
-        """`b_stride` is the one that is not contiguous. With `dots`, A is given by `from_panels`."""
+        """`b_stride` is the stride of B's non-contiguous axis. With `dots`, `a` must come from `from_panels`."""
         code.call(self._signature(), *c, *a[:3], b, b_stride, a.rows, columns, a.columns, at=at)
 
     def from_panels(self, a: Panels, rows: Operand, k: Operand) -> Block:
@@ -42,25 +42,25 @@ class Gemv(NamedTuple):
     def _define(self, module: Module) -> None:
         with module.function(self._signature()) as code:
             rows = code.arguments[7]
-            groups = rows.ceil_div(TALLEST)
+            groups = rows.ceil_div(MAX_MR)
             for group in code.range(0, groups):
                 own = _RowGroup(code, self.format, up_to(rows).part(group, groups))
                 own.by_dots() if self.dots else own.by_rows()
 
 
 class _RowGroup:
-    """Emits the work for up to TALLEST rows of A."""
+    """Emits the work for up to MAX_MR rows of A."""
 
     def __init__(self, code: Code, format: Format, rows: Span) -> None:
         self.code, self.format, self.height = code, format, rows.length
         c, c_stride, a, a_stride, self.a_step, self.b, self.b_stride, _, self.columns, self.k = code.arguments
         self.c = Panels(c, c_stride).from_row(rows.begin, format)
-        self.a_rows = [a + (rows.begin + row) * a_stride for row in range(TALLEST)]
+        self.a_rows = [a + (rows.begin + row) * a_stride for row in range(MAX_MR)]
 
     def _widest_tiles(self) -> Iterator[Tile]:
         """Emits a branch for each height."""
-        for height in range(1, TALLEST + 1):
-            tiles = (Tile(height, width) for width in range(1, _WIDEST + 1))
+        for height in range(1, MAX_MR + 1):
+            tiles = (Tile(height, width) for width in range(1, _MAX_NR + 1))
             with self.code.when(self.height.equal(height)):
                 yield max(tile for tile in tiles if tile.registers <= self.format.target.registers)
 
@@ -82,11 +82,8 @@ class _RowGroup:
 
     def _scale_rows(self, panel: Value, tile: Tile, mask: Value | None) -> None:
         code, format, vector = self.code, self.format, self.format.vector
-        sums, next_offset, next_row = (
-            tile.zeros(code, vector),
-            code.variable(0),
-            code.variable(self.b + panel * vector.size),
-        )
+        sums = tile.zeros(code, vector)
+        next_offset, next_row = code.variable(0), code.variable(self.b + panel * vector.size)
         for _ in code.do_range(0, self.k, 1):
             offset, b_row = code.opaque(next_offset.value), code.opaque(next_row.value)
             next_offset.value, next_row.value = offset + self.a_step, b_row + self.b_stride
@@ -100,7 +97,7 @@ class _RowGroup:
 
     def by_dots(self) -> None:
         code, lanes, vector = self.code, self.format.lanes, self.format.vector
-        spare = code.stack(vector, TALLEST * lanes)
+        lane_sums = code.stack(vector, MAX_MR * lanes)
         for first in code.do_range(0, self.columns, lanes):
             for widest in self._widest_tiles():
                 tile = Tile(widest.rows, min(lanes, 1 << widest.panels.bit_length() - 1))
@@ -109,9 +106,9 @@ class _RowGroup:
                     numbers = ((first + lane + index).minimum(self.columns - 1) for index in range(tile.panels))
                     sums = self._dots(tile, [code.opaque(self.b + number * self.b_stride) for number in numbers])
                     for row, index in tile.order():
-                        code.store(sums[row][index].value, spare + (lane + (row * lanes + index)) * vector.size)
+                        code.store(sums[row][index].value, lane_sums + (lane + (row * lanes + index)) * vector.size)
             for number in code.do_range(0, self.height, 1):
-                own = spare + number * (lanes * vector.size)
+                own = lane_sums + number * (lanes * vector.size)
                 vectors = [code.load(vector, own + lane * vector.size) for lane in range(lanes)]
                 self._add_to_c(first // lanes, number, horizontal_sums(vectors))
 

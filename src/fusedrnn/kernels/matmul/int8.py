@@ -1,6 +1,6 @@
 """The matmul kernel for int8 weights, in the groups of quantisation.py.
 
-A is quantised as it comes. It gets a panel for each group, and each row of that holds the group's bytes, their scale,
+A is quantised on the fly. It gets a panel for each group, and each row of that holds the group's bytes, their scale,
 and the correction that jit/dots.py asks for.
 
 A panel of B has nine rows for each group: eight of bytes, in which a lane has four consecutive k of its column, and
@@ -30,7 +30,7 @@ _BLOCK_BYTES = 12 << 10  # of one panel of B
 
 
 class Int8Kernel(MatmulKernel):
-    most_rows: ClassVar = {4: 2, 3: 3, 2: 8, 1: 8}
+    mr_limits: ClassVar = {4: 2, 3: 3, 2: 8, 1: 8}
     spare_registers = 2  # for a product on its way to a sum, and a constant
 
     def __init__(self, format: Format) -> None:
@@ -54,9 +54,8 @@ class Int8Kernel(MatmulKernel):
     def unpack_b(self, lanes: NDArray[Any], k: int) -> Quantised:
         groups = lanes.reshape(len(lanes), -1, _STEPS + 1)
         values = groups[..., :_STEPS].copy().view(np.uint8) ^ np.uint8(self._dot.bias)
-        return Quantised(
-            values.view(np.int8).reshape(len(lanes), -1)[:, :k].copy(), groups[..., _STEPS].copy().view("f")
-        )
+        scales = groups[..., _STEPS].copy().view("f")
+        return Quantised(values.view(np.int8).reshape(len(lanes), -1)[:, :k].copy(), scales)
 
     def tile_cycles(self, tile: Tile) -> float:
         sums, loads = tile.rows * tile.panels, (_STEPS + 1) * (tile.rows + tile.panels)
@@ -72,50 +71,49 @@ class Int8Kernel(MatmulKernel):
                 addend = code.variable(0, vector)
                 with code.when(bias.not_equal(0)):
                     addend.value = code.load(vector, bias + j * row_bytes)
-                places = [panel + r * row_bytes for r in range(tile.rows)]
+                addresses = [panel + r * row_bytes for r in range(tile.rows)]
                 with code.when(accumulate.equal(0)):
-                    for place in places:
-                        code.store(addend.value, place)
+                    for address in addresses:
+                        code.store(addend.value, address)
                 with code.when(accumulate.not_equal(0)):
-                    for place in places:
-                        code.store(code.load(vector, place) + addend.value, place)
+                    for address in addresses:
+                        code.store(code.load(vector, address) + addend.value, address)
 
             next_group = code.variable(a + row * _A_ROW_BYTES)
             for b_group in code.do_range(b, b_end, (_STEPS + 1) * row_bytes):
                 a_group, ahead = code.opaque(next_group.value), code.opaque(next_ahead.value)
                 next_group.value, next_ahead.value = a_group + a_stride, ahead + pace * (_STEPS + 1)
-                if tile.rows > 2:  # fewer are bound by memory
+                if tile.rows > 2:  # a shorter tile is bound by memory
                     for line in range(0, tile.rows * _A_ROW_BYTES, CACHE_LINE):
                         code.prefetch(next_group.value + line, level=1)
                     for line in range(0, (_STEPS + 1) * row_bytes, CACHE_LINE):
                         code.prefetch(ahead + line, level=2)
-                lefts = [a_group + r * _A_ROW_BYTES for r in range(tile.rows)]
-                rights = [Panels(b_group, b_stride).from_panel(j).base for j in range(tile.panels)]
-                self._add_group(code, tile, c_panels, lefts, rights)
+                a_rows = [a_group + r * _A_ROW_BYTES for r in range(tile.rows)]
+                b_panels = [Panels(b_group, b_stride).from_panel(j).base for j in range(tile.panels)]
+                self._add_group(code, tile, c_panels, a_rows, b_panels)
 
-    def _add_group(self, code: Code, tile: Tile, c: list[Value], lefts: list[Value], rights: list[Value]) -> None:
-        """Loads each operand just before its first use."""
+    def _add_group(self, code: Code, tile: Tile, c: list[Value], a_rows: list[Value], b_panels: list[Value]) -> None:
+        """Adds one group's products to C, and loads each operand just before its first use."""
         format, row_bytes = self.format, self.format.vector.size
 
         @cache
-        def left(row: int, offset: int) -> Value:
-            return code.load(INT32, lefts[row] + offset).broadcast(format.lanes)
+        def load_a(row: int, offset: int) -> Value:
+            return code.load(INT32, a_rows[row] + offset).broadcast(format.lanes)
 
         @cache
-        def right(panel: int, step: int) -> Value:
-            return code.load(format.vector.as_integer, rights[panel] + step * row_bytes)
+        def load_b(panel: int, step: int) -> Value:
+            return code.load(format.vector.as_integer, b_panels[panel] + step * row_bytes)
 
-        sums = {(row, panel): left(row, _CORRECTION_OFFSET) for row, panel in tile.order()}
+        sums = {(row, panel): load_a(row, _CORRECTION_OFFSET) for row, panel in tile.order()}
         for step in range(_STEPS):
             for row, panel in tile.order():
-                sums[row, panel] = self._dot.step(sums[row, panel], right(panel, step), left(row, 4 * step))
+                sums[row, panel] = self._dot.step(sums[row, panel], load_b(panel, step), load_a(row, 4 * step))
         sums = {position: self._dot.finish(total) for position, total in sums.items()}
         for row, panel in tile.order():
-            place = c[panel] + row * row_bytes
-            scaled = sums[row, panel].to_float() * right(panel, _STEPS).reinterpret("float")
-            code.store(
-                scaled.fma(left(row, _SCALE_OFFSET).reinterpret("float"), code.load(format.vector, place)), place
-            )
+            address = c[panel] + row * row_bytes
+            scaled = sums[row, panel].to_float() * load_b(panel, _STEPS).reinterpret("float")
+            a_scale = load_a(row, _SCALE_OFFSET).reinterpret("float")
+            code.store(scaled.fma(a_scale, code.load(format.vector, address)), address)
 
 
 def _define_quantiser(module: Module, format: Format) -> None:
@@ -126,7 +124,7 @@ def _define_quantiser(module: Module, format: Format) -> None:
         code.store(code.constant(0, vector), zeros)
         for first in code.do_range(0, panels, GROUP // lanes):
             sources = [
-                ((real := first + index < panels).select(a + (first + index) * stride, zeros), real.select(1, 0))
+                ((valid := first + index < panels).select(a + (first + index) * stride, zeros), valid.select(1, 0))
                 for index in range(GROUP // lanes)
             ]
             for offset in code.range(0, rows * vector.size, vector.size):
@@ -137,7 +135,6 @@ def _define_quantiser(module: Module, format: Format) -> None:
                 integers, scale = quantised_group(parts[0])
                 code.store(integers.resize(Type("i8", GROUP)), result.value)
                 code.store(scale, result.value + _SCALE_OFFSET)
-                code.store(
-                    byte_dot(format.target).correction(*sums_of_halves(integers)), result.value + _CORRECTION_OFFSET
-                )
+                correction = byte_dot(format.target).correction(*sums_of_halves(integers))
+                code.store(correction, result.value + _CORRECTION_OFFSET)
                 result.value += _A_ROW_BYTES

@@ -52,13 +52,13 @@ class Size(NamedTuple):
 
 
 class MatmulKernel(ABC):
-    most_rows: ClassVar[dict[int, int]]  # for each NR, the largest MR that is worth compiling
+    mr_limits: ClassVar[dict[int, int]]  # for each NR, the largest MR that is worth compiling
     spare_registers: ClassVar[int] = 0
     more_parameters: ClassVar[tuple[Type, ...]] = ()  # which the macro-kernel hands on to the micro-kernels
     converts_b: ClassVar[bool] = False  # loading a vector of B takes arithmetic too
 
     suffix: str  # of its functions' names
-    k_unit: int
+    k_unit: int  # a micro-kernel's K is a multiple of this
     kc: int  # the ideal length of a block of K
     a_columns: int  # in one panel of packed A
     a_row_bytes: int
@@ -66,15 +66,15 @@ class MatmulKernel(ABC):
 
     def __init__(self, format: Format) -> None:
         self.format, registers = format, format.target.registers - self.spare_registers
-        self.tallest = {
+        self.max_mr = {  # for each NR, the largest MR that also fits in the registers
             panels: max(rows for rows in range(1, most + 1) if Tile(rows, panels).registers <= registers)
-            for panels, most in self.most_rows.items()
+            for panels, most in self.mr_limits.items()
         }
 
     # Packing. By default both operands are plain panels.
 
     def a_packer(self) -> FunctionRef | None:
-        """The function of type PACK_A that rounds A as it comes, if this precision needs one."""
+        """The function of type PACK_A that quantises A on the fly, if this precision needs one."""
         return None
 
     def packed_a_bytes(self, rows: int, k: int) -> int:
@@ -89,7 +89,7 @@ class MatmulKernel(ABC):
         return k
 
     def pack_b(self, weights: Any) -> NDArray[Any]:
-        """From a stored (columns, K) matrix to a (columns, `b_rows`) array of what each column's lane holds."""
+        """Converts a stored (columns, K) matrix to a (columns, `b_rows`) array of what each column's lane holds."""
         return np.asarray(weights)
 
     def unpack_b(self, lanes: NDArray[Any], k: int) -> Any:
@@ -97,7 +97,7 @@ class MatmulKernel(ABC):
         return lanes
 
     def clear_k_padding(self, code: Code, past_the_end: Panels, panels: Value) -> None:
-        """Zeroes the rows of B that follow its last, since the micro-kernels read K in whole units."""
+        """Zeroes the rows of B that follow its last, since the micro-kernels round K up to `k_unit`."""
         clear(code, self.format, past_the_end, panels, self.k_unit * self.b_row_bytes)
 
     # Micro-kernels
@@ -114,14 +114,14 @@ class MatmulKernel(ABC):
 
     @abstractmethod
     def tile_cycles(self, tile: Tile) -> float:
-        """An estimate for each k, on a core with two multipliers, two loads and four instructions a cycle."""
+        """The estimated cycles for each k, on a core with two multipliers, two loads and four instructions a cycle."""
 
     def cycles_per_k(self, rows: int, panels: int) -> float:
-        """An estimate for a C of that size, with operands that are in cache."""
+        """The estimated cycles for each k, for a C of that size and operands that are in cache."""
         return macro_kernel.cycles_per_k(self, rows, panels)
 
     def peak_cycles(self, multiply_adds: float) -> float:
-        """An estimate for a matmul that is large in every direction."""
+        """The estimated cycles of a matmul that is large in every dimension."""
         return multiply_adds / self.format.lanes / 2
 
     # Calling it
@@ -164,9 +164,9 @@ class KernelChoice(Record):
     a_row_bytes = Int()
     b_row_bytes = Int()
 
-    def packed_a(self, a: Panels, rows: Value, k: Value, room: Value, is_there: Operand = False) -> Panels:
-        """A as the kernel needs it, which may be in `room`. If it already `is_there`, it is not packed again."""
+    def packed_a(self, a: Panels, rows: Value, k: Value, buffer: Value, is_packed: Operand = False) -> Panels:
+        """Returns A as the kernel needs it, packed into `buffer` if need be, unless it `is_packed` there already."""
         needed = self.pack_a.not_equal(0)
-        with self.code.when(needed & ~needed.like(is_there)):
-            self.code.call(PACK_A, room, *a, rows, k, at=self.pack_a)
-        return select_panels(needed, Panels(room, rows * self.a_row_bytes), a)
+        with self.code.when(needed & ~needed.like(is_packed)):
+            self.code.call(PACK_A, buffer, *a, rows, k, at=self.pack_a)
+        return select_panels(needed, Panels(buffer, rows * self.a_row_bytes), a)

@@ -22,7 +22,7 @@ from fusedrnn.kernels.primitives.panels import CACHE_LINE
 if TYPE_CHECKING:
     from fusedrnn.kernels.matmul.kernel import MatmulKernel
 
-_BOUND_BY_MEMORY = 4  # with no more rows than this, there is no arithmetic for a prefetch to hide behind
+_MEMORY_BOUND_ROWS = 4  # with no more rows than this, there is no arithmetic for a prefetch to hide behind
 _PERIOD = 12  # beyond two of these, the best NR for a number of rows or panels is taken to repeat
 _TABLE_SIDE = 2 * _PERIOD + 1
 
@@ -34,35 +34,35 @@ def signature(kernel: MatmulKernel) -> Signature:
 
 def cycles_per_k(kernel: MatmulKernel, rows: int, panels: int) -> float:
     sample_rows, sample_panels = min(rows, 2 * _PERIOD), min(panels, _PERIOD)
-    return _best_width(kernel, sample_rows, sample_panels)[0] * rows / sample_rows * panels / sample_panels
+    return _best_nr(kernel, sample_rows, sample_panels)[0] * rows / sample_rows * panels / sample_panels
 
 
 @cache
-def _best_width(kernel: MatmulKernel, rows: int, panels: int) -> tuple[float, int]:
+def _best_nr(kernel: MatmulKernel, rows: int, panels: int) -> tuple[float, int]:
     """The cycles for each k to cover that many rows and panels, and the NR to start with."""
     choices = []
-    for width, tallest in kernel.tallest.items():
+    for width, max_mr in kernel.max_mr.items():
         if width <= panels:
-            count = -(-rows // tallest)
+            count = -(-rows // max_mr)
             short, tall_count = divmod(rows, count)
             cycles = tall_count * kernel.tile_cycles(Tile(short + 1, width))
             cycles += (count - tall_count) * kernel.tile_cycles(Tile(short, width))
-            choices.append((cycles + _best_width(kernel, rows, panels - width)[0], width))
+            choices.append((cycles + _best_nr(kernel, rows, panels - width)[0], width))
     return min(choices, key=lambda choice: (choice[0], -choice[1]), default=(0, 0))  # leftovers come last
 
 
 def define(module: Module, kernel: MatmulKernel) -> None:
-    row_bytes, tallest = kernel.format.vector.size, kernel.tallest
-    heights = max(tallest.values()) + 1
-    grid = [Tile(rows, panels) for panels in range(max(tallest) + 1) for rows in range(heights)]
-    compiled = [tile for tile in grid if 0 < tile.rows <= tallest.get(tile.panels, 0)]
+    row_bytes, max_mr = kernel.format.vector.size, kernel.max_mr
+    heights = max(max_mr.values()) + 1
+    grid = [Tile(rows, panels) for panels in range(max(max_mr) + 1) for rows in range(heights)]
+    compiled = [tile for tile in grid if 0 < tile.rows <= max_mr.get(tile.panels, 0)]
     for tile in compiled:
         with module.function(kernel.micro_kernel(tile)) as code:
             kernel.emit_micro_kernel(code, tile)
     module.function_table("micro_kernels", [kernel.micro_kernel(tile) if tile in compiled else None for tile in grid])
-    module.table("tallest", [tallest.get(panels, 0) for panels in range(max(tallest) + 1)])
+    module.table("max_mr", [max_mr.get(panels, 0) for panels in range(max(max_mr) + 1)])
     sides = range(_TABLE_SIDE)
-    module.table("widths", [rows and _best_width(kernel, rows, panels)[1] for rows in sides for panels in sides])
+    module.table("widths", [rows and _best_nr(kernel, rows, panels)[1] for rows in sides for panels in sides])
 
     with module.function(signature(kernel)) as code:
         c, c_stride, a, a_stride, b, b_stride, rows, panels, unpadded_k, bias, add, *rest = code.arguments
@@ -70,7 +70,7 @@ def define(module: Module, kernel: MatmulKernel) -> None:
         with code.when(rows.equal(0)):
             code.ret()
         k = unpadded_k.ceil_div(kernel.k_unit) * kernel.k_unit
-        kc = _even_block(code, kernel, k)
+        kc = _even_kc(code, kernel, k)
         widths = code.symbol("widths") + _table_index(rows) * (_TABLE_SIDE * WORD)
 
         done, ahead = code.variable(0), code.variable(0, PTR)
@@ -82,9 +82,9 @@ def define(module: Module, kernel: MatmulKernel) -> None:
             done.value += width
             c_group, b_group = c + first * c_stride, b + first * b_stride
 
-            # Rows are shared out evenly: some tiles of `short + 1` rows, and then the rest of `short`.
+            # Rows are divided evenly: some tiles of `short + 1` rows, and then the rest of `short`.
             count, short, tall_count = code.variable(1), code.variable(rows), code.variable(0)
-            height = code.load(INT, code.symbol("tallest") + width * WORD)
+            height = code.load(INT, code.symbol("max_mr") + width * WORD)
             with code.when(rows > height):
                 count.value = rows.ceil_div(height)
                 short.value, tall_count.value = rows // count.value, rows % count.value
@@ -96,7 +96,7 @@ def define(module: Module, kernel: MatmulKernel) -> None:
             pace = code.variable(0)
             if not more:  # a kernel with parameters of its own counts `ahead` from 0, and maps it to an address
                 ahead.value = b_group + backwards.select(-width, width) * b_stride
-            with code.when(prefetch & (rows > _BOUND_BY_MEMORY)):
+            with code.when(prefetch & (rows > _MEMORY_BOUND_ROWS)):
                 pace.value = (width * kernel.b_row_bytes).ceil_div(count.value).minimum(CACHE_LINE)
 
             for start in code.do_range(0, k, kc):
@@ -118,7 +118,7 @@ def _table_index(count: Value) -> Value:
     return (count < _TABLE_SIDE).select(count, (count - 1) % _PERIOD + (_PERIOD + 1))
 
 
-def _even_block(code: Code, kernel: MatmulKernel, k: Value) -> Value:
+def _even_kc(code: Code, kernel: MatmulKernel, k: Value) -> Value:
     """A length close to KC, in whole panels of A, that leaves no sliver at the end."""
     block, count = code.variable(k), (k + kernel.kc // 2) // kernel.kc
     with code.when(count > 1):

@@ -23,7 +23,7 @@ BYTES_PER_CYCLE = 3
 class _Packing(Record):
     unpacked = Nested(UnpackedWeights)
     count = Int()
-    packed = Many(Weights)  # one; or to unpack, partial sums of the gradients, which are added in order
+    packed = Many(Weights)  # packing has one; unpacking has the gradient's partial sums, and adds them in order
 
 
 def packing_task(
@@ -52,61 +52,61 @@ class _Rows(NamedTuple):
 
     code: Code
     format: Format
-    theirs: UnpackedWeights
+    unpacked: UnpackedWeights
     panel: Value
     first_row: Value
-    real_rows: Value
-    spare: Value  # room for a square, through which those at an edge go
+    valid_rows: Value
+    buffer: Value  # room for one square, through which the squares at an edge are copied
 
     @property
     def bias(self) -> tuple[Value, Value]:
         """The caller's address, and a mask that is empty if there is no bias."""
-        address = self.theirs.bias + self.first_row * self.format.scalar.size
-        return address, self.code.lane_mask(self.theirs.has_bias.select(self.real_rows, 0), self.format.lanes)
+        address = self.unpacked.bias + self.first_row * self.format.scalar.size
+        return address, self.code.lane_mask(self.unpacked.has_bias.select(self.valid_rows, 0), self.format.lanes)
 
     def columns(self) -> Iterator[Value]:
-        return self.code.do_range(0, self.theirs.k, self.format.lanes)
+        return self.code.do_range(0, self.unpacked.k, self.format.lanes)
 
     def load(self, column: Value) -> list[Value]:
         """Loads the rows of the square at that column, padded with zeros."""
         corner, stride = self._locate(column)
-        for theirs, spare, mask in self._rows_of_an_edge(column):
-            self.code.store(self.code.load(self.format.vector, theirs, mask), spare)
+        for address, buffered, mask in self._rows_of_an_edge(column):
+            self.code.store(self.code.load(self.format.vector, address, mask), buffered)
         return [self.code.load(self.format.vector, corner + stride * row) for row in range(self.format.lanes)]
 
     def store(self, column: Value, rows: list[Value]) -> None:
         corner, stride = self._locate(column)
         for row, value in enumerate(rows):
             self.code.store(value, corner + stride * row)
-        for theirs, spare, mask in self._rows_of_an_edge(column):
-            self.code.store(self.code.load(self.format.vector, spare), theirs, mask)
+        for address, buffered, mask in self._rows_of_an_edge(column):
+            self.code.store(self.code.load(self.format.vector, buffered), address, mask)
 
     def _at_edge(self, column: Value) -> Value:
-        return (self.real_rows < self.format.lanes) | (self.theirs.k - column < self.format.lanes)
+        return (self.valid_rows < self.format.lanes) | (self.unpacked.k - column < self.format.lanes)
 
     def _address(self, row: Value | int, column: Value) -> Value:
-        return self.theirs.weight + ((self.first_row + row) * self.theirs.k + column) * self.format.scalar.size
+        return self.unpacked.weight + ((self.first_row + row) * self.unpacked.k + column) * self.format.scalar.size
 
     def _locate(self, column: Value) -> tuple[Value, Value]:
-        edge, row_bytes = self._at_edge(column), self.theirs.k * self.format.scalar.size
-        return edge.select(self.spare, self._address(0, column)), edge.select(self.format.vector.size, row_bytes)
+        edge, row_bytes = self._at_edge(column), self.unpacked.k * self.format.scalar.size
+        return edge.select(self.buffer, self._address(0, column)), edge.select(self.format.vector.size, row_bytes)
 
     def _rows_of_an_edge(self, column: Value) -> Iterator[tuple[Value, Value, Value]]:
         code, lanes = self.code, self.format.lanes
         with code.when(self._at_edge(column)):
             for row in code.do_range(0, lanes, 1):
-                mask = code.lane_mask((row < self.real_rows).select(self.theirs.k - column, 0), lanes)
-                yield self._address(row, column), self.spare + row * self.format.vector.size, mask
+                mask = code.lane_mask((row < self.valid_rows).select(self.unpacked.k - column, 0), lanes)
+                yield self._address(row, column), self.buffer + row * self.format.vector.size, mask
 
 
 def _own_rows(code: Code, format: Format) -> Iterator[tuple[_Packing, _Rows]]:
     """Loops over the panels of this item."""
-    args, call, spare = task_arguments(code, _Packing), invocation(code), code.stack(format.vector, format.lanes)
-    theirs, gates, units = args.unpacked, args.unpacked.gates, args.unpacked.units
+    args, call, buffer = task_arguments(code, _Packing), invocation(code), code.stack(format.vector, format.lanes)
+    unpacked, gates, units = args.unpacked, args.unpacked.gates, args.unpacked.units
     for panel in code.range(*format.all_panels(units).part(call.item, call.items)):
         for gate in code.do_range(0, gates, 1):
             unit = panel * format.lanes
-            yield args, _Rows(code, format, theirs, panel * gates + gate, gate * units + unit, units - unit, spare)
+            yield args, _Rows(code, format, unpacked, panel * gates + gate, gate * units + unit, units - unit, buffer)
 
 
 def _store_square(code: Code, rows: list[Value], corner: Value) -> None:
@@ -138,15 +138,15 @@ def _pack_reverse(code: Code, format: Format) -> None:
 def _unpack(code: Code, format: Format) -> None:
     vector = format.vector
     for args, rows in _own_rows(code, format):
-        with code.when(rows.theirs.has_bias):
+        with code.when(rows.unpacked.has_bias):
             total = code.variable(0, vector)
             for index in code.do_range(0, args.count, 1):
                 total.value += code.load(vector, args.packed[index].bias + rows.panel * vector.size)
-            with code.when(rows.theirs.add_to_bias):
+            with code.when(rows.unpacked.add_to_bias):
                 total.value += code.load(vector, *rows.bias)
             code.store(total.value, *rows.bias)
 
-        with code.when(rows.theirs.has_weight):
+        with code.when(rows.unpacked.has_weight):
             for column in rows.columns():
                 square = [code.variable(0, vector) for _ in range(format.lanes)]
                 for index in code.do_range(0, args.count, 1):
@@ -155,7 +155,7 @@ def _unpack(code: Code, format: Format) -> None:
                         total.value += code.load(vector, corner + row * vector.size)
                 for total, value in zip(square, transposed([total.value for total in square]), strict=True):
                     total.value = value
-                with code.when(rows.theirs.add_to_weight):
+                with code.when(rows.unpacked.add_to_weight):
                     for total, value in zip(square, rows.load(column), strict=True):
                         total.value += value
                 rows.store(column, [total.value for total in square])

@@ -1,4 +1,4 @@
-"""Measures the rate of multiply-adds that no kernel can pass: the same loop with no loads in it."""
+"""Measures the peak rate of multiply-adds, with a micro-kernel's inner loop less its loads."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class PeakLoop(NamedTuple):
 
     target: Target
     precision: str
-    instruction: str  # as people know it
+    instruction: str  # its name, for reports
     element: str  # the type of a sum's lane
     terms: int  # the multiply-adds that one step does in each lane
     step: Callable[[Value, Value], Value]  # from a sum and a constant factor to the next sum

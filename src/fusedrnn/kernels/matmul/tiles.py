@@ -1,6 +1,6 @@
 """Register tiles, which micro-kernels and GEMV are made of."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -14,13 +14,13 @@ class Tile(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """It needs one for each sum, those of the shorter side's operands, and one for the longer side's in turn."""
+        """A tile needs a register for each sum, for each operand of its shorter side, and one for the longer side."""
         return self.rows * self.panels + min(self) + 1
 
-    def order(self) -> Iterator[tuple[int, int]]:
-        """Its rows and panels, in the order that `registers` counts on."""
+    def order(self) -> list[tuple[int, int]]:
+        """The tile's (row, panel) positions, in the order that `registers` assumes."""
         positions = [(row, panel) for row in range(self.rows) for panel in range(self.panels)]
-        return iter(sorted(positions, key=lambda position: position[self.rows < self.panels]))
+        return sorted(positions, key=lambda position: position[self.rows < self.panels])
 
     def zeros(self, code: Code, vector: Type) -> list[list[Variable]]:
         return [[code.variable(0, vector) for _ in range(self.panels)] for _ in range(self.rows)]

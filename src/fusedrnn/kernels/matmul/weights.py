@@ -72,6 +72,9 @@ class Location(NamedTuple):
     address: Address
     add: bool = False  # a gradient is added to what is there
 
+    def plus(self, offset: int) -> "Location":
+        return Location(self.address.plus(offset), self.add)
+
 
 class UnpackedWeights(Record):
     """A weight matrix of shape (gates * units, K) and its bias, or their gradients, as the caller keeps them."""

@@ -6,7 +6,7 @@ from fusedrnn.jit.values import BOOL, INT, PTR, Operand, Value
 from fusedrnn.kernels.primitives.panels import Format, Panels, Span
 from fusedrnn.kernels.primitives.shuffles import transposed
 
-_SHORT_SUM = 16  # this many rows are summed on their own before they join the rest, for accuracy and to overlap
+_ROWS_PER_PARTIAL_SUM = 16  # partial sums are more accurate than one running sum, and overlap in the pipeline
 
 
 def clear(code: Code, format: Format, matrix: Panels, panels: Operand, size: Operand) -> None:
@@ -19,9 +19,9 @@ def clear(code: Code, format: Format, matrix: Panels, panels: Operand, size: Ope
 def transpose(
     code: Code, format: Format, source: Panels, result: Panels, rows: Operand, panels: Span, bias: Operand = 0
 ) -> None:
-    """Writes at least one panel, and adds `bias`, unless it is null, to each of the result's rows.
+    """Transposes those panels of `source`, and adds `bias`, unless it is null, to each of the result's rows.
 
-    It reads up to a vector's worth of rows past `rows`, and writes zeros for them.
+    It reads `rows` rounded up to whole vectors, and at least one vector's worth, and writes zeros for the excess.
     """
     code.call(_transpose(format), *source, *result, rows, *panels, bias)
 
@@ -39,12 +39,11 @@ def add_panels(
 
 
 def addition_library(format: Format) -> Library:
-    """It has `add_panels`."""
     return format.library("add_panels", _define_add_panels)
 
 
 def arithmetic_library(format: Format) -> Library:
-    """It has all of these kernels."""
+    """The library that makes all of this module's kernels callable."""
     return format.library("arithmetic", _define_others, addition_library(format))
 
 
@@ -66,24 +65,24 @@ def _define_others(module: Module, format: Format) -> None:
         source, source_stride, result, result_stride, rows, begin, end, bias = code.arguments
         for panel in code.range(begin, end):
             for top in code.do_range(0, rows, lanes):
-                corner, real = source + panel * source_stride + top * row_bytes, code.lane_mask(rows - top, lanes)
+                corner, valid = source + panel * source_stride + top * row_bytes, code.lane_mask(rows - top, lanes)
                 square = transposed([code.load(vector, corner + row * row_bytes) for row in range(lanes)])
                 corner = result + top // lanes * result_stride + panel * (lanes * row_bytes)
                 addend = code.variable(0, vector)
                 with code.when(bias.not_equal(0)):
                     addend.value = code.load(vector, bias + top * format.scalar.size)
                 for row, value in enumerate(square):
-                    code.store(real.select(value + addend.value, 0), corner + row * row_bytes)
+                    code.store(valid.select(value + addend.value, 0), corner + row * row_bytes)
 
     with module.function(_sum_rows(format)) as code:
         base, stride, result, rows, panels, add = code.arguments
         for panel in code.range(0, panels):
             column, total = base + panel * stride, code.variable(0, vector)
-            for top in code.range(0, rows, _SHORT_SUM):
-                short = code.variable(0, vector)
-                for number in code.do_range(top, (top + _SHORT_SUM).minimum(rows), 1):
-                    short.value += code.load(vector, column + number * row_bytes)
-                total.value += short.value
+            for top in code.range(0, rows, _ROWS_PER_PARTIAL_SUM):
+                partial = code.variable(0, vector)
+                for number in code.do_range(top, (top + _ROWS_PER_PARTIAL_SUM).minimum(rows), 1):
+                    partial.value += code.load(vector, column + number * row_bytes)
+                total.value += partial.value
             address = result + panel * row_bytes
             code.store(add.select(code.load(vector, address), 0) + total.value, address)
 

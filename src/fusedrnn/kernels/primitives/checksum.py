@@ -37,9 +37,8 @@ class Checksum:
             parts = 1 + size // _PART_BYTES
             source, own_sums = Address("arrays", number), sums.allocate(parts * _VECTOR.size)
             arguments = _Checksum.of(source=source, size=size, parts=parts, sums=own_sums)
-            tasks.append(
-                Task(function, arguments, size / _BYTES_PER_CYCLE, items=parts, partitions=min(parts, threads))
-            )
+            cycles = size / _BYTES_PER_CYCLE
+            tasks.append(Task(function, arguments, cycles, items=parts, partitions=min(parts, threads)))
         self._job, self._size = Job(Plan([tasks], threads)), sums.size
 
     def __call__(self, arrays: Sequence[NDArray[Any]]) -> bytes:
@@ -49,7 +48,7 @@ class Checksum:
 
 
 def _absorb(total: Value, words: Value) -> Value:
-    """Each operation can be undone, so a change to any one word always shows; the multiply spreads it."""
+    """Each operation is invertible, so a change to any one word always shows. The multiply spreads it."""
     total += words
     return (total << 13 | total >> 19) * 0x9E3779B1
 

@@ -10,7 +10,7 @@ A matrix is cut into *panels*, each one vector wide, and a panel's rows follow o
       ^ base      ^ base + stride
 
 Any run of rows of any run of panels is again such a matrix, so micro-kernels and threads can cut anywhere. Within a
-register tile every row is at a constant offset. What the equations write is at once the operand of the next matmul.
+register tile every row is at a constant offset. The equations' results need no repacking for the next matmul.
 """
 
 from __future__ import annotations
@@ -105,7 +105,6 @@ class Span(NamedTuple):
 
 
 def up_to(count: Value) -> Span:
-    """The range from 0 to `count`."""
     return Span(count.like(0), count)
 
 
@@ -157,6 +156,6 @@ class WorkspacePanels(Record):
 
 
 def workspace_panels(format: Format, workspace: Arena, rows: int, panels: int, compact: bool = False) -> Data:
-    """Unless it is `compact`, it has room for the rows past the end that matmuls and transposes touch."""
+    """Reserves a matrix. Unless it is `compact`, it has room for the extra rows that matmuls and transposes touch."""
     stride = format.stride(rows + format.lanes * (not compact))
     return WorkspacePanels.of(offset=workspace.reserve(panels * stride), stride=stride)

@@ -10,14 +10,14 @@ from fusedrnn.kernels.parallel.costs import even_task
 from fusedrnn.kernels.parallel.plan import Task
 from fusedrnn.kernels.parallel.scheduler import invocation, task_arguments
 from fusedrnn.kernels.primitives.arithmetic import clear
-from fusedrnn.kernels.primitives.copy import Block, RowPlaces, StridedCopy
+from fusedrnn.kernels.primitives.copy import Block, RowOffsets, StridedCopy
 from fusedrnn.kernels.primitives.panels import Format, Panels, Span, up_to
 
 _READ_AHEAD_BYTES = 2048  # the CPU's own prefetching stops at the end of each page
 
 
 class SequenceArray(Record):
-    """Strides are in bytes. An array of width 0 stands for one that was not given.
+    """A caller's array, with strides in bytes. One of width 0 stands for an array that was not given.
 
     A packed one has only the running rows of each step, one after another, and a table of each step's first row.
     """
@@ -47,10 +47,8 @@ class View(NamedTuple):
 
     def record(self) -> Data:
         strides = dict(zip(("step_stride", "row_stride", "column_stride"), self.strides, strict=True))
-        is_packed = self.first_rows is not None
-        return SequenceArray.of(
-            base=self.base, packed=is_packed, first_rows=self.first_rows, **strides, width=self.width
-        )
+        packed = self.first_rows is not None
+        return SequenceArray.of(base=self.base, packed=packed, first_rows=self.first_rows, **strides, width=self.width)
 
 
 class Selection(NamedTuple):
@@ -79,7 +77,7 @@ def sequence_copy(format: Format) -> StridedCopy:
 
 
 def gather(code: Code, format: Format, selection: Selection, matrix: Panels) -> None:
-    """The selection's first row goes to the matrix's first row, and panels keep their numbers. Padding becomes 0."""
+    """Packs a selection into panels of the same numbers, from the matrix's first row on. Padding becomes 0."""
     own = matrix.from_panel(selection.panels.begin)
     sequence_copy(format).load(code, selection.block(code, format), own, read_ahead=_READ_AHEAD_BYTES)
 
@@ -100,7 +98,7 @@ def scatter(code: Code, format: Format, matrix: Panels, selection: Selection, ad
 def scatter_zeros(code: Code, format: Format, selection: Selection) -> None:
     zeros = Panels(code.stack(format.vector), code.constant(0))  # every row of every panel is this one vector
     code.store(code.constant(0, format.vector), zeros.base)
-    sequence_copy(format).store(code, zeros, selection.block(code, format), False, RowPlaces(0))
+    sequence_copy(format).store(code, zeros, selection.block(code, format), False, RowOffsets(0))
 
 
 def gather_row(code: Code, format: Format, array: SequenceArray, step: Operand, row: Value) -> tuple[Selection, Panels]:
@@ -132,6 +130,6 @@ def _emit_addition(code: Code, format: Format) -> None:
     batch, tokens = code.variable(args.batch), code.variable(args.steps * args.batch)
     with code.when(args.source.packed):  # it is then treated as one step
         batch.value = tokens.value = code.load(INT, args.source.first_rows + args.steps * WORD)
-    for place in code.range(*up_to(tokens.value).part(call.item, call.items)):
-        selection, row = gather_row(code, format, args.source, place // batch.value, place % batch.value)
+    for token in code.range(*up_to(tokens.value).part(call.item, call.items)):
+        selection, row = gather_row(code, format, args.source, token // batch.value, token % batch.value)
         scatter(code, format, row, selection._replace(array=args.destination), add=True)

@@ -47,7 +47,7 @@ class BackwardLinear(Record):
     reverse_weights = Nested(Weights)  # from the deltas to the operand's gradient
     prefetch = Flag()
     sums = Nested(Weights)  # the gradients of the weights and bias, packed as they are
-    totals = Nested(Weights)  # to which the sums are moved from time to time, in a long sequence
+    totals = Nested(Weights)  # in a long sequence, the sums are flushed to these from time to time
     wants_weight = Flag()
     wants_bias = Flag()
     transposed_operand = Nested(PanelBuffer)  # a column for each of the chunk's tokens
@@ -66,7 +66,7 @@ class Backward(Record):
     schedule = Nested(Schedule)
     block = Int()  # the panels of units that are done together
     block_panels = Nested(WorkspacePanels)  # room for a block of dy
-    means_offset = Int()  # in the workspace, of the spare memory for equations with means
+    means_offset = Int()  # in the workspace, of the spill memory for equations with means
     dy = Nested(SequenceArray)  # of width 0 for zeros
     dx = Nested(SequenceArray)  # of width 0 if it is not wanted
     add_to_dx = Flag()
@@ -78,7 +78,7 @@ class Backward(Record):
     x_panels = Nested(TokenBuffer)
     dx_panels = Nested(TokenBuffer)
     skips_input = Flag()
-    skipped = Nested(UnpackedWeights)  # the first matmul's bias, if it is skipped
+    skipped = Nested(UnpackedWeights)  # the input matmul's bias, if that matmul is skipped
     bands = Nested(BackwardBands)
     linears = Many(BackwardLinear)  # as in `Cell.matmuls`
     vectors = Many(Vector)
@@ -98,19 +98,17 @@ class _BackwardLoop(TimeLoop):
     def __init__(self, code: Code, cell: Cell, format: Format) -> None:
         self.args = task_arguments(code, Backward)
         super().__init__(code, cell, format, self.args.schedule)
-        self.derivative, self.kernel, self.block_panels = (
-            derive(cell),
-            matmul_kernel(format),
-            self.args.block_panels.panels,
-        )
+        self.derivative, self.kernel = derive(cell), matmul_kernel(format)
+        self.block_panels = self.args.block_panels.panels
         self.linears = [self.args.linears[index] for index in range(len(cell.matmuls))]
         self.own_of_matmul = [self.own_panels(linear.sums.units) for linear in self.linears]
         self.own = self.own_of_matmul[1:]
-        self.lasting = {node: self.own[cell.stage_of_state(index)] for index, node in enumerate(cell.states)}
-        self.lasting |= dict.fromkeys(cell.vectors, self.own_of_matmul[0])
+        # The item's panels of the gradients that last from step to step: the states' and the vectors'.
+        self.persistent = {node: self.own[cell.stage_of_state(index)] for index, node in enumerate(cell.states)}
+        self.persistent |= dict.fromkeys(cell.vectors, self.own_of_matmul[0])
 
     def _gradient(self, node: Expr) -> Panels:
-        return self.args.gradients[[*self.lasting, *self.cell.carried].index(node)].panels
+        return self.args.gradients[[*self.persistent, *self.cell.carried].index(node)].panels
 
     def _tape(self, token: Value, chunk: Chunk) -> dict[Expr, Panels]:
         saved = enumerate(self.derivative.saved)
@@ -124,12 +122,12 @@ class _BackwardLoop(TimeLoop):
         return equations
 
     def start(self) -> None:
-        for index, (node, panels) in enumerate(self.lasting.items()):
+        for index, (node, panels) in enumerate(self.persistent.items()):
             final = self.select(self.args.states[index].final, 0, up_to(self.rows.count), panels)
             gather_or_clear(self.code, self.format, final, self._gradient(node))
 
     def finish(self) -> None:
-        for index, (node, panels) in enumerate(self.lasting.items()):
+        for index, (node, panels) in enumerate(self.persistent.items()):
             rows = up_to(self.rows.count)
             if node in self.cell.states:
                 self.reset(0, self._gradient(node), panels, self.schedule.reverse)
@@ -186,32 +184,29 @@ class _BackwardLoop(TimeLoop):
                 equations.provide([self.derivative.output_gradient], dy)
             equations.provide(stage.input_reads, input_deltas)
             for node, matrix in tape.items():
-                equations.provide([node], matrix, taped=node not in self.derivative.narrow)
+                equations.provide([node], matrix, taped=node not in self.derivative.uniform)
             for node, owner in stage.reads.items():
                 equations.provide([node], self._gradient(owner), overwritten=True)
             for owner, node in stage.writes.items():
                 equations.compute([node], self._gradient(owner))
             for owner, node in stage.vector_terms.items():
-                equations.add_to_some_row(node, self._gradient(owner))
+                equations.accumulate(node, self._gradient(owner))
             equations.compute(stage.deltas, deltas)
             if self.derivative.sharing_stage is None:
                 equations.compute(stage.input_deltas, input_deltas)
             equations.run(tokens.length, block, self.linears[1 + number].sums.units)
 
     def _complete_gradient(self, index: int, time: Value, rows: Span, block: Span) -> None:
-        """Of a new state: nothing comes back across a reset, and the history has a gradient of its own."""
+        """Clears a new state's gradient in the rows that are reset after this step, and adds the history's."""
         code, gradient, history = self.code, self._gradient(self.cell.states[index]), self.args.states[index].history
         self.reset_after(time, ~self.schedule.reverse, gradient, block)
         with code.when((history.width > 0) & (rows.length > 0)):
-            gather(
-                code, self.format, self.select(history, time, rows, block), self.block_panels.from_panel(-block.begin)
-            )
-            add_panels(
-                code, self.format, self.block_panels, gradient.from_panel(block.begin), rows.length, block.length
-            )
+            format, buffer = self.format, self.block_panels
+            gather(code, format, self.select(history, time, rows, block), buffer.from_panel(-block.begin))
+            add_panels(code, format, buffer, gradient.from_panel(block.begin), rows.length, block.length)
 
     def _propagate(self, stage: int, step: Value, chunk: Chunk, panels: Span, phase: Value) -> None:
-        """From a stage's deltas to some panels of its operand's gradient."""
+        """Multiplies a stage's deltas by its weights, into some panels of its operand's gradient."""
         if not self.cell.stages[stage].matmul.gates:
             return
         linear, tokens = self.linears[1 + stage], self.rows.tokens_at(self.time_of(step))
@@ -252,13 +247,13 @@ class _BackwardLoop(TimeLoop):
                 equations.provide(matmul.results, linear.gates.panels)
             for node, matrix in tape.items():
                 if missing.get(node) == stage:
-                    equations.compute([node], matrix, narrow=node in derivative.narrow)
+                    equations.compute([node], matrix, uniform=node in derivative.uniform)
                 elif missing.get(node, -1) < stage:
                     equations.provide([node], matrix)
             equations.run(rows, self.own[stage], self.linears[1 + stage].sums.units)
 
     def _recompute_gates(self, index: int, tokens: Value) -> None:
-        """As the transpose of weight @ operand.T, whose factors are at hand. That spares a packed copy of weights."""
+        """Computes the transpose of weight @ operand.T, whose factors are at hand, so no weights are packed again."""
         code, format, linear = self.code, self.format, self.linears[index]
         own, weights = self.own_of_matmul[index].times(len(self.cell.matmuls[index].gates)), linear.reverse_weights
         workspace = Panels(self.call.workspace, code.constant(format.stride(RECOMPUTED_PANELS * format.lanes)))
@@ -282,11 +277,11 @@ class _BackwardLoop(TimeLoop):
         code, format, linear, tokens = self.code, self.format, self.linears[index], chunk.tokens.length
         panels = self.own_of_matmul[index].times(len(self.cell.matmuls[index].gates))
         deltas = self.at_token(linear.deltas, chunk.tokens.begin, chunk).from_panel(panels.begin)
-        moves, adds_to_totals = ~add & (chunk.number > 0), chunk.number > self.args.chunks_per_sum
+        flushes, adds_to_totals = ~add & (chunk.number > 0), chunk.number > self.args.chunks_per_sum
 
         with code.when(linear.wants_weight):
             sums, totals = (w.matrix.panels.from_panel(panels.begin) for w in (linear.sums, linear.totals))
-            with code.when(moves):
+            with code.when(flushes):
                 add_panels(code, format, sums, totals, linear.sums.k, panels.length, adds_to_totals)
             # The matmul reads a few rows too many, which meet zeros and so only need to be finite.
             end = linear.deltas.whole.select(self.rows.tokens_before(self.schedule.steps), chunk.tokens.end)
@@ -297,7 +292,7 @@ class _BackwardLoop(TimeLoop):
         with code.when(linear.wants_bias):
             row_bytes = code.constant(format.vector.size)
             sums, totals = (Panels(w.bias, row_bytes).from_panel(panels.begin) for w in (linear.sums, linear.totals))
-            with code.when(moves):
+            with code.when(flushes):
                 add_panels(code, format, sums, totals, 1, panels.length, adds_to_totals)
             sum_rows(code, format, deltas, sums.base, tokens, panels.length, add)
 
@@ -306,13 +301,13 @@ class _BackwardLoop(TimeLoop):
         code, args, format, linear = self.code, self.args, self.format, self.linears[0]
         parts, count = args.dx_column_parts.minimum(self.items), self.rows.count
         panels = self.format.all_panels(args.dx.width).part(self.item % parts, parts)
-        places = self.places_of(chunk).part(self.item // parts, self.items // parts)
+        positions = self.positions_of(chunk).part(self.item // parts, self.items // parts)
 
-        def token_at(place: Value) -> Value:
-            tokens = self.rows.tokens_at(place // count)
-            return (tokens.begin + place % count).minimum(tokens.end)
+        def token_at(position: Value) -> Value:
+            tokens = self.rows.tokens_at(position // count)
+            return (tokens.begin + position % count).minimum(tokens.end)
 
-        tokens, weights = Span(*map(token_at, places)), linear.reverse_weights
+        tokens, weights = Span(*map(token_at, positions)), linear.reverse_weights
         dx, deltas = (self.at_token(buffer, tokens.begin, chunk) for buffer in (args.dx_panels, linear.deltas))
         dx, gates = dx.from_panel(panels.begin), len(self.cell.input_matmul.gates)
         with code.when(args.skips_input & (tokens.length > 0)):  # the gradient is then the sum of the gates'
@@ -323,7 +318,7 @@ class _BackwardLoop(TimeLoop):
             b, size = weights.matrix.panels.from_panel(panels.begin), Size(tokens.length, panels.length, weights.k)
             self.kernel.multiply(code, dx, deltas, b, size, prefetch=linear.prefetch)
 
-        for time, token, running, padding in self.runs_in(places):
+        for time, token, running, padding in self.runs_in(positions):
             packed, selection = self.at_token(args.dx_panels, token, chunk), self.select(args.dx, time, running, panels)
             drop(code, format, args.dropout, selection, packed)
             scatter(code, format, packed, selection, args.add_to_dx)

@@ -48,7 +48,7 @@ class BackwardCall(NamedTuple):
 
 
 class BackwardPlanner:
-    """Its `plan` needs the layout's buffers, and these.
+    """Builds `plan`, which needs the layout's buffers and those below.
 
     `dy` and the lists `dfinal` and `dhistory` are read. `dx` and the lists `dinitial` and `gradients` are written.
     `vector_gradients` is (vectors, L * D, N, H), and gets each of the cell's vectors' gradients row by row. The "data"
@@ -114,12 +114,10 @@ class BackwardPlanner:
     def _layer_regions(self, layer: int, dy: View, dx: View) -> list[list[Task]]:
         network, layout, concurrent = self._network, self._layout, self._plans[layer].split.concurrent_directions
         # Directions that run side by side cannot both add to dx, so the second has an array of its own.
-        apart = (
-            layout.sequence(self._scratch, dx.width)._replace(first_rows=dx.first_rows)
-            if concurrent and dx.width
-            else None
-        )
-        outputs = [(dx, layer == 0 and bool(self._call.add_dx)), (apart or dx, not apart)]
+        second_dx = None
+        if concurrent and dx.width:
+            second_dx = layout.sequence(self._scratch, dx.width)._replace(first_rows=dx.first_rows)
+        outputs = [(dx, layer == 0 and bool(self._call.add_dx)), (second_dx or dx, not second_dx)]
 
         regions: list[list[Task]] = []
         floor = self._scratch.top
@@ -132,8 +130,8 @@ class BackwardPlanner:
                 own = self._direction(layer, direction, half, *outputs[direction])
                 for region, tasks in zip(regions[-3:], own, strict=True):
                     region += tasks
-        if apart:
-            regions[-1].append(addition_task(self._format, apart, dx, layout.steps, layout.batch, self._threads))
+        if second_dx:
+            regions[-1].append(addition_task(self._format, second_dx, dx, layout.steps, layout.batch, self._threads))
         return regions
 
     def _direction(self, layer: int, direction: int, dy: View, dx: View, add_dx: bool) -> list[list[Task]]:
@@ -152,9 +150,8 @@ class BackwardPlanner:
             wants_weight, wants_bias = (key in self._gradients for key in network.keys(matrix))
             if self._recurs and not shape.skipped and (matmul or dx.width or self._recomputes):
                 reverse_weights, weights = shape.place(format, scratch, reverse=True), network.unpacked(matrix)
-                packing.append(
-                    packing_task(reverse_packer(format), format, shape, weights, [reverse_weights], self._threads)
-                )
+                function = reverse_packer(format)
+                packing.append(packing_task(function, format, shape, weights, [reverse_weights], self._threads))
             if wants_weight or wants_bias:
                 sums = [shape.place(format, scratch) for _ in shards]
                 totals = [shape.place(format, scratch) for _ in shards] if has_totals else sums
@@ -191,7 +188,7 @@ class BackwardPlanner:
         return panel_buffer(self._format, self._scratch, rows, panels) if needed else None
 
     def _delta_buffers(self, shard: Shard) -> list[Data]:
-        """One for each matmul. The "data" and "weights" parts reserve theirs in the same order, and so agree."""
+        """Reserves one for each matmul. The "data" and "weights" parts do so in the same order, and so agree."""
         layout, shared = self._layout, derive(self._layout.cell(shard)).sharing_stage
         shapes = self._network.weight_shapes(shard.layer)
         buffers = [
@@ -203,7 +200,7 @@ class BackwardPlanner:
         return buffers if shared is None else [buffers[shared], *buffers]
 
     def _state_gradients(self, shard: Shard) -> list[Data]:
-        """Those of the states, and then those of the vectors."""
+        """A `StateGradient` for each state, and then one for each vector."""
         layout, call, cell = self._layout, self._call, self._layout.cell(shard)
         states = [
             StateGradient.of(
@@ -219,15 +216,9 @@ class BackwardPlanner:
         return states
 
     def _task(self, shard: Shard, linears: Sequence[Data], dy: View, dx: View, add_dx: bool) -> Task:
-        layout, network, format, scratch, workspace = (
-            self._layout,
-            self._network,
-            self._format,
-            self._scratch,
-            self._workspace,
-        )
+        layout, network, format = self._layout, self._network, self._format
         (layer, direction, _), cell, rows = shard, layout.cell(shard), layout.rows(shard)
-        plan = self._plans[layer]
+        plan, scratch, workspace = self._plans[layer], self._scratch, self._workspace
         step_phases, banding = len(cell.stages) * plan.bands * self._recurs, None
         if plan.bands > 1:
             sums = panel_buffer(format, scratch, 2 * rows, format.panels(network.output_size))

@@ -1,4 +1,4 @@
-"""A recurrence that reads little more than half of its weights at each step, for when fetching them is the cost.
+"""A recurrence that reads little more than half of its weights at each step, for layers bound by memory.
 
 The units are cut into bands, which a step finishes one after another. When it comes to a band, the earlier bands' new
 states are known. So the weights from those bands serve two steps at once: this one, on the old states, and the next,
@@ -36,7 +36,7 @@ class Bands(Record):
         clear(self.code, format, sums, gates.length, self.rows * (2 * format.vector.size))
 
     def apply(self, format: Format, result: Panels, linear: Linear, step: Value, band: Span, gates: Span) -> None:
-        """As `Linear.apply` on this step's state, for some panels of a band's gates."""
+        """This is `Linear.apply` on the step's state, for some panels of a band's gates."""
         code, rows, odd, weights = self.code, self.rows, (step & 1).not_equal(0), linear.weights
         sums, own_row = self.sums.panels.from_panel(gates.begin), rows * (step & 1)
         kernel, function = matmul_kernel(format), linear.kernel.multiply
@@ -71,7 +71,7 @@ class BandStep(NamedTuple):
     columns: Span  # the band's, among the deltas
     width: Value  # of all the deltas
     odd: Value
-    first: Value  # of its chunk, so that the last step's deltas have been dealt with
+    first: Value  # it is its chunk's first step, so the last step's deltas have been propagated
     reverse: Value  # this step's rows lie above the last one's
 
 
@@ -82,7 +82,7 @@ class BackwardBands(Record):
     def propagate(
         self, format: Format, gradient: Panels, deltas: Panels, weights: Weights, panels: Span, at: BandStep, add: bool
     ) -> None:
-        """From the last step's deltas to some panels of a band of the state's gradient. `deltas` are this step's."""
+        """Takes the last step's deltas to some panels of a band of the state's gradient. `deltas` are this step's."""
         code, rows, (begin, end) = self.code, self.rows, at.columns
         gradient, sums = gradient.from_panel(panels.begin), self.sums.panels.from_panel(panels.begin)
         older = at.reverse.select(rows, -rows)  # rows from this step's

@@ -50,7 +50,7 @@ class Rows(Record):
 
 
 def define_token_count(module: Module) -> None:
-    """Counted afresh each time: it is little beside a step's work, and a table would grow with T."""
+    """Tokens are counted afresh each time: that is little beside a step's work, and a table would grow with T."""
     with module.function(_COUNT_TOKENS) as code:
         lengths, count, step = code.arguments
         tokens = code.variable(0)
@@ -60,19 +60,19 @@ def define_token_count(module: Module) -> None:
 
 
 def first_rows(lengths: NDArray[np.int64], steps: int) -> NDArray[np.int64]:
-    """Of each step in a packed array, followed by the number of its rows."""
+    """The first row of each step in a packed array, followed by the total number of rows."""
     running = len(lengths) - np.bincount(lengths, minlength=steps + 1).cumsum()
     rows: NDArray[np.int64] = running.cumsum() - running
     return rows
 
 
 class Slicing:
-    """A batch cut into slices that can run apart. Sorted rows are dealt out like cards, to even out the work."""
+    """A batch cut into slices that can run apart. Sorted rows are assigned round-robin, to even out the work."""
 
     def __init__(self, batch: int, slices: int, table: Address | None) -> None:
         self.batch, self._table = batch, table
         self.counts = [len(range(index, batch, slices)) for index in range(slices)]
-        self._deal = np.argsort(np.arange(batch) % slices, kind="stable") if table and slices > 1 else None
+        self._round_robin = np.argsort(np.arange(batch) % slices, kind="stable") if table and slices > 1 else None
 
     def rows(self, index: int) -> Data:
         return Rows.of(
@@ -86,6 +86,6 @@ class Slicing:
     def table(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         """The order of the rows, followed by their lengths in that order."""
         order = (-lengths).argsort(kind="stable")
-        if self._deal is not None:
-            order = order[self._deal]
+        if self._round_robin is not None:
+            order = order[self._round_robin]
         return np.concatenate((order, lengths[order]), dtype=np.int64)

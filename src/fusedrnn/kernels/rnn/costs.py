@@ -14,20 +14,18 @@ from fusedrnn.kernels.primitives.panels import Format
 _L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 32, 8
 L2_USABLE = 0.8
 _EQUATION_CYCLES = 16  # for a vector of one gate
-_SKIPPED_MATMUL_CYCLES = 2  # likewise
+_SKIPPED_MATMUL_CYCLES = 2  # for a vector of one gate
 _PHASE_CYCLES = 150
 _PACKING_CYCLES, _IN_PLACE_CYCLES, _SUM_ACROSS_CYCLES = 5, 0.2, 2  # for a vector of weights; the last, for a lane
 _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 800, 100
 _EXCHANGE_BYTES_PER_CYCLE = 4  # of state that another core wrote
-# Cores that are far apart are several times slower at that. A batch of so many rows loses little by avoiding the risk.
+# Distant cores exchange state several times slower. From this many rows on, splitting the batch instead costs little.
 _CAUTIOUS_FROM_ROWS, _CAUTIOUS_BYTES_PER_CYCLE = 16, 1
 _WAKE_CYCLES_PER_THREAD = 10_000
 SMALL_CHUNK, LARGE_CHUNKS = 48, (192, 384)  # in tokens
 
 
 class LayerShape(NamedTuple):
-    """One layer."""
-
     steps: int
     batch: int
     directions: int
@@ -45,7 +43,7 @@ class Split(NamedTuple):
 
 
 def wake_cycles(threads: int, layer: LayerShape) -> int:
-    """Inference counts on workers being awake, since its autotuner can go back to one thread's plan."""
+    """The cost of starting the workers. Inference assumes them awake, since its autotuner can drop them."""
     if threads == 1:
         return 0
     if layer.training:
@@ -82,12 +80,12 @@ def fits_l2(format: Format, machine: Machine, shapes: Sequence[WeightShape], spl
 
 
 def fetches_input_weights(format: Format, machine: Machine, layer: LayerShape, split: Split) -> bool:
-    """Into the L2 cache, for every chunk."""
+    """Whether every chunk has to fetch the input weights into the L2 cache again."""
     return not layer.weights[0].skipped and not fits_l2(format, machine, layer.weights, split)
 
 
 def stretch(format: Format, machine: Machine, layer: LayerShape, split: Split) -> int:
-    """A ragged batch's chunks are partly empty, which matters where each one fetches all weights from afar."""
+    """A ragged batch's chunks are partly empty, so they are made longer if each has to fetch all the weights."""
     return 2 if layer.ragged and partition_bytes(format, layer.weights, split) > 2 * machine.l2_bytes else 1
 
 
@@ -96,7 +94,7 @@ def even_chunk(steps: int, longest: int) -> int:
 
 
 def steps_per_chunk(format: Format, machine: Machine, layer: LayerShape, split: Split) -> int:
-    """Short, unless input weights must be fetched. Then long enough to repay that, while its input still fits."""
+    """A chunk is short, unless it must fetch the input weights. Then it is as long as lets its input fit in L2."""
     tokens = SMALL_CHUNK
     if fetches_input_weights(format, machine, layer, split):
         fitting = machine.l2_bytes * 2 // (5 * layer.weights[0].k * format.scalar.size)
@@ -105,13 +103,12 @@ def steps_per_chunk(format: Format, machine: Machine, layer: LayerShape, split: 
 
 
 def matmul_cycles(format: Format, rows: int, shape: WeightShape, split: Split, cached: float) -> float:
-    """`cached` is the part of the weights that is found in the L2 cache."""
+    """`cached` is the fraction of the weights that is found in the L2 cache."""
     if shape.skipped:
         return rows * _own_panels(format, shape, split) * _SKIPPED_MATMUL_CYCLES
     arithmetic = shape.kernel(format).cycles_per_k(rows, _own_panels(format, shape, split)) * shape.k
-    fetching = partition_bytes(format, [shape], split) * (
-        cached / _L2_BYTES_PER_CYCLE + (1 - cached) / _L3_BYTES_PER_CYCLE
-    )
+    cycles_per_byte = cached / _L2_BYTES_PER_CYCLE + (1 - cached) / _L3_BYTES_PER_CYCLE
+    fetching = partition_bytes(format, [shape], split) * cycles_per_byte
     return max(arithmetic, fetching) + min(arithmetic, fetching) / 4
 
 
@@ -120,8 +117,8 @@ def _phase_cycles(format: Format, rows: int, shape: WeightShape, split: Split) -
         return _PHASE_CYCLES
     width = shape.units if shape.skipped else shape.k
     exchanged = rows * width * format.scalar.size * (split.partitions - 1) / split.partitions
-    pace = _CAUTIOUS_BYTES_PER_CYCLE if rows >= _CAUTIOUS_FROM_ROWS else _EXCHANGE_BYTES_PER_CYCLE
-    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * split.partitions + exchanged / pace
+    bytes_per_cycle = _CAUTIOUS_BYTES_PER_CYCLE if rows >= _CAUTIOUS_FROM_ROWS else _EXCHANGE_BYTES_PER_CYCLE
+    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * split.partitions + exchanged / bytes_per_cycle
 
 
 def cycles_per_step(format: Format, machine: Machine, layer: LayerShape, split: Split) -> float:
@@ -143,6 +140,6 @@ def task_cycles(format: Format, machine: Machine, layer: LayerShape, split: Spli
     chunk += _phase_cycles(format, tokens, layer.weights[0], split)
     if not cached:  # the input weights have pushed the others out
         chunk += min(partition_bytes(format, layer.weights[1:], split), machine.l2_bytes) / _L3_BYTES_PER_CYCLE / 2
-    # Each slice sums parameter gradients of its own, which are written and later read; this is the forward's third.
+    # Each slice writes and later reads its own sums of the parameters' gradients. A third of that is charged here.
     sums = partition_bytes(format, layer.weights, split) / _L3_BYTES_PER_CYCLE * layer.training
     return layer.steps * (chunk / chunk_steps + cycles_per_step(format, machine, layer, split)) + sums

@@ -55,7 +55,7 @@ class Forward(Record):
     dropout = Nested(Dropout)
     x_panels = Nested(TokenBuffer)
     input_gates = Nested(TokenBuffer)
-    odd_gates_offset = Int()  # in a pipeline, odd chunks have theirs apart
+    odd_gates_offset = Int()  # in a pipeline, odd chunks have a second buffer of input gates
     bands = Nested(Bands)
     states = Many(State)
     masks = Many(Dropout)  # as in `Cell.masks`
@@ -75,7 +75,7 @@ class _ForwardLoop(TimeLoop):
         self.args = task_arguments(code, Forward)
         super().__init__(code, cell, format, self.args.schedule)
         self.saved = derive(cell).saved if training else {}
-        self.narrow = derive(cell).narrow if training else frozenset()
+        self.uniform = derive(cell).uniform if training else frozenset()
         self.own_input, *self.own = (
             self.own_panels(self.args.cell.linears[index].weights.units) for index in range(len(cell.matmuls))
         )
@@ -110,7 +110,7 @@ class _ForwardLoop(TimeLoop):
     def _gather_input(self, chunk: Chunk) -> None:
         """Here an item is a run of steps and rows. Those that are padding have their output cleared."""
         code, args, format = self.code, self.args, self.format
-        for time, token, running, padding in self.runs_in(self.places_of(chunk).part(self.item, self.items)):
+        for time, token, running, padding in self.runs_in(self.positions_of(chunk).part(self.item, self.items)):
             packed = self.at_token(args.x_panels, token, chunk)
             selection = self.select(args.x, time, running, self.format.all_panels(args.x.width))
             gather(code, format, selection, packed)
@@ -121,11 +121,9 @@ class _ForwardLoop(TimeLoop):
 
     def _multiply_input(self, chunk: Chunk, phase: Value) -> None:
         linear, rows, gates = self.args.cell.linears[0], chunk.tokens.length, len(self.cell.input_matmul.gates)
-        x, room = (
-            self.at_token(self.args.x_panels, chunk.tokens.begin, chunk),
-            self.call.workspace + self.args.cell.packed_a_offset,
-        )
-        a = linear.kernel.packed_a(x, rows, linear.weights.k, room, self.call.same_phase)
+        x = self.at_token(self.args.x_panels, chunk.tokens.begin, chunk)
+        buffer = self.call.workspace + self.args.cell.packed_a_offset
+        a = linear.kernel.packed_a(x, rows, linear.weights.k, buffer, self.call.same_phase)
         result = self._input_gates(chunk.tokens.begin, chunk).from_panel(self.own_input.begin * gates)
         linear.apply(self.format, gates, result, a, rows, self.own_input, self.goes_backwards(phase))
 
@@ -136,9 +134,8 @@ class _ForwardLoop(TimeLoop):
         code, format, args, cell, time = self.code, self.format, self.args, self.cell, self.time_of(step)
         tokens, states = self.rows.tokens_at(time), [args.states[index] for index in range(len(cell.states))]
         old, new = ([state.before_step(when) for state in states] for when in (step, step + 1))
-        stage = StageCode(
-            args.cell, format, cell, number, tokens.length, old, self.goes_backwards(phase), self.call.same_phase
-        )
+        backwards = self.goes_backwards(phase)
+        stage = StageCode(args.cell, format, cell, number, tokens.length, old, backwards, self.call.same_phase)
         rows, units, banded = up_to(tokens.length), stage.linear.weights.units, args.bands.rows > 0
         own, input_gates = self.own_in_step(self.own[number], step, units), self._input_gates(tokens.begin, chunk)
         tape = {node: self.at_token(args.tape[index], tokens.begin, chunk) for index, node in enumerate(self.saved)}
@@ -160,7 +157,7 @@ class _ForwardLoop(TimeLoop):
                 equations.provide([node], tape[node])
             for node in taped:
                 if node not in cell.masks:
-                    equations.compute([node], tape[node], narrow=node in self.narrow, taped=True)
+                    equations.compute([node], tape[node], uniform=node in self.uniform, taped=True)
             equations.run(tokens.length, block, units)
 
         for index in cell.stages[number].new_states:

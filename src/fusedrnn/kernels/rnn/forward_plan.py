@@ -68,11 +68,9 @@ def forward_plan(layout: Layout, frozen: PackedWeights | None, call: ForwardCall
 
 
 def _packing_tasks(network: Network, layer: int, placed: Placed, threads: int) -> list[Task]:
-    format = network.format
+    format, function = network.format, packer(network.format)
     return [
-        packing_task(
-            packer(format), format, shape, network.unpacked(Matrix(layer, direction, index)), [own[index]], threads
-        )
+        packing_task(function, format, shape, network.unpacked(Matrix(layer, direction, index)), [own[index]], threads)
         for direction, own in enumerate(placed)
         for index, shape in enumerate(network.weight_shapes(layer))
         if not shape.skipped
@@ -111,13 +109,12 @@ def _task(
 
     gate_panels, doubled = shapes[0].panels(format), layout.pipeline is not None
     input_gates = layout.chunk_buffer(scratch, shard, plan, gate_panels * (1 + doubled))
-    x_panels = layout.recorded_x(shard) or layout.chunk_buffer(
-        scratch, shard, plan, format.panels(sequences[layer].width)
-    )
+    x = sequences[layer]
+    x_panels = layout.recorded_x(shard) or layout.chunk_buffer(scratch, shard, plan, format.panels(x.width))
     arguments = Forward.of(
         schedule=layout.schedule(shard, plan, network.runs_backwards(direction), step_phases, bands),
         cell=network.cell_record(layer, direction, placed, plan, rows, scratch, workspace, rows * plan.chunk_steps),
-        x=sequences[layer].record(),
+        x=x.record(),
         y=sequences[layer + 1].columns(direction * network.output_size, network.output_size).record(),
         add_to_y=on_top and call.add,
         clear_padding=on_top and layout.form == "padded" and not call.add,

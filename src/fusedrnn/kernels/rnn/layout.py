@@ -71,9 +71,7 @@ class Layout:
             for index, count in enumerate({plan.split.slices for plan in self.plans})
         }
         self.tape = Buffer("tape")
-        self._recorded = (
-            {shard: self._reserve_tape(shard, training.recompute) for shard in self.all_shards()} if training else {}
-        )
+        self._recorded = {shard: self._reserve_tape(shard, training) for shard in self.all_shards() if training}
 
     def tables(self, lengths: NDArray[np.int64] | None, resets: NDArray[np.bool_] | None) -> dict[str, Any]:
         """The buffers that tell the kernels of a call's lengths and resets."""
@@ -116,10 +114,8 @@ class Layout:
     def task(
         self, function: FunctionRef, plan: LayerPlan, chunk_phases: ChunkPhases, step_phases: int, arguments: Data
     ) -> Task:
-        phases, period = (
-            chunk_phases.in_a_task(self.steps, plan.chunk_steps, step_phases),
-            len(self.network.cell.stages),
-        )
+        phases = chunk_phases.total(self.steps, plan.chunk_steps, step_phases)
+        period = len(self.network.cell.stages)
         return Task(function, arguments, plan.cycles, phases, plan.items, plan.split.partitions, period)
 
     def dropout(self, layer: int) -> Data | None:
@@ -149,7 +145,7 @@ class Layout:
         return TokenBuffer.of(base=buffer.allocate(panels * stride), stride=stride, whole=True)
 
     def _token_stride(self, shard: Shard, steps: int) -> int:
-        """In training it has room for the rows past the last token that the backward pass's kernels touch."""
+        """In training a panel has room for the rows past the last token that the backward pass's kernels touch."""
         return self.format.stride(steps * self.rows(shard) + self.format.lanes * (self.training is not None))
 
     def recorded_x(self, shard: Shard) -> Data | None:
@@ -165,15 +161,15 @@ class Layout:
     def _saved_panels(self, shard: Shard) -> dict[Expr, int]:
         shapes, derivative = self.layers[shard.layer].weights, derive(self.cell(shard))
         return {
-            node: 1 if node in derivative.narrow else self.format.panels(shapes[1 + stage].units)
+            node: 1 if node in derivative.uniform else self.format.panels(shapes[1 + stage].units)
             for node, stage in derivative.saved.items()
         }
 
-    def _reserve_tape(self, shard: Shard, recompute: bool) -> dict[Expr, Data]:
+    def _reserve_tape(self, shard: Shard, training: Training) -> dict[Expr, Data]:
         cell, kept = self.cell(shard), self._saved_panels(shard)
-        if recompute:
+        if training.recompute:
             kept = {node: panels for node, panels in kept.items() if node in derive(cell).checkpoints}
-        if recompute or not self.network.skips_input(shard.layer):  # otherwise no gradient depends on x
+        if training.recompute or not self.network.skips_input(shard.layer):  # otherwise no gradient depends on x
             kept[cell.input_matmul.operand] = self.format.panels(self.network.input_width(shard.layer))
         return {node: self.whole_buffer(self.tape, shard, panels) for node, panels in kept.items()}
 

@@ -28,17 +28,11 @@ class Linear(Record):
         with code.when(function.equal(0)):
             multiply_unpacked(code, format, self.unpacked, result, operand, rows, units, backwards)
         with code.when(function.not_equal(0)):
-            panels, weights = units.times(gates), self.weights
-            matmul_kernel(format).multiply(
-                code,
-                result,
-                operand,
-                weights.matrix.panels.from_panel(panels.begin),
-                Size(rows, panels.length, weights.k),
-                bias=weights.bias + panels.begin * format.vector.size,
-                backwards=backwards,
-                prefetch=self.prefetch,
-                at=function,
+            panels, weights, kernel = units.times(gates), self.weights, matmul_kernel(format)
+            b, size = weights.matrix.panels.from_panel(panels.begin), Size(rows, panels.length, weights.k)
+            bias = weights.bias + panels.begin * format.vector.size
+            kernel.multiply(
+                code, result, operand, b, size, bias=bias, backwards=backwards, prefetch=self.prefetch, at=function
             )
 
 
@@ -72,8 +66,8 @@ def define_unpacked_matmul(module: Module, format: Format) -> None:
             gate = backwards.select(gates - 1 - turn, turn)
             result = Panels(c + gate * c_stride, c_stride * gates)
             for panel in code.do_range(begin, end, 1):
-                real = code.lane_mask(weights.has_bias.select(units - panel * vector.lanes, 0), vector.lanes)
-                bias = code.load(vector, weights.bias + (gate * units + panel * vector.lanes) * size, real)
+                valid = code.lane_mask(weights.has_bias.select(units - panel * vector.lanes, 0), vector.lanes)
+                bias = code.load(vector, weights.bias + (gate * units + panel * vector.lanes) * size, valid)
                 for offset in code.do_range(0, rows * vector.size, vector.size):
                     total = code.variable(bias)
                     with code.when(k.equal(0)):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusedrnn.cells.staging import Cell
 from fusedrnn.jit.records import Address, Buffer, Data
-from fusedrnn.kernels.elementwise.row_passes import spare_bytes
+from fusedrnn.kernels.elementwise.row_passes import spill_bytes
 from fusedrnn.kernels.matmul import packing
 from fusedrnn.kernels.matmul.weights import Location, WeightShape, unpacked_weights
 from fusedrnn.kernels.primitives.panels import Format, panel_buffer, workspace_panels
@@ -67,7 +67,7 @@ class Network:
         return self.hidden_size if index else self.output_size
 
     def weight_shapes(self, layer: int) -> tuple[WeightShape, ...]:
-        """One for each of `Cell.matmuls`."""
+        """The shape of the weights of each of `Cell.matmuls`."""
         ks = [0 if self.skips_input(layer) else self.input_width(layer)]
         ks += (self.output_size if matmul.of_output else self.hidden_size for matmul in self.cell.matmuls[1:])
         return tuple(
@@ -87,18 +87,11 @@ class Network:
 
     def unpacked(self, matrix: Matrix, gradients: Mapping[Key, Location] | None = None) -> Data:
         """The `UnpackedWeights` of a matmul's own gates: within its parameters, or else within these gradients."""
-        shape, locations = (
-            self.weight_shapes(matrix.layer)[matrix.matmul],
-            self.locations if gradients is None else gradients,
-        )
-        skipped_bytes = self.cell.matmuls[matrix.matmul].gates.start * shape.units * self.format.scalar.size
-        weight, bias = (
-            found._replace(address=found.address.plus(skipped_bytes * columns))
-            if (found := locations.get(key))
-            else None
-            for key, columns in zip(self.keys(matrix), (shape.k, 1), strict=True)
-        )
-        return unpacked_weights(shape, weight, bias)
+        shape = self.weight_shapes(matrix.layer)[matrix.matmul]
+        locations = self.locations if gradients is None else gradients
+        bias_offset = self.cell.matmuls[matrix.matmul].gates.start * shape.units * self.format.scalar.size
+        weight, bias = map(locations.get, self.keys(matrix))
+        return unpacked_weights(shape, weight and weight.plus(bias_offset * shape.k), bias and bias.plus(bias_offset))
 
     def vectors(self, layer: int, direction: int) -> list[Data]:
         gate_bytes = self.hidden_size * self.format.scalar.size
@@ -123,7 +116,7 @@ class Network:
         return min(2 * plan.block - 1, self.format.panels(self.hidden_size)) * self.cell.most_gates
 
     def means_bytes(self, rows: int) -> int:
-        return spare_bytes(self.format, self.hidden_size, rows) * self.cell.needs_whole_rows
+        return spill_bytes(self.format, self.hidden_size, rows) * self.cell.needs_whole_rows
 
     def cell_record(
         self,
@@ -136,7 +129,10 @@ class Network:
         workspace: Arena,
         input_rows: int = 0,
     ) -> Data:
-        """Without `placed` weights it reads the parameters. Its room for a packed A also fits `input_rows` of x."""
+        """Builds a `CellRecord`, which reads the parameters in place if no weights are `placed`.
+
+        Its buffer for a packed A is also large enough for `input_rows` rows of x.
+        """
         format, shapes, linears = self.format, self.weight_shapes(layer), []
         for index, (shape, prefetch) in enumerate(zip(shapes, plan.prefetch, strict=True)):
             if placed and not shape.skipped:

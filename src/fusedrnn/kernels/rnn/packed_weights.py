@@ -22,7 +22,7 @@ def precision_of(parameter: Stored) -> str:
 
 
 class PackedWeights:
-    """A matrix has one precision in both directions. `buffers` are what a plan must be given to read it."""
+    """A matrix has the same precision in both directions. A plan that reads these weights needs `buffers`."""
 
     def __init__(self, network: Network, parameters: Sequence[Stored]) -> None:
         given, format = dict(zip(network.parameters, parameters, strict=True)), network.format
@@ -46,7 +46,7 @@ class PackedWeights:
             packed.write(_rows(given[weight], rows), self._vectors[bias][rows] if bias in given else None)
 
     def parameters(self) -> list[Stored]:
-        """Returns them as they were given."""
+        """Returns the parameters as they were given."""
         pieces: dict[Key, list[Any]] = {}
         for matrix, packed in self._matrices():  # a parameter's matmuls come in the order of its gates
             pieces.setdefault(self.network.keys(matrix)[0], []).append(packed.read())

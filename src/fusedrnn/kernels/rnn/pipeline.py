@@ -1,7 +1,7 @@
 """Runs a stack that is too narrow to split as a pipeline over chunks of time.
 
 Each layer is two *pipeline stages*: a chunk's input matmul, and its steps. An item is a run of those, and works one
-chunk behind the item before it. So threads meet once a chunk and not at every step, and each keeps its own weights.
+chunk behind the item before it. So there is one barrier a chunk and not one a step, and no weights change cores.
 
     phase       0       1       2       3
     item 0      chunk 0 chunk 1 chunk 2                 say the input matmul
@@ -40,10 +40,8 @@ def pipelined(
     stages: list[Data] = []
     for layer in layers:
         call = {"function": layer.function, "arguments": layer.arguments}
-        for begin, end, last_end in [
-            (0, opening, (chunks - 1) * chunk_phases + opening),
-            (opening, chunk_phases, layer.phases),
-        ]:
+        last_opening = (chunks - 1) * chunk_phases + opening
+        for begin, end, last_end in [(0, opening, last_opening), (opening, chunk_phases, layer.phases)]:
             stages.append(_PipelineStage.of(item=items[len(stages)], **call, begin=begin, end=end, last_end=last_end))
     arguments = _Pipeline.of(chunks=chunks, chunk_phases=chunk_phases, count=len(stages), stages=stages)
     function, count = task_function("pipeline", target, _emit), items[-1] + 1

@@ -39,10 +39,10 @@ _LONG_STEP_CYCLES = 1e7  # even one thread has items then, to see Ctrl-C between
 _BANDS_FROM_L2S = {2: 0.7, 4: 1.5, 8: 4}  # by the size of a thread's weights, in L2 caches
 _BLOCKS_IN_A_BAND_ITEM = 2
 _MOST_BANDED_ROWS, _FEWEST_BANDED_STEPS = 4, 4
-_ROWS_OF_A_GOOD_SLICE = 4  # slices that fill their tiles never meet, and are perfectly balanced
+_ROWS_OF_A_GOOD_SLICE = 4  # slices that fill their tiles need no barriers, and are perfectly balanced
 _L2_FOR_A_STEP, _THINNEST_SLICE, _MOST_TURNS = 0.25, 48, 8
 _LARGEST_BLOCK = 8
-_WORKSPACE_BYTES = 12 << 10  # a block's matmuls should stay in the L1 cache
+_WORKSPACE_BYTES = 12 << 10  # a block's gates should stay in the L1 cache
 
 
 class LayerPlan(NamedTuple):
@@ -50,7 +50,7 @@ class LayerPlan(NamedTuple):
     threads: int
     items: int
     chunk_steps: int
-    block: int
+    block: int  # the panels of units that are multiplied and then evaluated together
     prefetch: tuple[bool, ...]  # for each weight matrix
     cycles: float  # the work of one direction and slice
     bands: int  # of the recurrence, a power of two; see bands.py
@@ -81,14 +81,12 @@ def _best_plans(format: Format, machine: Machine, layers: tuple[LayerShape, ...]
     choices = []
     for threads in _thread_counts(machine.threads):
         best = [min(_estimates(format, machine._replace(threads=threads), layer)) for layer in layers]
-        choices.append(
-            (sum(cycles for cycles, _ in best) + wake_cycles(threads, layers[0]), [split for _, split in best])
-        )
+        total = sum(cycles for cycles, _ in best) + wake_cycles(threads, layers[0])
+        choices.append((total, [split for _, split in best]))
         if choices[0][0] < wake_cycles(2, layers[0]):
             break
-    return [
-        _in_thin_slices(format, machine, layer, split) for layer, split in zip(layers, min(choices)[1], strict=True)
-    ]
+    _, splits = min(choices)
+    return [_in_thin_slices(format, machine, layer, split) for layer, split in zip(layers, splits, strict=True)]
 
 
 def _in_thin_slices(format: Format, machine: Machine, layer: LayerShape, split: Split) -> LayerPlan:
@@ -104,7 +102,7 @@ def _in_thin_slices(format: Format, machine: Machine, layer: LayerShape, split: 
 def plan_pipeline(
     format: Format, machine: Machine, layers: Sequence[LayerShape], plans: Sequence[LayerPlan]
 ) -> Pipeline | None:
-    """If one should beat these plans. Training's backward pass follows their split, so there they must have none."""
+    """Returns a pipeline if it should beat these plans. In training they must be unsplit, as backward follows them."""
     first, threads = layers[0], max(plan.threads for plan in plans)
     to_beat = sum(plan.cycles * plan.split.slices / plan.threads for plan in plans)
     to_beat += wake_cycles(threads, first)
@@ -119,11 +117,11 @@ def plan_pipeline(
         loads = [[stage for stage, own in zip(stages, items, strict=True) if own == item] for item in set(items)]
         if any(sum(size for _, size in load) > L2_USABLE * machine.l2_bytes for load in loads):
             continue
-        paces = [sum(cycles for cycles, _ in load) for load in loads]
-        barrier, filling = _CHUNK_BARRIER_CYCLES, max(1, sum(paces) - max(paces))
+        step_cycles = [sum(cycles for cycles, _ in load) for load in loads]
+        barrier, filling = _CHUNK_BARRIER_CYCLES, max(1, sum(step_cycles) - max(step_cycles))
         steps = min(math.sqrt(first.steps * barrier / filling), LARGE_CHUNKS[0] / first.batch)
         steps = even_chunk(first.steps, math.ceil(steps / 4) * 4)  # whole tiles
-        cycles = first.steps * (max(paces) + barrier / steps) + steps * filling + wake_cycles(len(loads), first)
+        cycles = first.steps * (max(step_cycles) + barrier / steps) + steps * filling + wake_cycles(len(loads), first)
         choices.append((cycles, Pipeline(items, steps)))
     return min(choices)[1] if choices and min(choices)[0] < to_beat else None
 
@@ -139,7 +137,7 @@ def pipelined_plans(
 
 
 def _pipeline_stages(format: Format, machine: Machine, layer: LayerShape) -> list[tuple[float, int]]:
-    """The cycles for a step, and the bytes of weights: of the input matmul, and of the rest."""
+    """The cycles for a step and the bytes of weights, first of the input matmul and then of the recurrence."""
     whole = Split(False, 1, 1)
     matmul = matmul_cycles(format, 4 * layer.batch, layer.weights[0], whole, cached=1) / 4
     sizes = (partition_bytes(format, shapes, whole) for shapes in (layer.weights[:1], layer.weights[1:]))
@@ -147,15 +145,15 @@ def _pipeline_stages(format: Format, machine: Machine, layer: LayerShape) -> lis
 
 
 def _balanced(costs: Sequence[float], count: int) -> tuple[int, ...]:
-    """Numbers at most `count` runs of near-equal cost: each goes where its middle falls."""
+    """Cuts the stages into at most `count` runs of near-equal cost, and returns the number of each stage's run."""
     middles = (end - cost / 2 for cost, end in zip(costs, itertools.accumulate(costs), strict=True))
-    places = [int(middle * count / sum(costs)) for middle in middles]
-    places[0], places[-1] = 0, count - 1
-    return tuple(map(sorted(set(places)).index, places))
+    runs = [int(middle * count / sum(costs)) for middle in middles]
+    runs[0], runs[-1] = 0, count - 1
+    return tuple(map(sorted(set(runs)).index, runs))
 
 
 def plan_steps(format: Format, machine: Machine, layers: Sequence[LayerShape]) -> list[LayerPlan]:
-    """For a stream. Its workers are usually still awake, and where they are not, the job's autotuner finds that out."""
+    """Plans a stream's step. Its workers are usually still awake; where they are not, the autotuner finds out."""
     choices = []
     for threads in _thread_counts(machine.threads):
         own = machine._replace(threads=threads)
@@ -175,14 +173,13 @@ def plan_steps(format: Format, machine: Machine, layers: Sequence[LayerShape]) -
 def plan_backward(
     format: Format, machine: Machine, layer: LayerShape, forward: LayerPlan, save_memory: bool
 ) -> LayerPlan:
-    """The forward pass's split, which the tape is laid out for. Its matmuls have one gate and are much deeper."""
+    """Keeps the forward split, which the tape is laid out for. Here matmuls have one gate and a much longer K."""
     split, rows = forward.split, math.ceil(layer.batch / forward.split.slices)
     smallest = _smallest_block(matmul_kernel(format), rows, gates=1)
     own_blocks = format.panels(layer.weights[0].units) // split.partitions // smallest
     fits = fits_l2(format, machine, layer.weights * 2, split)  # with their gradients
-    room_for_panels = (
-        4 * smallest * max(s.reverse(format).k for s in layer.weights[1:]) * format.vector.size <= machine.l2_bytes
-    )
+    longest_k = max(shape.reverse(format).k for shape in layer.weights[1:])
+    room_for_panels = 4 * smallest * longest_k * format.vector.size <= machine.l2_bytes
     tokens = 2 * SMALL_CHUNK if fits else LARGE_CHUNKS[0 if save_memory else 1] * stretch(format, machine, layer, split)
     block = smallest * max(1, _WORKSPACE_BYTES // (3 * smallest * rows * format.vector.size))
     return forward._replace(
@@ -191,12 +188,12 @@ def plan_backward(
         block=forward.block if layer.whole_rows else block,
         prefetch=(not fits, *(wanted and room_for_panels for wanted in forward.prefetch[1:])),
         cycles=2 * forward.cycles,
-        bands=max(min(forward.bands, 2), forward.bands // 2),  # with one gate, narrow ones would not fill a tile
+        bands=max(min(forward.bands, 2), forward.bands // 2),  # with one gate, narrow bands would not fill a tile
     )
 
 
 def column_parts(format: Format, machine: Machine, layer: LayerShape, backward: LayerPlan) -> int:
-    """The items of the input's gradient form a grid. It is best with blocks as tall as stay in the L2 cache."""
+    """The number of columns in dx's grid of items. That is best with blocks as tall as stay in the L2 cache."""
     shape = layer.weights[0]
     tokens = backward.chunk_steps * math.ceil(layer.batch / backward.split.slices)
     fitting = max(SMALL_CHUNK, machine.l2_bytes // (2 * shape.panels(format) * format.vector.size))
@@ -210,10 +207,8 @@ def _thread_counts(most: int) -> list[int]:
 
 def _estimates(format: Format, machine: Machine, layer: LayerShape) -> Iterator[tuple[float, Split]]:
     for split in _splits(format, machine, layer):
-        yield (
-            task_cycles(format, machine, layer, split) * (1 if split.concurrent_directions else layer.directions),
-            split,
-        )
+        in_turn = 1 if split.concurrent_directions else layer.directions
+        yield task_cycles(format, machine, layer, split) * in_turn, split
 
 
 def _splits(format: Format, machine: Machine, layer: LayerShape) -> Iterator[Split]:
@@ -231,7 +226,7 @@ def _refine(format: Format, machine: Machine, layer: LayerShape, split: Split) -
     smallest = _smallest_block(recurrent.kernel(format), rows, recurrent.gates)
     block = smallest * max(1, _WORKSPACE_BYTES // (smallest * rows * layer.weights[0].gates * format.vector.size))
 
-    # With several items in a share, a thread that is ahead can relieve one that is behind.
+    # With several items in a partition, a thread that is ahead can relieve one that is behind.
     own_blocks = format.panels(layer.weights[0].units) // split.partitions // smallest
     step_cycles = cycles_per_step(format, machine, layer, split)
     worthwhile = int(step_cycles / _STEP_ITEM_CYCLES) if threads > 1 or step_cycles > _LONG_STEP_CYCLES else 1
@@ -244,26 +239,25 @@ def _refine(format: Format, machine: Machine, layer: LayerShape, split: Split) -
     prefetch += [not fits_l2(format, machine, layer.weights[1:], split)] * (len(layer.weights) - 1)
     cycles = task_cycles(format, machine, layer, split) * split.partitions
     bands = _bands(format, machine, layer, split)
-    band_items = split.partitions * max(
-        1, min(items // split.partitions, own_blocks // bands // _BLOCKS_IN_A_BAND_ITEM)
-    )
+    band_blocks = own_blocks // bands // _BLOCKS_IN_A_BAND_ITEM
+    band_items = split.partitions * max(1, min(items // split.partitions, band_blocks))
     return LayerPlan(split, threads, items, chunk_steps, block, tuple(prefetch), cycles, bands, band_items)
 
 
 def _bands(format: Format, machine: Machine, layer: LayerShape, split: Split) -> int:
-    """They pay where fetching is slower than arithmetic: for one row from the L3 cache, or for a few from memory."""
+    """Bands pay where fetching is slower than arithmetic: for one row from the L3 cache, or for a few from memory."""
     rows, own_bytes = math.ceil(layer.batch / split.slices), partition_bytes(format, layer.weights[1:], split)
     if len(layer.weights) > 2 or layer.ragged or layer.steps < _FEWEST_BANDED_STEPS or rows > _MOST_BANDED_ROWS:
         return 1
     if layer.whole_rows or layer.resets:
         return 1
     kernel = layer.weights[1].kernel(format)
-    if kernel.a_packer():  # rounding a state would magnify the bands' other order of sums
+    if kernel.a_packer():  # quantising the state would magnify the effect of the bands' order of sums
         return 1
     if rows > 1 and own_bytes * split.partitions <= machine.l3_bytes:
         return 1
-    dear = split.partitions > 1 or kernel.converts_b  # barriers or widening outweigh a small gain
-    if dear and own_bytes <= _BANDS_FROM_L2S[4] * machine.l2_bytes:
+    has_overhead = split.partitions > 1 or kernel.converts_b  # barriers or widening outweigh a small gain
+    if has_overhead and own_bytes <= _BANDS_FROM_L2S[4] * machine.l2_bytes:
         return 1
     return max((bands for bands, size in _BANDS_FROM_L2S.items() if own_bytes > size * machine.l2_bytes), default=1)
 

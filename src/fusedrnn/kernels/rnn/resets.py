@@ -7,7 +7,7 @@ from fusedrnn.jit.builder import Module, Signature
 from fusedrnn.jit.records import WORD, Flag, Int, Pointer, Record
 from fusedrnn.jit.values import INT, PTR, Value
 from fusedrnn.kernels.primitives.arithmetic import clear
-from fusedrnn.kernels.primitives.copy import looked_up
+from fusedrnn.kernels.primitives.copy import lookup
 from fusedrnn.kernels.primitives.panels import Format, Panels, Span
 
 
@@ -17,7 +17,7 @@ class Resets(Record):
     batch = Int()
 
     def clear(self, format: Format, time: Value, order: Value, rows: Span, matrix: Panels, panels: Span) -> None:
-        """`order` and `rows` are as in `Selection`."""
+        """Clears the rows that are flagged at that time. `order` and `rows` are as in `Selection`."""
         self.code.call(_signature(format), self.flags + time * self.batch * WORD, order, *rows, *matrix, *panels)
 
 
@@ -29,6 +29,6 @@ def define_resets(module: Module, format: Format) -> None:
     with module.function(_signature(format)) as code:
         flags, order, begin, end, base, stride, first_panel, last_panel = code.arguments
         for row in code.range(begin, end):
-            with code.when(code.load(INT, flags + looked_up(code, order, row, row) * WORD).not_equal(0)):
+            with code.when(code.load(INT, flags + lookup(code, order, row, row) * WORD).not_equal(0)):
                 matrix = Panels(base, stride).from_panel(first_panel).from_row(row - begin, format)
                 clear(code, format, matrix, last_panel - first_panel, format.vector.size)

@@ -30,7 +30,7 @@ class CellRecord(Record):
     block = Int()  # the panels of units that are done together
     gates = Nested(WorkspacePanels)  # room for a block's matmul, which stays in the L1 cache
     packed_a_offset = Int()  # in the workspace, of room for the matmul's A, if its kernel packs that
-    means_offset = Int()  # in the workspace, of the spare memory for equations with means
+    means_offset = Int()  # in the workspace, of the spill memory for equations with means
 
 
 def blocks_of(code: Code, own: Span, block: Value, backwards: Value) -> Iterator[Span]:
@@ -66,8 +66,8 @@ class StageCode:
         self._carried = {node: args.carried[index].panels for index, node in enumerate(cell.carried)}
         self._values = dict(zip(cell.states, old_states, strict=True))
         self._values |= {node: matrix for node, matrix in self._carried.items() if node not in self._stage.carried}
-        operand, room = self._values[self._stage.matmul.operand], self._workspace + args.packed_a_offset
-        self._a = self.linear.kernel.packed_a(operand, rows, self.linear.weights.k, room, is_packed)
+        operand, buffer = self._values[self._stage.matmul.operand], self._workspace + args.packed_a_offset
+        self._a = self.linear.kernel.packed_a(operand, rows, self.linear.weights.k, buffer, is_packed)
 
     def blocks(self, own: Span) -> Iterator[Span]:
         return blocks_of(self._args.code, own, self._args.block, self._backwards)
@@ -79,7 +79,7 @@ class StageCode:
     def equations(
         self, block: Span, input_gates: Panels, new_states: Sequence[Panels], next_step: Operand = 0
     ) -> Equations:
-        """They compute the stage's new states and carried values. The caller may add to them before it runs them."""
+        """Returns the equations of the new states and carried values. The caller may add more before it runs them."""
         args, cell, stage = self._args, self._cell, self._stage
         means = self._workspace + args.means_offset
         equations = Equations(args.code, self._format, f"stage{self._number}", means, next_step)

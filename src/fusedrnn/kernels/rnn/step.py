@@ -7,7 +7,7 @@
             run the equations
         scatter the new states
 
-The time loop of forward.py would do the same sums in the same order, but its threads would meet four times.
+The time loop of forward.py would do the same sums in the same order, but with four barriers.
 """
 
 from functools import partial
@@ -59,11 +59,8 @@ def _emit(code: Code, format: Format, cell: Cell) -> None:
 
 def _emit_stage(code: Code, format: Format, cell: Cell, number: int) -> None:
     args, call, stage = task_arguments(code, Step), invocation(code), cell.stages[number]
-    rows, units, states = (
-        args.rows,
-        args.cell.linears[1 + number].weights.units,
-        [args.states[i] for i in range(len(cell.states))],
-    )
+    rows, units = args.rows, args.cell.linears[1 + number].weights.units
+    states = [args.states[index] for index in range(len(cell.states))]
     own, backwards = format.all_panels(units).part(call.item, call.items), code.load(INT, args.backwards).not_equal(0)
 
     def selection(array: SequenceArray, panels: Span) -> Selection:

@@ -45,10 +45,9 @@ def _task(
     format, cell, input_shape = network.format, network.cell, network.weight_shapes(layer)[0]
     workspace.rewind(0)
 
-    def private(width: int) -> Data:
-        return workspace_panels(
-            format, workspace, len(rows), format.panels(max(width, network.hidden_size)), compact=True
-        )
+    def in_workspace(width: int) -> Data:
+        panels = format.panels(max(width, network.hidden_size))
+        return workspace_panels(format, workspace, len(rows), panels, compact=True)
 
     def state(name: str, index: int, of_layer: int) -> View:
         width, size = network.state_width(index), format.scalar.size
@@ -62,7 +61,7 @@ def _task(
         rows=len(rows),
         backwards=Address("backwards"),
         x=x.record(),
-        x_panels=private(x.width),
+        x_panels=in_workspace(x.width),
         packed_x_offset=workspace.reserve(input_shape.kernel(format).packed_a_bytes(len(rows), input_shape.k)),
         y=y.record() if layer == network.layers - 1 else None,
         input_gates=panel_buffer(format, scratch, len(rows), input_shape.panels(format)),
@@ -70,8 +69,8 @@ def _task(
             StepState.of(
                 old=state("old", index, layer).record(),
                 new=state("new", index, layer).record(),
-                old_panels=private(network.state_width(index)),
-                new_panels=private(network.state_width(index)),
+                old_panels=in_workspace(network.state_width(index)),
+                new_panels=in_workspace(network.state_width(index)),
             )
             for index in range(len(cell.states))
         ],

@@ -28,7 +28,7 @@ class Schedule(Record):
     steps = Int()
     chunk_steps = Int()
     step_phases = Int()  # the cell's stages, or its bands, or 0 to leave the steps out
-    band_bits = Int()  # a step of one stage has 2 to this power of bands: see bands.py
+    band_bits = Int()  # log2 of the number of bands: see bands.py
     reverse = Flag()  # time runs from the end
     rows = Nested(Rows)
     resets = Nested(Resets)
@@ -50,18 +50,18 @@ class Chunk(NamedTuple):
 
 
 class ChunkPhases(NamedTuple):
-    """How many a chunk has before and after its steps."""
+    """The number of phases that a chunk has before and after its steps."""
 
     opening: int
     closing: int
 
-    def in_a_task(self, steps: int, chunk_steps: int, step_phases: int) -> int:
+    def total(self, steps: int, chunk_steps: int, step_phases: int) -> int:
         return -(-steps // chunk_steps) * sum(self) + steps * step_phases + 1
 
 
 class TimeLoop(ABC):
     phases: ClassVar[ChunkPhases]
-    turn: Value  # in `run_stage`, how many of the step's bands are done
+    bands_done: Value  # in `run_stage`, how many of the step's bands are done
 
     def __init__(self, code: Code, cell: Cell, format: Format, schedule: Schedule) -> None:
         self.call = call = invocation(code)
@@ -71,7 +71,7 @@ class TimeLoop(ABC):
 
     @abstractmethod
     def start(self) -> None:
-        """Part of the first phase."""
+        """Emits what the first phase does before its chunk's work."""
 
     @abstractmethod
     def run_chunk_phase(self, number: int, chunk: Chunk, phase: Value) -> None: ...
@@ -93,9 +93,8 @@ class TimeLoop(ABC):
 
         with code.when(runs(0)):
             self.start()
-        for number in code.range(
-            self.call.begin // chunk_phases, self.call.end.minimum(final_phase).ceil_div(chunk_phases)
-        ):
+        begin, end = self.call.begin, self.call.end
+        for number in code.range(begin // chunk_phases, end.minimum(final_phase).ceil_div(chunk_phases)):
             first_phase, first_step = number * chunk_phases, number * chunk_steps
             count = (steps - first_step).minimum(chunk_steps)
             first_time = schedule.reverse.select(steps - first_step - count, first_step)
@@ -107,11 +106,11 @@ class TimeLoop(ABC):
             for index in range(self.phases.opening):
                 with code.when(runs(first_phase + index)):
                     self.run_chunk_phase(index, chunk, first_phase + index)
-            for phase in code.range(self.call.begin.maximum(steps_from), self.call.end.minimum(steps_until)):
+            for phase in code.range(begin.maximum(steps_from), end.minimum(steps_until)):
                 for stage in range(stages):
                     with code.when(((phase - steps_from) % stages).equal(stage)):
                         step = first_step + ((phase - steps_from) >> schedule.band_bits) // stages
-                        self.turn = (phase - steps_from) & (step_phases - 1)
+                        self.bands_done = (phase - steps_from) & (step_phases - 1)
                         self.run_stage(stage, step, chunk, phase)
             for index in range(self.phases.opening, sum(self.phases)):
                 phase = steps_until + (index - self.phases.opening)
@@ -132,7 +131,7 @@ class TimeLoop(ABC):
             resets.clear(self.format, time, self.rows.order, rows, matrix, panels)
 
     def reset_after(self, time: Value, reverse: Value, matrix: Panels, panels: Span) -> None:
-        """Between the step at that time and the next, as the forward pass takes them."""
+        """Applies the resets between the step at that time and the next one in the forward pass's order."""
         boundary = reverse.select(time, time + 1)
         self.reset(boundary, matrix, panels, boundary > 0)
 
@@ -140,13 +139,13 @@ class TimeLoop(ABC):
         return self.schedule.reverse.select(self.schedule.steps - 1 - step, step)
 
     def band(self, step: Value, width: Value) -> Span:
-        """The panels of units whose turn it is."""
+        """The panels of units in the current band."""
         bits, panels = self.schedule.band_bits, self.format.all_panels(width).end
-        index = (step & 1).not_equal(0).select(self.schedule.step_phases - 1 - self.turn, self.turn)
+        index = (step & 1).not_equal(0).select(self.schedule.step_phases - 1 - self.bands_done, self.bands_done)
         return Span(panels * index >> bits, panels * (index + 1) >> bits)
 
     def own_in_step(self, own: Span, step: Value, width: Value) -> Span:
-        """With bands, the item has a part of the band in place of its `own` panels."""
+        """The item's panels in this step: its `own`, or with bands, its part of the current band."""
         if not self.can_band:
             return own
         begin, end = (self.code.variable(edge) for edge in own)
@@ -168,15 +167,15 @@ class TimeLoop(ABC):
     def goes_backwards(self, phase: Value) -> Value:
         return goes_backwards(phase, len(self.cell.stages))
 
-    def places_of(self, chunk: Chunk) -> Span:
-        """The chunk's places in the padded (T, rows) grid, numbered by step and then by row."""
+    def positions_of(self, chunk: Chunk) -> Span:
+        """The chunk's positions in the padded (T, rows) grid, numbered by step and then by row."""
         return Span(*(time * self.rows.count for time in chunk.times))
 
-    def runs_in(self, places: Span) -> Iterator[tuple[Value, Value, Span, Span]]:
-        """Loops over the steps that `places` touch: the time, the first token, the running rows and the padding."""
+    def runs_in(self, positions: Span) -> Iterator[tuple[Value, Value, Span, Span]]:
+        """Loops over the steps that `positions` touch: the time, the first token, the running rows and the padding."""
         count = self.rows.count
-        for time in self.code.range(places.begin // count, places.end.ceil_div(count)):
-            begin, end = ((edge - time * count).maximum(0).minimum(count) for edge in places)
+        for time in self.code.range(positions.begin // count, positions.end.ceil_div(count)):
+            begin, end = ((edge - time * count).maximum(0).minimum(count) for edge in positions)
             tokens = self.rows.tokens_at(time)
             running = tokens.length
             yield time, tokens.begin + begin, Span(begin, end.minimum(running)), Span(begin.maximum(running), end)
