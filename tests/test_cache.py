@@ -30,7 +30,7 @@ def compilations(monkeypatch, tmp_path):
 
 
 def test_a_second_process_compiles_nothing_and_imports_no_framework(tmp_path):
-    frameworks = "import sys; assert not {'torch', 'onnx', 'scipy', 'typer', 'rich'} & sys.modules.keys()"
+    frameworks = "import sys; assert not {'torch', 'onnx', 'scipy', 'typer', 'rich', 'chardet'} & sys.modules.keys()"
     cold, warm = (run_python(CALL, FUSEDRNN_CACHE_DIR=str(tmp_path), FUSEDRNN_DEBUG="1") for _ in range(2))
     quiet = run_python(f"{CALL}; {frameworks}", FUSEDRNN_CACHE_DIR=str(tmp_path))
     assert "compiled infer_gru" in cold.stderr

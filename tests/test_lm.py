@@ -118,6 +118,19 @@ def test_text_as_people_save_it(saved, data, tmp_path):
     assert corpus.load(Settings(data=str(tmp_path / "saved.txt"))).digest() == corpus.load(Settings(str(data))).digest()
 
 
+@pytest.mark.parametrize(
+    "contents", ["a " * 150_000 + "é", "# coding: cp1251\né", "+AOk- " * 9, "a\x1a", "BM é"], ids=len
+)
+def test_utf8_is_never_taken_for_something_else(contents, tmp_path):
+    (path := tmp_path / "text").write_bytes(contents.encode())
+    assert text.read(path, None) == contents
+
+
+def test_a_named_encoding_wins(tmp_path):
+    (path := tmp_path / "text").write_bytes("é".encode("utf-8-sig"))
+    assert text.read(path, "latin-1") == "ï»¿Ã©"
+
+
 def test_words_and_sentences():
     source = "Don\N{RIGHT SINGLE QUOTATION MARK}t pay 3.50... <unk>\nहिन्दी, 'ok'?"
     first, second = ["don't", "pay", "3.50", "..."], ["हिन्दी", ",", "'", "ok", "'", "?"]
@@ -143,6 +156,7 @@ def test_the_default_text_is_pythons_own():
     ("contents", "options", "message"),
     [
         (story().encode("cp1252"), [], "not UTF-8 text: it has the byte 0xe9 in line 1"),
+        (np.random.default_rng(0).bytes(4000), [], "not UTF-8 text"),
         (b"PK\0\0\0\0" * 99, [], "not plain text"),
         (b"", [], "too little text: 0 words"),
         (b"Too short.", [], "too little text: 3 words"),

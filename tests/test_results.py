@@ -138,6 +138,20 @@ def test_a_file_from_a_spreadsheet_reads_and_resumes(tmp_path):
     assert path.read_text().count("my\nnote") == 2
 
 
+def test_a_file_in_utf16_reads_and_resumes(tmp_path):
+    write(path := tmp_path / "a.tsv", [row := replace(PLAIN, label="première couche, déjà réglée")])
+    path.write_bytes(path.read_bytes().decode().encode("utf-16"))
+    write(path, [FULL], resume=True)
+    assert read(path).rows == [row, FULL]
+
+
+def test_a_line_torn_within_a_character_is_dropped(tmp_path):
+    for first, mark in [(PLAIN, b""), (FULL, b""), (PLAIN, b"\xef\xbb\xbf")]:
+        write(path := tmp_path / "a.csv", [first, replace(PLAIN, label="層")], overwrite=True)
+        path.write_bytes(mark + path.read_bytes().partition("層".encode())[0] + "層".encode()[:2])
+        assert read(path).rows == [first]
+
+
 def test_unknown_fields_are_ignored_and_missing_ones_default(tmp_path):
     (path := tmp_path / "a.csv").write_text(
         "record,benchmark,label,problem,mode,precision,part,backend,samples,colour,median,format,version\n"

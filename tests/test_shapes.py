@@ -115,6 +115,8 @@ def test_defaults_fill_only_what_is_left_out(read):
 SAVED = {
     "clean": CLEAN,
     **{name: ("\ufeff" + CLEAN).encode(name) for name in ("utf-8", "utf-16-le", "utf-16-be")},
+    "no mark": CLEAN.encode("utf-16-le"),
+    "title in a code page": "Café\n".encode("cp1252") + CLEAN.encode(),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -134,6 +136,11 @@ SAVED = {
 @pytest.mark.parametrize("way", SAVED)
 def test_a_file_as_it_may_be_saved(read, way):
     assert read(SAVED[way]) == [("first", GemmShape(1760, 16, 2048, True)), ("sécond", GemmShape(35, 24000, 512))]
+
+
+@pytest.mark.parametrize("label", ["ÉÀ", "µs", "±½", "層1", "x²", "“q”"])
+def test_a_tiny_file_in_utf8_keeps_its_label(read, label):
+    assert read(f"label|floats\n{label}|5\n", AllReduceShape) == [(label, AllReduceShape(5))]
 
 
 def test_decimal_commas(read):
@@ -159,7 +166,7 @@ BAD_FILES = [
     (GemmShape, 'm,n,k,label\n1,2,3,"open\n4,5,6,b\n', "line 2 is not valid CSV"),
     (GemmShape, "m,n,k,label\n1,2,3,a\x1b[2J\n", "column label: .* control character"),
     (GemmShape, CLEAN.encode("cp1252"), "line 3, column label: .* is not UTF-8"),
-    (GemmShape, CLEAN.encode("utf-16-le"), "not plain text"),
+    (GemmShape, bytes(range(256)), "not plain text"),
     (GemmShape, b"PK\x03\x04\0\0", "save the sheet as CSV"),
     (AllReduceShape, "floats\n1.68E+07\n", "may have been rounded"),
     (AllReduceShape, "name,floats\na,1\nb,2\nTotal:,3\n", "line 4 looks like a sum"),

@@ -1,6 +1,5 @@
 """From a file, however it was saved, to sentences of words."""
 
-import codecs
 import re
 import sys
 import unicodedata
@@ -8,17 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fusedrnn.lm.settings import Sentences, UserError
+from fusedrnn.runtime.files import encoding_of
 
 UNKNOWN = "<unk>"
 LARGEST_FILE = 256 << 20
 
-_BYTE_ORDER_MARKS = {  # UTF-32's first, since one begins with one of UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _STOPS = set(".!?\N{IDEOGRAPHIC FULL STOP}\N{DEVANAGARI DANDA}\N{ARABIC QUESTION MARK}")
 _PLAIN_FORMS = {
     "\N{ZERO WIDTH NO-BREAK SPACE}": "",  # the byte order mark, also where files were joined
@@ -35,8 +28,7 @@ def read(path: Path, encoding: str | None) -> str:
         data = b"" if (size := path.stat().st_size) > LARGEST_FILE else file.read(LARGEST_FILE + 1)
     if max(size, len(data)) > LARGEST_FILE:
         raise UserError(f"{path} is larger than {LARGEST_FILE >> 20} MiB, the most that is read")
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), None)
-    encoding = marked or encoding or _unmarked_encoding(data)
+    encoding = encoding or encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -50,14 +42,6 @@ def read(path: Path, encoding: str | None) -> str:
     if "\0" in text:
         raise UserError(f"{path} is not plain text: it has zero bytes. If it is UTF-16, try --encoding utf-16-le")
     return text
-
-
-def _unmarked_encoding(data: bytes) -> str:
-    """In UTF-16, spaces and Latin letters have a zero byte, always on the same side."""
-    even, odd = (data[start:4096:2].count(0) for start in (0, 1))
-    if max(even, odd) > max(8 * min(even, odd), min(len(data), 4096) // 40):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def sentences(text: str, ending_at: Sentences) -> Iterator[list[str]]:

@@ -1,4 +1,4 @@
-"""Writing a file so that readers, and a crash, see the whole of it or none."""
+"""Finding a text file's encoding, and writing a file so that readers, and a crash, see all of it or none."""
 
 import errno
 import glob
@@ -8,6 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 _KEPT_LETTERS, _RANDOM_BYTES = 50, 8  # of a temporary file's name
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+
+
+def encoding_of(data: bytes) -> str:
+    """Anything but Unicode is called UTF-8, and so fails to decode: a guess at a code page is too often wrong."""
+    import chardet
+
+    found = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8", max_bytes=len(data) + 1)
+    return found["encoding"] or "utf-8"
 
 
 def write_atomically(path: Path, contents: bytes, durable: bool = True) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from fusedrnn.bench.results.fields import from_fields, to_fields
 from fusedrnn.bench.results.layouts import LONGEST_LINE, JsonLines, Table
 from fusedrnn.bench.results.records import Results, Row, Run
-from fusedrnn.runtime.files import write_atomically
+from fusedrnn.runtime.files import encoding_of, write_atomically
 
 MOST_BYTES = 128 * 2**20
 MOST_LINES = 200_000
@@ -94,7 +94,7 @@ def _lines(path: Path) -> list[str]:
     if len(contents) > MOST_BYTES or max(contents.count(b"\n"), contents.count(b"\r")) > MOST_LINES:
         raise ResultFileError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB or {MOST_LINES:,} lines")
     try:  # this decoder holds back a last character that is torn
-        text = codecs.getincrementaldecoder("utf-8-sig")().decode(contents)
+        text = codecs.getincrementaldecoder(encoding_of(contents))().decode(contents)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ResultFileError(f"{path}, line {line}: it is not UTF-8; save the file in that encoding") from None

@@ -1,6 +1,5 @@
 """From a CSV file, however a spreadsheet saved it, to its header and rows. It knows nothing of shapes."""
 
-import codecs
 import csv
 import io
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusedrnn.bench.shapes.kinds import ShapeError
+from fusedrnn.runtime.files import encoding_of
 
 LARGEST_FILE = 2 << 20
 MOST_ROWS = 10_000
@@ -46,8 +46,7 @@ def _text_of(path: Path) -> str:
         raise ShapeError("this is a workbook or an archive: save the sheet as CSV")
     if len(data) > LARGEST_FILE:
         raise ShapeError(f"it is larger than {LARGEST_FILE >> 20} MiB, the most that is read")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    text = data.decode(encoding, errors="replace")  # another encoding does no harm in a title or an unused column
+    text = data.decode(encoding_of(data), errors="replace")  # a code page does no harm in a title or an unused column
     if "\0" in text:
         raise ShapeError("it has zero bytes, so it is not plain text: save it as CSV in UTF-8")
     return text.translate(_INVISIBLE)
