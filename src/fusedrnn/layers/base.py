@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fusedrnn.backends.protocol import Array, Context, Engine, Lengths
 from fusedrnn.backends.stack import Stack
-from fusedrnn.cells.variants import GRU_RESET_BEFORE, RNN_RELU
+from fusedrnn.cells.variants import GRU_RESET_BEFORE, LSTM, LSTM_PROJECTED, RNN_RELU
 from fusedrnn.layers import checks
 from fusedrnn.layers.shapes import Shapes, shapes_for
 from fusedrnn.runtime.threads import get_num_threads
@@ -182,7 +182,7 @@ class Recurrent(Generic[State]):
         if self._state_count == 1:
             return [(name, state)]
         arrays = checks.several(name, state, self._state_count)
-        if self._stack.kind == "lstm":
+        if self._stack.cell in (LSTM, LSTM_PROJECTED):
             return [(f"{name}[0] (h)", arrays[0]), (f"{name}[1] (c)", arrays[1])]
         return [(f"{name}[{index}]", array) for index, array in enumerate(arrays)]
 
