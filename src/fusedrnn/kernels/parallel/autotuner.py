@@ -17,7 +17,7 @@ _TIME_FOR_TRIALS = 0.01  # the fraction of all time that may be lost in trying t
 
 
 class Autotuner:
-    """It times a few calls as they are, then a few the other way, and keeps the faster until the next trial.
+    """Times a few calls on one thread and a few on several, and keeps the faster choice until the next trial.
 
     Calls from several threads may spoil a sample, and nothing else.
     """

@@ -23,8 +23,8 @@ class Job:
         """
         self.threads, self.linked, self._entry = plan.threads, plan.link(), python_entry()
         limit = trusted_cycles and max(_SHORT_CYCLES, trusted_cycles * plan.threads * plan.barriers)
-        is_doubtful = plan.threads > 1 and 0 < plan.cycles < limit
-        self.autotuner = Autotuner(plan.regions[-1][0].function.name) if is_doubtful else None
+        needs_tuning = plan.threads > 1 and 0 < plan.cycles < limit
+        self.autotuner = Autotuner(plan.regions[-1][0].function.name) if needs_tuning else None
 
     def run(self, **buffers: Any) -> None:
         """Takes the buffers by the names that the plan gave them: each an array or an address, or a list of those."""

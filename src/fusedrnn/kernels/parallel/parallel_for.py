@@ -18,12 +18,12 @@ class ParallelFor(Record):
     phases = Int()
 
     def iterations(self) -> Iterator[Value]:
-        """Loops over those of this item."""
+        """Loops over the iterations that belong to this item."""
         call = invocation(self.code)
         return self.code.range(call.item * self.count // call.items, (call.item + 1) * self.count // call.items)
 
     def iterations_by_phase(self) -> Iterator[tuple[Value, Value]]:
-        """For iterations that do a part of their work in each phase. Loops over them, each with its phase."""
+        """Loops over this item's iterations once in each phase, for iterations that do a part of their work in each."""
         call = invocation(self.code)
         for phase in self.code.range(call.begin, call.end):
             for iteration in self.iterations():
@@ -43,4 +43,5 @@ def parallel_for(
 
 
 def threads_for(cycles: float, most: int) -> int:
+    """The threads for such a loop. An autotuner corrects this for calls that would have to wake them."""
     return int(max(1, min(most, cycles / _THREAD_CYCLES)))

@@ -166,7 +166,7 @@ def _define_waiting(module: Module) -> None:
 
     with module.function(DISMISSED) as code:
         thread, address = code.arguments
-        with code.when(thread.equal(0)):  # the caller never is, and may have no pool
+        with code.when(thread.equal(0)):  # the calling thread is never dismissed, and its pool may be null
             code.ret(False)
         code.ret(PoolCode(code, address)["dismissed"].not_equal(0))
 
