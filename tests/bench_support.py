@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusedrnn.bench.backends import Entry
-from fusedrnn.bench.backends.numpy import NumPy, product
+from fusedrnn.bench.backends.numpy import NumPy, matmul
 from fusedrnn.bench.problems import architectures
 from fusedrnn.bench.problems.conv import Conv
 from fusedrnn.bench.problems.network import Layer, Network, alone
@@ -83,7 +83,7 @@ class Faulty(NumPy):
 
     def gemm(self, problem):
         x, w = problem.operands()
-        work, calls = product(x, w)["forward"], []
+        work, calls = matmul(x, w)["forward"], []
 
         def call():
             y = work.call()

@@ -265,7 +265,7 @@ def test_allreduce(tmp_path, launcher, monkeypatch):
 
 
 def test_the_tour_times_every_peer(monkeypatch):
-    monkeypatch.setattr(tour, "PROBLEMS", [Rnn(RnnShape(20, 3, 4), training=training) for training in (False, True)])
+    monkeypatch.setattr(tour, "TOUR", [Rnn(RnnShape(20, 3, 4), training=training) for training in (False, True)])
     result = bench("")
     assert result.exit_code == 0
     rows = [line.split() for line in result.stdout.splitlines() if "4,3,20" in line]

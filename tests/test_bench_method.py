@@ -256,6 +256,6 @@ def test_the_networks_have_their_parameters(depth, count):
 def test_quick_takes_a_spread_of_every_set(kind, make):
     for shapes in selection.sets_of(kind).values():
         problems = [make(shape, label=str(index)) for index, shape in enumerate(shapes)]
-        flops = [problem.forward_flop for problem in selection.spread(problems)]
+        flops = [problem.forward_flop for problem in selection.quick_subset(problems)]
         assert 3 <= len(flops) <= 10
         assert min(flops) == min(problem.forward_flop for problem in problems) < max(flops) / 2

@@ -14,7 +14,7 @@ from fusedrnn.bench import load
 from fusedrnn.bench.checking import judge
 from fusedrnn.bench.model.comparison import Comparison
 from fusedrnn.bench.model.extents import extents
-from fusedrnn.bench.model.feeds import Wishes
+from fusedrnn.bench.model.feeds import FeedOptions
 from fusedrnn.bench.model.node import alone
 from fusedrnn.bench.model.whole import Whole
 from fusedrnn.bench.results import records
@@ -123,11 +123,11 @@ def test_extents_are_declared_or_seen_in_a_run():
 @needs_models
 @pytest.mark.parametrize(("name", "expected"), [("dtln_1", {(1, 1)}), ("gtcrn_simple", {(1, 1), (33, 1), (1, 33)})])
 def test_the_extents_of_real_models(name, expected):
-    comparison = Comparison(MODELS / f"{name}.onnx", Wishes(100, 1), "native", 1, "float32", "auto")
+    comparison = Comparison(MODELS / f"{name}.onnx", FeedOptions(100, 1), "native", 1, "float32", "auto")
     assert set(comparison._extents) == expected
 
 
 def test_external_data_behind_links(tmp_path):
     path = cached(declared(sandwich()[0], [5, 2, 4]), tmp_path)
-    comparison = Comparison(path, Wishes(100, 1), "native", 1, "float32", "all")
+    comparison = Comparison(path, FeedOptions(100, 1), "native", 1, "float32", "all")
     assert (comparison.left_out, comparison.placements["y"].moved) == ("", True)

@@ -14,8 +14,8 @@ from fusedrnn.bench.report.canvas import shortened
 from fusedrnn.bench.report.layers import breakdowns, seconds
 from fusedrnn.bench.report.page import render
 from fusedrnn.bench.report.roofline import rooflines
-from fusedrnn.bench.report.sources import told_apart
-from fusedrnn.bench.report.speedups import contests, precision_contests
+from fusedrnn.bench.report.sources import qualified
+from fusedrnn.bench.report.speedups import groups, precision_groups
 from fusedrnn.bench.results.files import Writer
 from fusedrnn.bench.results.records import Device, Results, Row, Run
 from fusedrnn.cli.main import app
@@ -104,9 +104,9 @@ def test_speed_ups_are_over_a_baseline_that_ran():
     rows = [skipped("a", "native"), row("a", "numpy", 8), row("a", "torch", 1), row("b", "numpy", 1)]
     rows += [row("b", "torch", 2), row("c", "torch", 1)]
     for wanted, means, left_out in [("", [1, 2], 1), ("native", [1, 2], 1), ("torch", [0.5, 1], 0)]:
-        (contest,) = contests(rows, wanted)
-        assert [standing.mean for standing in contest.standings] == pytest.approx(means)
-        assert contest.left_out == left_out
+        (group,) = groups(rows, wanted)
+        assert [summary.mean for summary in group.summaries] == pytest.approx(means)
+        assert group.left_out == left_out
 
 
 def test_no_time_of_a_layer_counts_twice():
@@ -138,7 +138,7 @@ def test_a_row_that_chose_one_thread_stays_under_its_runs_roof():
 
 
 def test_a_back_end_in_two_files_is_told_apart():
-    files = told_apart({"a": Results([], [row(), row("m=2", "torch")]), "b": Results([], [row(), row("m=3", "torch")])})
+    files = qualified({"a": Results([], [row(), row("m=2", "torch")]), "b": Results([], [row(), row("m=3", "torch")])})
     assert [each.backend for _, rows in files.values() for each in rows] == ["numpy (a)", "torch", "numpy (b)", "torch"]
 
 
@@ -153,7 +153,7 @@ def test_machines_that_share_a_name_are_told_apart():
     assert "AMD EPYC (a), float32, 1 thread Peak: 100 GFLOP/s" in text
     assert "AMD EPYC (machine 2), float32, 1 thread Peak: 210 GFLOP/s" in text
     assert (text.count("Peak:"), text.count("machine 2: b, c")) == (2, 1)
-    assert [rows[0].backend for _, rows in told_apart(files).values()] == ["numpy (a)", *["numpy (machine 2)"] * 2]
+    assert [rows[0].backend for _, rows in qualified(files).values()] == ["numpy (a)", *["numpy (machine 2)"] * 2]
 
 
 def test_integers_count_in_operations():
@@ -168,13 +168,13 @@ def test_a_precision_is_set_against_the_same_back_end_in_another():
     rows += [row("a", "torch", 6, precision="int8", error=0.02), row("a", "torch", 3), row("a", "cuda", 5)]
     rows += [row("a", "numpy", 8), row("b", "numpy", 8), skipped("c", "numpy")]
     for baseline, means in {"": [4, 0.5], "int8": [0.25, 2]}.items():
-        (contest,) = precision_contests(rows, baseline)
-        assert [each.mean for each in sorted(contest.standings)] == pytest.approx(means)
+        (group,) = precision_groups(rows, baseline)
+        assert [each.mean for each in sorted(group.summaries)] == pytest.approx(means)
     text = Page(render({"a": Results([RUN], rows[:4]), "b": Results([RUN], rows[4:])})).text
     assert "int8 over float32, forward" in text
     assert "numpy 2 4.00x 2.00x 8.00x torch 1 0.500x 0.500x 0.500x 2.0e-02" in text
     with pytest.raises(ValueError, match="must be one of int8, float32, not 'int4'"):
-        precision_contests(rows, "int4")
+        precision_groups(rows, "int4")
 
 
 def test_the_page_warns_of_times_that_are_in_doubt(page):

@@ -1,6 +1,6 @@
 """A float sum over the ranks of `torch.distributed`: Gloo on the CPU, NCCL or RCCL on GPUs.
 
-This process is rank 0 and starts the others, unless `torchrun` has started them all. They follow its orders.
+This process is rank 0 and starts the others, unless `torchrun` has started them all. It broadcasts each problem.
 """
 
 import os
@@ -25,18 +25,19 @@ from fusedrnn.bench.isolation import spawn
 from fusedrnn.bench.problems.base import FORWARD, Problem
 from fusedrnn.bench.problems.collective import AllReduce
 from fusedrnn.bench.results.records import Device, Row
+from fusedrnn.bench.results.words import one_line
 from fusedrnn.bench.rows import NO_MEMORY, Settings, blank_row
 from fusedrnn.bench.timing import Stopwatch, Work
 from fusedrnn.bench.trial import Fault
 from fusedrnn.runtime import system
 
 _RANK_BYTES = 300 << 20  # of a process that has imported PyTorch
-_PATIENCE = timedelta(minutes=2)
+_TIMEOUT = timedelta(minutes=2)
 
 
 class Rank:
     def __init__(self, entry: Entry, settings: Settings, number: int, ranks: int, store: str | None) -> None:
-        """Without a store's file, the ranks meet as `torchrun` says."""
+        """Without a file in `store`, the ranks find each other through `torchrun`'s environment variables."""
         backend = entry.start(settings.threads)
         assert isinstance(backend, Torch)
         self.backend, self._entry, self._settings, self._number = backend, entry, settings, number
@@ -44,50 +45,49 @@ class Rank:
         torch.set_num_threads(settings.threads)
         if entry.device == "gpu":
             torch.cuda.set_device(number if store else int(os.environ.get("LOCAL_RANK", "0")))
-        meeting: dict[str, Any] = {"init_method": f"file://{store}"} if store else {}
+        rendezvous: dict[str, Any] = {"init_method": f"file://{store}"} if store else {}
         name = "gloo" if entry.device == "cpu" else "nccl"
-        distributed.init_process_group(name, timeout=_PATIENCE, world_size=ranks, rank=number, **meeting)
+        distributed.init_process_group(name, timeout=_TIMEOUT, world_size=ranks, rank=number, **rendezvous)
 
-    def order(self, problem: AllReduce | None = None) -> AllReduce | None:
-        """Rank 0's problem, on every rank."""
+    def broadcast(self, problem: AllReduce | None = None) -> AllReduce | None:
+        """Returns rank 0's problem on every rank. None tells them to stop."""
         message = [problem]
         distributed.broadcast_object_list(message)
         return message[0]
 
     def follow(self) -> None:
-        while problem := self.order():
+        while problem := self.broadcast():
             self.measure(problem)
         distributed.destroy_process_group()
 
     def measure(self, problem: AllReduce) -> Row:
-        """A sample is the slowest rank's. Whatever decides the number of calls is the same on all ranks."""
+        """A sample is the slowest rank's time. All ranks agree on whatever decides the number of calls."""
         backend, row = self.backend, blank_row(self._settings, problem, FORWARD, self._entry)
-        if self._largest(problem.memory > self._room()):
+        if self._largest(problem.memory > self._free_memory()):
             return replace(row, status="skipped", reason=f"{NO_MEMORY} on one of the ranks")
         original = backend.tensor(problem.values(self._number), problem.precision)
-        values, waiting = original.clone(), original.new_zeros(1)
+        values, barrier = original.clone(), original.new_zeros(1)
 
         def before() -> None:
             values.copy_(original)
-            distributed.all_reduce(waiting)
+            distributed.all_reduce(barrier)
 
         work = Work(lambda: distributed.all_reduce(values), lambda _: arrays(values), before, self.library)
         watch = Stopwatch(work, backend.synchronise, agree=self._largest)
         verdict = judge(work.results(watch.warm_up()), problem.expected("")[FORWARD], self._settings.tolerance)
         verdict = verdict._replace(error=self._largest(verdict.error))
-        row = replace(row, algorithm=self.library, **verdict._asdict())
+        row = replace(row, algorithm=self.library, **verdict.row_fields())
         if not verdict.right:
-            return replace(row, status="wrong", reason=verdict.complaint)
+            return row
         others, start = load.Watch(), time.perf_counter()
         rounds = self._settings.rounds(1, lambda: self._largest(time.perf_counter() - start))
         samples = tuple(watch.sample() for _ in rounds)
         return replace(row, samples=samples, calls=watch.calls, sensors=sensors.read(), **others.read())
 
-    def _room(self) -> float:
+    def _free_memory(self) -> float:
         on_gpu = torch.cuda.mem_get_info()[0] if self._entry.device == "gpu" else float("inf")
-        return min(
-            on_gpu, system.available_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", distributed.get_world_size()))
-        )
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", distributed.get_world_size()))
+        return min(on_gpu, system.available_memory() / local_ranks)
 
     def _largest(self, value: float) -> float:
         tensor = torch.tensor(float(value), dtype=torch.float64, device=self.backend.device)
@@ -102,11 +102,11 @@ class Leader:
         self.settings, self.entries, self.absent = settings, [entry], dict[str, Fault]()
         self.libraries: dict[str, str] = {}
         self.devices: dict[str, Device] = {}
-        self._held, self._idle, store = ExitStack(), False, None
+        self._resources, self._idle, store = ExitStack(), False, None
         try:
             self.libraries = entry.start(settings.threads).versions()
             if start_others:
-                store = f"{self._held.enter_context(tempfile.TemporaryDirectory())}/store"
+                store = f"{self._resources.enter_context(tempfile.TemporaryDirectory())}/store"
                 self._start_others(entry, ranks, store)
             self._rank, self._idle = Rank(entry, settings, 0, ranks, store), True
         except (Unsupported, RuntimeError) as error:
@@ -126,28 +126,30 @@ class Leader:
                 for library in ("GLOO", "NCCL"):
                     os.environ.setdefault(f"{library}_SOCKET_IFNAME", name)
         for number in range(1, ranks):
-            self._held.callback(spawn(self.settings.threads, _follow, entry, self.settings, number, ranks, store).kill)
+            self._resources.callback(
+                spawn(self.settings.threads, _follow, entry, self.settings, number, ranks, store).kill
+            )
 
     def measure_together(self, problems: Mapping[Problem, object]) -> list[Row]:
-        return [row for problem in problems for row in self._measure(problem)]
+        return list(map(self._measure, problems))
 
-    def _measure(self, problem: Any) -> list[Row]:
+    def _measure(self, problem: Any) -> Row:
         """After an error the ranks are out of step, so every later problem fails too."""
         reason = "the ranks failed on an earlier problem"
         try:
             if self._idle:
                 self._idle = False
-                self._rank.order(problem)
+                self._rank.broadcast(problem)
                 row, self._idle = self._rank.measure(problem), True
-                return [row]
+                return row
         except RuntimeError as error:
-            reason = " ".join(str(error).split())
-        return [replace(blank_row(self.settings, problem, FORWARD, self.entries[0]), status="failed", reason=reason)]
+            reason = one_line(error)
+        return replace(blank_row(self.settings, problem, FORWARD, self.entries[0]), status="failed", reason=reason)
 
     def close(self) -> None:
-        with self._held:
+        with self._resources:
             if self._idle:
-                self._rank.order(None)
+                self._rank.broadcast(None)
                 distributed.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""Right answers, whole or on a sample, and how far a result may be from them."""
+"""The right answers, whole or sampled, and how far a result may be from them."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-Index: TypeAlias = tuple[Array | None, ...]  # the places on each leading axis, or None for all
+Index: TypeAlias = tuple[Array | None, ...]  # the indices on each leading axis, or None for all
 
 # Winograd's and other fast algorithms need this much in float32. TF32 is ten times as far off.
 _FLOAT32_FLOOR = 3e-5
 _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8}
 LOOSEST = 0.5  # zeros are off by 1
 LARGEST_INT8_WEIGHT = 63  # without VNNI, pairs of products are added in 16 bits, where larger ones saturate
+FULLY_CHECKED_FLOP = 2e9  # a larger problem is checked on a sample
 _MOST_COMPARED = 1 << 21  # elements of one result
 
 
 class Probe(NamedTuple):
-    """One result, or some of it, in float64."""
+    """The right values of one result, or of a sample of it, in float64."""
 
-    shape: tuple[int, ...]  # of the whole
+    shape: tuple[int, ...]  # of the whole result
     where: Index
     values: Array
     tolerance: float
@@ -43,13 +44,13 @@ class Verdict(NamedTuple):
     def right(self) -> bool:
         return self.error <= self.tolerance
 
-    @property
-    def complaint(self) -> str:
-        return f"wrong result: off by {self.error:.1e}, where {self.tolerance:.1e} is allowed"
+    def row_fields(self) -> dict[str, Any]:
+        reason = f"wrong result: off by {self.error:.1e}, where {self.tolerance:.1e} is allowed"
+        return self._asdict() | ({} if self.right else {"status": "wrong", "reason": reason})
 
 
 def judge(results: Sequence[Array], probes: Sequence[Probe], accepted: float = 0) -> Verdict:
-    """By the result that comes nearest to failing."""
+    """Returns the verdict on the result that comes nearest to failing."""
     checked = "all" if all(probe.values.shape == probe.shape for probe in probes) else "sample"
     if len(results) != len(probes):
         return Verdict(math.inf, probes[0].tolerance, checked)
@@ -60,25 +61,25 @@ def judge(results: Sequence[Array], probes: Sequence[Probe], accepted: float = 0
 
 
 def tolerance(precision: str, terms: int, roundings: int = 1) -> float:
-    """Over the largest value, for float32 sums of `terms` whose results pass through `precision` `roundings` times."""
+    """Returns the relative error allowed in float32 sums of `terms`, rounded `roundings` times to `precision`."""
     if precision == "int8":
         return 0
     return _FLOAT32_FLOOR + 2**-23 * math.sqrt(terms) + 4 * _ROUNDING.get(precision, 0) * math.sqrt(roundings)
 
 
 def probe_of(exact: Array, allowed: float, kinked: bool = False) -> Probe:
-    """A gradient through ReLU is `kinked`: where rounding moves a value across the kink, a whole term
-    comes or goes. That happens to a share of the terms like the rounding error, so the root of it is allowed, in RMS.
+    """A gradient through ReLU is `kinked`: where rounding moves a value across zero, a whole term comes or goes.
+    The share of such terms is about the rounding error, so its square root is allowed, as an RMS error.
     """
     counts, allowed = list(exact.shape), min(3 * math.sqrt(allowed) if kinked else allowed, LOOSEST)
     while math.prod(counts) > _MOST_COMPARED:
         counts[counts.index(max(counts))] //= 2
-    index = tuple(map(places, exact.shape, counts))
+    index = tuple(map(sample_axis, exact.shape, counts))
     return Probe(exact.shape, index, pick(exact, index), allowed, kinked)
 
 
-def places(size: int, most: int) -> Array | None:
-    """Both ends, where tiles are cut short, and a seeded choice between them."""
+def sample_axis(size: int, most: int) -> Array | None:
+    """Picks both ends of an axis, where tiles are partial, and seeded indices between them. None means all."""
     if size <= max(most, 2):
         return None
     between = np.random.default_rng(size).choice(size - 2, max(most - 2, 0), replace=False) + 1

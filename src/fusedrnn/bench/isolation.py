@@ -27,7 +27,7 @@ class ProcessEndedError(Exception):
 
 
 def spawn(threads: int, function: Callable[..., object], *arguments: Any) -> SpawnProcess:
-    """A fresh process whose libraries use `threads`. From its first moment it leaves Ctrl-C to this one."""
+    """Starts a fresh process whose libraries use `threads`. It ignores Ctrl-C, which this process handles."""
     process = SpawnProcess(target=_begin, args=(function, *arguments), daemon=True)
     environment = os.environ.copy()
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -57,11 +57,15 @@ class Isolated:
         theirs.close()
 
     def ask(self, method: str, *arguments: Any) -> Any:
+        pid = self._process.pid if system.LINUX else None
         try:
-            self._resume()
+            if pid:
+                os.kill(pid, signal.SIGCONT)
             self._pipe.send((method, arguments))
             answer = self._pipe.recv()
-            self._stop()
+            if pid:
+                os.kill(pid, signal.SIGSTOP)
+                os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         except (EOFError, OSError):
             self._process.join(1)
             raise ProcessEndedError(self._process.exitcode) from None
@@ -71,15 +75,6 @@ class Isolated:
         self._process.kill()
         self._process.join()
         self._pipe.close()
-
-    def _resume(self) -> None:
-        if system.LINUX and self._process.pid:
-            os.kill(self._process.pid, signal.SIGCONT)
-
-    def _stop(self) -> None:
-        if system.LINUX and self._process.pid:
-            os.kill(self._process.pid, signal.SIGSTOP)
-            os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
 
 def _serve(pipe: Connection, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -98,7 +93,7 @@ def _serve(pipe: Connection, factory: Callable[..., Any], arguments: tuple[Any, 
 
 
 def wait_until_quiet() -> None:
-    """Thread pools spin for a while after their last task."""
+    """Waits until this process's thread pools, which spin for a while after their last task, have gone to sleep."""
     for _ in range(_MOST_QUIET_WAITS):
         before = time.process_time()
         time.sleep(_QUIET_SECONDS)

@@ -1,23 +1,17 @@
-"""How much of the CPUs other programs take while the suite times something. Only Linux is asked."""
+"""Measures the CPU time that other programs take while the suite times something. This works only on Linux."""
 
 import math
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusedrnn.bench.results.words import grouped
 from fusedrnn.runtime import system
 
 _PROC = Path("/proc")
 _TICKS_A_SECOND = 100  # Linux's USER_HZ
-
-
-class _Process(NamedTuple):
-    pid: int
-    parent: int
-    ticks: int  # its own, and those of its children that have ended
 
 
 class Watch:
@@ -51,14 +45,14 @@ def _others_ticks(cpus: set[int]) -> tuple[int, int] | None:
 
 def _own_ticks() -> list[int]:
     """Returns the CPU time of this process and of each descendant. Under torchrun, the other ranks count too."""
-    processes = []
+    parents, ticks = {}, {}
     for folder in _PROC.glob("[0-9]*"):
         with suppress(OSError, ValueError, IndexError):  # it has ended, or is hidden from this user
             fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-            processes.append(_Process(int(folder.name), int(fields[1]), sum(map(int, fields[11:15]))))
-    root = os.getppid() if system.started_by_torchrun() else os.getpid()
-    children = grouped(processes, lambda process: process.parent)
-    family = [process for process in processes if process.pid == root]
-    for process in family:
-        family += children.pop(process.pid, [])
-    return [process.ticks for process in family]
+            parents[folder.name] = fields[1].decode()
+            ticks[folder.name] = sum(map(int, fields[11:15]))  # its own, and those of its children that have ended
+    children = grouped(parents, parents.get)
+    family = [str(os.getppid() if system.started_by_torchrun() else os.getpid())]
+    for pid in family:
+        family += children.pop(pid, [])
+    return [ticks[pid] for pid in family if pid in ticks]

@@ -1,4 +1,4 @@
-"""What a run says of the machine that it ran on."""
+"""Describes the machine of a run, and measures its peaks."""
 
 import hashlib
 import os
@@ -69,7 +69,7 @@ def describe(command: str, threads: int, libraries: dict[str, str], devices: dic
 
 
 def measure_cpu(threads: int, precision: str) -> Device:
-    """The device has no peak in a precision for which we have no loop."""
+    """Measures the peak and the memory bandwidth. A precision for which we have no loop gets no peak."""
     target = host_target()
     rates = {loop.instruction: _peak(loop, threads) for loop in peak_loops(target, precision)}
     if not rates:
@@ -81,7 +81,7 @@ def measure_cpu(threads: int, precision: str) -> Device:
 
 
 def _peak(loop: PeakLoop, threads: int) -> float:
-    """New threads may share a core for a while, so unless each adds what one alone gives, they get more time."""
+    """New threads may share a core for a while, so this retries until the rate scales with their number."""
     enough, deadline = 0.9 * threads * peak_rate(loop, 1), time.perf_counter() + _PEAK_SECONDS
     best = peak_rate(loop, threads)
     while best < enough and time.perf_counter() < deadline:
@@ -91,10 +91,10 @@ def _peak(loop: PeakLoop, threads: int) -> float:
 
 def _reading_rate(threads: int) -> float:
     memory = np.ones(int(min(_READ_BYTES, system.available_memory() / 4, address_space_left() / 4)) // 4, np.int32)
-    shares, times = np.array_split(memory, threads), []
+    partitions, times = np.array_split(memory, threads), []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(_SAMPLES):
             start = time.perf_counter()
-            list(pool.map(np.max, shares))
+            list(pool.map(np.max, partitions))
             times.append(time.perf_counter() - start)
     return memory.nbytes / min(times) / 1e9

@@ -1,4 +1,4 @@
-"""From a problem and its samples to a row."""
+"""Makes result rows from problems and their samples."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ from fusedrnn.bench.backends import Entry
 from fusedrnn.bench.problems.base import Problem
 from fusedrnn.bench.results.records import Row
 
-LEAST_ROUNDS, MOST_ROUNDS = 3, 1000
+LEAST_ROUNDS, MOST_ROUNDS, ROW_SECONDS = 3, 1000, 0.3
 NO_MEMORY = "not enough memory"
 _SHORTEST_SECONDS = 1e-9
 
@@ -19,8 +19,8 @@ class Settings(NamedTuple):
     benchmark: str
     threads: int
     repeats: int | None = None  # rounds; without it, as many as `seconds` allows
-    seconds: float = 0.3  # for each row
-    tolerance: float = 0  # the user's, where it is above a problem's own
+    seconds: float = ROW_SECONDS  # for each row
+    tolerance: float = 0  # the user's; it applies where it is above a problem's own
 
     def rounds(self, rows: int, clock: Callable[[], float] = time.perf_counter) -> Iterator[int]:
         deadline = clock() + self.seconds * rows
@@ -39,12 +39,12 @@ def blank_row(settings: Settings, problem: Problem, part: str, entry: Entry) -> 
 
 
 def is_final(row: Row) -> bool:
-    """If not, another try may end better."""
+    """Returns False if --resume should try the row again."""
     return row.status != "failed" and NO_MEMORY not in row.reason
 
 
 def derived_row(blank: Row, whole: Row, less: Row) -> Row:
-    """The whole's check covers it."""
+    """Returns a row whose samples are those of `whole` minus those of `less`. The check of `whole` covers it."""
     for source in (whole, less):
         if source.status != "ok":
             return replace(blank, status=source.status, reason=f"it is derived from {source.part}: {source.reason}")

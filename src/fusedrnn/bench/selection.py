@@ -1,9 +1,10 @@
-"""Which problems a command runs: named sets, or a quick spread of them."""
+"""Chooses the problems that a command runs: named sets, or a quick subset of them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from fusedrnn.bench.problems.base import Problem
+from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.shapes import deepbench
 from fusedrnn.bench.shapes.kinds import RnnShape
 
@@ -15,6 +16,15 @@ _OUR_RNN_SETS = {
     for name, sizes in {"everyday": _EVERYDAY, "steps": _STEPS}.items()
 }
 
+# The layers that `fusedrnn bench` times when no benchmark is named, as H, N and T.
+_TOUR = {"tiny": (64, 1, 100), "utterance": (256, 1, 100), "word model": (200, 32, 35), "DeepSpeech2": (800, 20, 300)}
+TOUR = [
+    Rnn(RnnShape(*_TOUR[label], cell), label=label, training=training)
+    for training, labels in [(False, list(_TOUR)), (True, ["tiny", "word model"])]
+    for cell in ("gru", "lstm")
+    for label in labels
+]
+
 _QUICK_FLOP, _QUICK_ELEMENTS, _QUICK_ROWS = 6e9, 4e7, 10
 
 
@@ -23,12 +33,12 @@ def sets_of(kind: type) -> dict[str, list[Any]]:
 
 
 def own_modes(set_name: str) -> tuple[bool, ...]:
-    """Whether it is a set for training: both, if it is not DeepBench's."""
+    """Returns the values of `training` that a set was made for. Our own sets have both."""
     return {"training": (True,), "server": (False,), "device": (False,)}.get(set_name, (False, True))
 
 
-def spread(problems: Sequence[Problem]) -> list[Problem]:
-    """A few, from the smallest up to those that take a second or so on two cores."""
+def quick_subset(problems: Sequence[Problem]) -> list[Problem]:
+    """Returns a few problems, from the smallest up to those that take about a second on two cores."""
     ordered = sorted(problems, key=lambda problem: (problem.forward_flop, problem.elements))
     small = [p for p in ordered if sum(map(p.flop, p.parts)) <= 3 * _QUICK_FLOP and p.forward_flop <= _QUICK_FLOP]
     small = [problem for problem in small if problem.elements <= _QUICK_ELEMENTS] or ordered[:1]

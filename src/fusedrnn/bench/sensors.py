@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from glob import glob
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from fusedrnn.bench.results.records import Sensors
 
@@ -24,25 +25,20 @@ _STARRED_MHZ = re.compile(r"(\d+) *mhz *\*", re.IGNORECASE)
 _Probes: TypeAlias = dict[str, Callable[[], float]]  # by key; a probe raises if it has no reading
 
 
-class _Nvidia(NamedTuple):
-    gpus: dict[str, _Probes]
-    trouble: str = ""
-
-
 def read() -> Sensors:
-    """Never raises. The first call finds the sensors, and later ones only read them."""
+    """Reads every sensor, and never raises. The first call also finds them."""
     sensors: Sensors = {}
-    for device, probes in (_sysfs_devices() | _nvidia().gpus).items():
+    for device, probes in (_sysfs_devices() | _nvidia()[0]).items():
         for key, probe in probes.items():
-            with suppress(Exception):  # unsupported, asleep or unplugged: none of which may cost a measurement
+            with suppress(Exception):  # a sensor that is unsupported, asleep or unplugged must not fail a run
                 reading = round(float(probe()), 1)
                 sensors.setdefault(device, {})[key] = reading
     return sensors
 
 
 def nvidia_trouble() -> str:
-    """Why NVIDIA GPUs cannot be read although their driver is installed, or else nothing."""
-    trouble = _nvidia().trouble
+    """Returns why NVIDIA GPUs cannot be read although their driver is installed, or an empty string."""
+    _, trouble = _nvidia()
     return trouble if trouble and (_text(_ROOT / "proc/driver/nvidia/version") or shutil.which("nvidia-smi")) else ""
 
 
@@ -61,7 +57,7 @@ def _sysfs_devices() -> dict[str, _Probes]:
 
 
 def _cpu_probes() -> _Probes:
-    """The hottest package, the fastest fan, and the fastest core, which is the one that was working."""
+    """The probes read the hottest package, the fastest fan, and the fastest core, which is the one at work."""
     chips = [(_text(chip / "name"), chip) for chip in _files(_ROOT / "sys/class/hwmon", "hwmon*")]
     temperatures = [
         file
@@ -105,7 +101,7 @@ def _starred_mhz(levels: Path) -> float:
 
 
 def _preferred(inputs: list[Path], labels: Iterable[str]) -> list[Path]:
-    """The inputs with the first of these labels that any has, or else all of them."""
+    """Returns the inputs that have the first label that occurs, or all of them if none does."""
     label_of = {file: _text(file.with_name(file.name.replace("_input", "_label"))).lower() for file in inputs}
     for label in labels:
         if chosen := [file for file in inputs if label.lower() in label_of[file]]:
@@ -118,10 +114,7 @@ def _highest(files: Iterable[Path], per_unit: float = 1) -> float:
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:
-    try:
-        return sorted(folder.glob(pattern))
-    except OSError:
-        return []
+    return sorted(folder / name for name in glob(pattern, root_dir=folder))  # unlike Path.glob, it never raises
 
 
 def _text(file: Path) -> str:
@@ -135,18 +128,17 @@ def _text(file: Path) -> str:
 
 
 @cache
-def _nvidia() -> _Nvidia:
+def _nvidia() -> tuple[dict[str, _Probes], str]:
+    """Returns the probes of each GPU, and the reason if any cannot be read."""
     try:
         import pynvml
 
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except ModuleNotFoundError:
-        return _Nvidia(
-            {}, "NVIDIA's sensors need nvidia-ml-py, which the extra `nvidia` installs: pip install '.[nvidia]'"
-        )
+        return {}, "NVIDIA's sensors need nvidia-ml-py, which the extra `nvidia` installs: pip install '.[nvidia]'"
     except Exception as error:
-        return _Nvidia({}, f"NVIDIA's sensors cannot be read, since NVML did not start: {error}")
+        return {}, f"NVIDIA's sensors cannot be read, since NVML did not start: {error}"
     gpus, trouble = {}, ""
     for index in range(count):
         try:
@@ -154,7 +146,7 @@ def _nvidia() -> _Nvidia:
             gpus[f"nvidia{index} {pynvml.nvmlDeviceGetName(gpu)}"] = _nvidia_probes(pynvml, gpu)
         except Exception as error:
             trouble = f"the sensors of nvidia{index} cannot be read: {error}"
-    return _Nvidia(gpus, trouble)
+    return gpus, trouble
 
 
 def _nvidia_probes(nvml: Any, gpu: object) -> _Probes:

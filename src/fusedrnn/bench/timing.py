@@ -1,4 +1,4 @@
-"""How long one call takes."""
+"""Measures how long one call takes."""
 
 import gc
 import math
@@ -9,19 +9,15 @@ from typing import Any, NamedTuple
 from fusedrnn.bench.checking import Array
 
 SAMPLE_SECONDS = 0.02
-_LONG_SECONDS = 0.1  # to which cold caches and sleeping threads add nothing much
-
-
-def _one_array(result: Array) -> list[Array]:
-    return [result]
+_LONG_SECONDS = 0.1  # cold caches and sleeping threads add little to a call this long
 
 
 class Work(NamedTuple):
     """One part of a problem, ready to run any number of times."""
 
     call: Callable[[], Any]
-    results: Callable[[Any], Sequence[Array]] = _one_array  # from what `call` returned, outside the timing
-    before: Callable[[], object] | None = None  # each call, outside the timing
+    results: Callable[[Any], Sequence[Array]] = lambda result: [result]  # from what `call` returned; not timed
+    before: Callable[[], object] | None = None  # runs before each call, and is not timed
     algorithm: str = ""
     choices: Callable[[], dict[str, Array]] = dict  # see `Problem.choices`
     bytes: int = 0  # of its operands and results, if they are not all in the problem's precision
@@ -38,12 +34,12 @@ class Stopwatch:
         clock: Callable[[], float] = time.perf_counter,
         agree: Callable[[float], float] = float,
     ) -> None:
-        """Processes that must make the same number of calls `agree` on each span of time."""
+        """`agree` turns a span of time into one that all ranks share, so that they make the same number of calls."""
         self._work, self._synchronise, self._clock, self._agree = work, synchronise, clock, agree
         self.calls, self.seconds = 1, math.inf
 
     def warm_up(self, once: bool = False) -> Any:
-        """Lets it compile and search, and chooses `calls`. Returns the last call's result."""
+        """Lets the library compile and autotune, and chooses `calls`. Returns the last call's result."""
         self.seconds, result = self._time(1)
         if once and self.seconds > _LONG_SECONDS:
             return result
@@ -58,7 +54,7 @@ class Stopwatch:
             self.calls *= 4
 
     def sample(self) -> float:
-        """Others have run since the last one, so short calls are warmed up again."""
+        """Returns the seconds of a call. Short calls are warmed up again, since other back ends have run meanwhile."""
         if self.seconds < _LONG_SECONDS:
             self._time(math.ceil(self.calls / 3))
         self.seconds = self._time(self.calls)[0]

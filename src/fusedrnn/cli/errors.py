@@ -1,4 +1,4 @@
-"""A user's mistake gets a line, and no traceback."""
+"""Turns a user's mistake into a one-line message, with no traceback."""
 
 import re
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def harmless(text: str) -> str:
-    """For text from a file: without what a terminal would obey, or what cannot be encoded."""
+    """Replaces control characters other than newline and tab, and surrogates, which cannot be encoded."""
     return _UNSAFE.sub("?", text)
 
 
 @contextmanager
 def plain_errors(extra: str, mistake: type[Exception], to_save_memory: str = "") -> Iterator[None]:
-    """`extra` has the packages that the command needs."""
+    """Prints `mistake` and system errors plainly, and exits with 1. `extra` installs what the command needs."""
     try:
         yield
     except mistake as error:

@@ -10,7 +10,7 @@ from fusedrnn.backends import BACKENDS, backend_name
 from fusedrnn.backends.onednn.library import library
 from fusedrnn.bench.backends import ENTRIES
 from fusedrnn.bench.machine import cpu_name, extensions
-from fusedrnn.bench.tour import PEERS
+from fusedrnn.cli.bench.tour import PEERS
 from fusedrnn.cli.output import plain_console
 from fusedrnn.jit import cache
 from fusedrnn.jit.compiler import LLVM_VERSION

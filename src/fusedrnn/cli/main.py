@@ -18,7 +18,7 @@ from fusedrnn.cli.top import top
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.system import started_by_torchrun
 
-_FLUSH_FAILED = 120  # Python's own exit status for that
+_FLUSH_FAILED = 120  # the status with which Python exits in that case
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(info)

@@ -8,12 +8,12 @@ from rich.table import Table
 
 
 def plain_console(**options: Any) -> Console:
-    """Text is printed as it is: a name from a file is never taken for markup."""
+    """Returns a console that prints text as it is, so that a name from a file is never taken for markup."""
     return Console(markup=False, emoji=False, highlight=False, **options)
 
 
 def consoles() -> tuple[Console, Console]:
-    """For results, and for messages."""
+    """Returns a console for results, and one for messages."""
     return plain_console(), plain_console(stderr=True)
 
 

@@ -12,7 +12,7 @@ from fusedrnn.bench.results.words import group_name
 from fusedrnn.cli.errors import plain_errors
 from fusedrnn.runtime.files import write_atomically
 
-# Each of these is drawn, which takes thousands of times as long as reading its row.
+# These are limited because drawing one takes thousands of times as long as reading its row.
 _MOST_DRAWN: dict[str, tuple[int, Callable[[Row], object]]] = {
     "back ends": (100, lambda row: row.backend),
     "kinds of layer": (100, lambda row: row.layer),

@@ -52,15 +52,15 @@ def top(
             _print_lines(_readings(interval, count))
     except KeyboardInterrupt:
         pass
-    except BrokenPipeError:  # Python would meet it again when it flushes at exit
+    except BrokenPipeError:  # or Python would raise it again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _readings(interval: float, count: int | None) -> Iterator[tuple[float, Sensors]]:
-    """Each with its seconds since the first."""
+    """Yields each reading with the seconds since the first."""
     start = time.monotonic()
     for index in itertools.count() if count is None else range(count):
-        if index:  # to the next multiple, so that the time that reading takes does not add up
+        if index:  # sleep to the next multiple, so that the time spent on reading does not add up
             time.sleep(interval - (time.monotonic() - start) % interval)
         yield time.monotonic() - start, sensors.read()
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fusedrnn.bench.backends import refusals
 from fusedrnn.bench.backends.base import Backend, Unsupported
+from fusedrnn.bench.backends.refusals import DENSE
 from fusedrnn.bench.problems.base import Problem
 
 
@@ -55,33 +56,32 @@ def _own(name: str, location: str, **fields: Any) -> Entry:
     return Entry(name, f"{__name__}.{location}", **fields)
 
 
-_DENSE = refusals.DENSE
-_ALL, _TWINS = (*_DENSE, "sparse"), ("unfused", "dense")
+_ALL, _TWINS = (*DENSE, "sparse"), ("unfused", "dense")
 _GPU = {"usual_for": _ALL, "needs": ["torch"], "device": "gpu", "variants": (*_TWINS, "profiled")}
 _ENTRIES = [
-    _own("native", "native:Native", usual_for=_DENSE, variants=["winograd"]),
+    _own("native", "native:Native", usual_for=DENSE, variants=["winograd"]),
     _own("native-torch", "native_torch:NativeTorch", needs=["torch"], extra="torch", variants=["unfused"]),
     _own("reference", "recurrent:Reference"),
     _own("numpy", "numpy:NumPy", usual_for=["gemm"]),
     _own("scipy", "scipy:SciPy", usual_for=["sparse"], needs=["scipy"], variants=["dense"]),
     _own("torch", "torch:Torch", usual_for=_ALL, needs=["torch"], extra="torch", variants=_TWINS),
     _own("onednn", "onednn:OneDnn", usual_for=["gemm", "conv", "rnn"]),
-    _own("onnxruntime", "onnxruntime:OnnxRuntime", usual_for=_DENSE, needs=["onnx", "onnxruntime"], extra="onnx"),
-    _own("openvino", "openvino:OpenVino", usual_for=_DENSE, needs=["onnx", "openvino"]),
-    _own("cuda", "cuda:Cuda", extra="nvidia", **_GPU),
-    _own("rocm", "rocm:Rocm", extra="torch", **_GPU),
+    _own("onnxruntime", "onnxruntime:OnnxRuntime", usual_for=DENSE, needs=["onnx", "onnxruntime"], extra="onnx"),
+    _own("openvino", "openvino:OpenVino", usual_for=DENSE, needs=["onnx", "openvino"]),
+    _own("cuda", "gpu:Cuda", extra="nvidia", **_GPU),
+    _own("rocm", "gpu:Rocm", extra="torch", **_GPU),
 ]
 ENTRIES = {e.name: e for entry in _ENTRIES for e in (entry, *map(entry.with_variant, entry.variants))}
 
 
 def usual(kinds: set[str]) -> list[Entry]:
-    """Some of them may turn out to be missing."""
+    """Returns the default back ends for these kinds of problem, whether or not they are installed."""
     able = [entry for entry in ENTRIES.values() if kinds & set(entry.usual_for)]
     return [entry for entry in able if entry.device == "cpu" or entry.name == _torchs_gpu()]
 
 
 def _torchs_gpu() -> str | None:
-    """What PyTorch was built for, found without the seconds that importing it takes."""
+    """Returns the GPU platform that PyTorch was built for, without the seconds that importing it takes."""
     spec = find_spec("torch")
     build = runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
     return "rocm" if build.get("hip") else "cuda" if build.get("cuda") else None

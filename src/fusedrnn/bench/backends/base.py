@@ -1,4 +1,4 @@
-"""What the suite asks of a back end. It lives in a process of its own."""
+"""The interface of a back end, which lives in a process of its own."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ ONE_BACKWARD_PASS = Unsupported("oneDNN has one backward pass, for data and weig
 
 
 class Difference(NamedTuple):
-    """A part that cannot be run alone. Its time is that of one other part less another's."""
+    """A part that cannot be run alone. Its time is that of the part `whole` minus that of the part `less`."""
 
     whole: str
     less: str
@@ -32,14 +32,14 @@ class Backend:
     It is given no problem that its function in `refusals.py` refuses.
     """
 
-    library: ClassVar[str]
     # Libraries that use every thread they are given are often faster on one, when the problem is small.
     tries_one_thread: ClassVar[bool] = False
+    out_of_memory: ClassVar[tuple[str, ...]] = ()  # how the library's exceptions say so
 
     def __init__(self, variant: str, threads: int) -> None:
         """Raises Unsupported if it cannot run here at all."""
         self.variant, self.threads = variant, threads
-        self._held = ExitStack()  # until `release`
+        self._resources = ExitStack()  # until `release`
 
     def versions(self) -> dict[str, str]:
         return {}
@@ -51,17 +51,11 @@ class Backend:
         """Gives `threads` to a library that has one setting for the process, which another instance may change."""
 
     def synchronise(self) -> None:
-        """Wait for the device."""
+        """Waits for the device."""
 
     def release(self) -> None:
-        """Give back the last problem's memory."""
-        self._held.close()
-
-    def threads_used(self) -> int:
-        return self.threads
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, MemoryError)
+        """Frees the last problem's memory."""
+        self._resources.close()
 
     def prepare(self, problem: Problem) -> Prepared:
         method: Callable[[Problem], Prepared] = getattr(self, problem.kind)

@@ -1,5 +1,6 @@
-"""What NVIDIA's and AMD's GPUs share. PyTorch calls both `cuda`."""
+"""NVIDIA's and AMD's GPUs, through PyTorch, which calls both `cuda`."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ _ACTIVITIES, _LONGEST_NAME = [ProfilerActivity.CUDA], 300
 
 class Gpu(Torch):
     device, tries_one_thread = "cuda", False
+    library: ClassVar[str]
     platform: ClassVar[str]
     vendor: ClassVar[str]
 
@@ -48,11 +50,11 @@ class Gpu(Torch):
             return Device(torch.cuda.get_device_name())
 
     def _measured(self, precision: str) -> Device:
-        """Vendors count their peaks differently, so this is a rate that was reached."""
+        """Vendors count their peaks differently, so this measures the rate of a large GEMM."""
         memory = torch.zeros(2, _COPIED_BYTES, dtype=torch.uint8, device=self.device)
         bandwidth = 2e-9 * _COPIED_BYTES / self._best_time(Work(lambda: memory[0].copy_(memory[1])))
         square = (torch.rand(_PEAK_SIDE, _PEAK_SIDE, device=self.device) * 16 - 8).to(getattr(torch, precision))
-        peak = 2e-9 * _PEAK_SIDE**3 / self._best_time(self.product(square, square.T)[FORWARD])
+        peak = 2e-9 * _PEAK_SIDE**3 / self._best_time(self.matmul(square, square.T)[FORWARD])
         rule = f"the best rate of a {precision} GEMM of side {_PEAK_SIDE}"
         return Device(torch.cuda.get_device_name(), peak, rule, bandwidth)
 
@@ -61,15 +63,15 @@ class Gpu(Torch):
         watch.warm_up()
         return min(watch.sample() for _ in range(_SAMPLES))
 
-    def product(self, left: Tensor, right: Tensor) -> Prepared:
+    def matmul(self, left: Tensor, right: Tensor) -> Prepared:
         if left.dtype != torch.int8:
-            return super().product(left, right)
+            return super().matmul(left, right)
         if len(left) <= 16 or right.shape[0] % 8 or right.shape[1] % 8 or not left.is_contiguous():
             raise Unsupported("PyTorch's int8 GEMM on a GPU needs n above 16, m and k in multiples of 8, and no b_t")
-        return super().product(left, right.T.contiguous().T)  # the constant weights, as tensor cores take them
+        return super().matmul(left, right.T.contiguous().T)  # the constant weights, as tensor cores take them
 
     def _work(self, call: Callable[[], Any], algorithm: str = "") -> Work:
-        """No operator tells which algorithm it chose, but the names of its kernels do, longest first.
+        """No operator tells which algorithm it chose, so this reports the names of its kernels, slowest first.
 
         The profiler slows every later launch of its process, so only a back end of its own ever starts it.
         """
@@ -96,7 +98,30 @@ class Gpu(Torch):
         return algorithm if is_flat else f"{algorithm}, copying its weights at each call"
 
 
+class Cuda(Gpu):
+    """This times cuBLAS, cuSPARSE and cuDNN."""
+
+    library, platform, vendor = "cuDNN", "CUDA", "NVIDIA"
+
+    def __init__(self, variant: str, threads: int) -> None:
+        super().__init__(variant, threads, torch.version.cuda)
+        torch.backends.cudnn.benchmark = True  # a convolution's first call searches for the fastest algorithm
+
+
+class Rocm(Gpu):
+    """This times hipBLAS, hipSPARSE and MIOpen. It has never been run on an AMD GPU."""
+
+    library, platform, vendor = "MIOpen", "ROCm", "AMD"
+
+    def __init__(self, variant: str, threads: int) -> None:
+        """`cudnn.benchmark` stays off: here it would turn MIOpen's usual search into one of many minutes."""
+        super().__init__(variant, threads, torch.version.hip)
+        # Without these, PyTorch converts a channels-last convolution's operands to NCHW, and keeps batch norm from
+        # MIOpen. They change nothing for NCHW tensors. It reads them at a call, and some versions only at the first.
+        os.environ.update(PYTORCH_MIOPEN_SUGGEST_NHWC="1", PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM="1")
+
+
 def _short_name(kernel: str) -> str:
-    """Without its namespaces, template arguments and tile sizes."""
+    """Returns a kernel's name without its namespaces, template arguments and tile sizes."""
     plain = kernel.replace("(anonymous namespace)", "").removeprefix("void ")
     return re.split(r"[<(]|_tilesize", plain)[0].rpartition("::")[2]

@@ -30,7 +30,7 @@ class Buffers(NamedTuple):
 
 
 class Graph:
-    """Its output is the last node's."""
+    """An ONNX graph with its buffers. Its output is the last node's."""
 
     def __init__(self, inputs: Mapping[str, Array], output_shape: Sequence[int], output_type: str = "float32") -> None:
         self.inputs = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
@@ -40,7 +40,7 @@ class Graph:
         self.states: dict[str, Array] = {}  # by output: its value, and that of the input which it becomes
 
     def add(self, operator: str, *operands: str | Array, name: str = "", **attributes: Any) -> str:
-        """An array is a constant."""
+        """Appends a node, and returns its output's name. An operand that is an array becomes a constant."""
         name, names = name or f"node{len(self.nodes)}", []
         for index, operand in enumerate(operands):
             names.append(operand if isinstance(operand, str) else f"{name}.{index}")
@@ -54,8 +54,8 @@ class Graph:
         self.states[name] = np.zeros((2, *shape), np.float32)
         return f"{name}.old"
 
-    def turns(self) -> list[Buffers]:
-        """One, or with states two that take turns. Then the states are the only outputs."""
+    def bindings(self) -> list[Buffers]:
+        """Returns one set of buffers, or with states two that alternate. Then the states are the only outputs."""
         if not self.states:
             return [Buffers(self.inputs, {self.output_name: self.output})]
         return [
@@ -73,7 +73,7 @@ class Graph:
     def serialise(self) -> bytes:
         if sum(array.nbytes for array in self.constants.values()) > _MOST_CONSTANT_BYTES:
             raise Unsupported("its weights do not fit in an ONNX model of 2 GiB")
-        inputs, outputs = map(_declared, self.turns()[0])
+        inputs, outputs = map(_declared, self.bindings()[0])
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
         graph = helper.make_graph(self.nodes, "problem", inputs, outputs, constants)
         versions = {node.domain: 1 for node in self.nodes} | {"": 14}
@@ -125,35 +125,26 @@ class GraphBackend(Backend, ABC):
             if number:
                 y = graph.add("Transpose", y, perm=[0, 2, 1, 3]) if directions == 2 else y
                 y = graph.add("Reshape", y, np.array([steps, batch, -1]))
-            y = self._add_layer(graph, problem, y, nodes.weights_of(layer, number), nodes.attributes_of(layer._stack))
+            weights = nodes.weights_of(layer, number).values()
+            y = graph.add(problem.class_name, y, *weights, **nodes.attributes_of(layer._stack))
         work = self.compile(graph, problem.precision)
         return {FORWARD: work._replace(results=lambda y: [work.results(y)[0].swapaxes(1, 2).reshape(steps, batch, -1)])}
 
     def _stream(self, problem: Rnn) -> Prepared:
-        """A layer's final h is its output too, so no other is asked for."""
+        """A layer's final h is also its output, so the graph has no Y."""
         shape, layer = (1, problem.shape.batch, problem.shape.hidden), problem.layer("reference")
         graph, y = Graph({"x": problem.x()}, shape), "x"
         for number in range(problem.shape.layers):
             new = [f"{state}{number}" for state in ("hc" if problem.class_name == "LSTM" else "h")]
             old = [graph.carry(name, shape) for name in new]
-            self._add_layer(graph, problem, y, nodes.weights_of(layer, number), nodes.attributes_of(layer._stack), old)
+            weights = nodes.weights_of(layer, number).values()
+            graph.add(problem.class_name, y, *weights, "", *old, **nodes.attributes_of(layer._stack))
             graph.nodes[-1].output[:], y = ["", *new], new[0]
         work = self.compile(graph, problem.precision)
         algorithm = f"{work.algorithm or problem.class_name}, on bound buffers"
         algorithm += "; float32 input and states" * (problem.precision in ("float16", "bfloat16"))
         work = work._replace(algorithm=algorithm, bytes=problem.bytes_with({}))
         return streamed(problem, work, partial(np.copyto, graph.inputs["x"]), partial(zero, graph.states.values()))
-
-    def _add_layer(
-        self,
-        graph: Graph,
-        problem: Rnn,
-        x: str,
-        weights: Mapping[str, Array],
-        attributes: Mapping[str, Any],
-        states: Sequence[str] = (),
-    ) -> str:
-        return graph.add(problem.class_name, x, *weights.values(), *(["", *states] if states else []), **attributes)
 
     def network(self, problem: Network) -> Prepared:
         graph, parameters = Graph(problem.inputs(), problem.nodes[-1].layer.output), problem.parameters()
@@ -169,6 +160,3 @@ class GraphBackend(Backend, ABC):
             else:
                 graph.add(_OPERATORS.get(layer.kind, layer.kind.title()), *operands, name=node.name, **attributes)
         return {FORWARD: self.compile(graph, problem.precision)}
-
-    def node(self, problem: Any) -> Prepared:
-        return {FORWARD: self.compile(problem.graph, problem.precision)}

@@ -18,10 +18,8 @@ from fusedrnn.bench.timing import Work
 class Native(Recurrent):
     """The variant "winograd" asks for that algorithm. Results go to arrays made beforehand, as oneDNN's do."""
 
-    library, engine, algorithm = "fusedrnn", "native", "fused"
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, MemoryError) or "can't allocate memory" in str(error)  # PyTorch's, in a network
+    engine, algorithm = "native", "fused"
+    out_of_memory = ("can't allocate memory",)  # PyTorch's, in a network
 
     def gemm(self, problem: Gemm) -> Prepared:
         left, right = problem.operands()
@@ -48,7 +46,7 @@ class Native(Recurrent):
         from fusedrnn.bench.backends.native_network import NativeNetwork
 
         backend = NativeNetwork(self.variant, self.threads)
-        self._held.callback(backend.release)
+        self._resources.callback(backend.release)
         return backend.prepare(problem)
 
 

@@ -44,7 +44,7 @@ class Linear(torch.autograd.Function):
 
 
 class NativeNetwork(Torch):
-    """What `native` hands a network to, so that nothing else of it needs PyTorch."""
+    """`native` delegates networks to this back end, so that its other problems need no PyTorch."""
 
     def network(self, problem: Network) -> Prepared:
         return {

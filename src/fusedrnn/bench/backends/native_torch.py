@@ -8,7 +8,7 @@ from fusedrnn.bench.backends.torch import Torch
 
 
 class NativeTorch(Torch):
-    library, tries_one_thread = "fusedrnn.torch", False
+    tries_one_thread = False
 
     def apply_threads(self) -> None:
         super().apply_threads()

@@ -1,4 +1,4 @@
-"""NumPy's matmul, which is its BLAS. That takes its number of threads from the environment."""
+"""NumPy's matmul, which calls its BLAS. The BLAS takes its number of threads from the environment."""
 
 from functools import partial
 
@@ -14,15 +14,13 @@ _BLAS = np.show_config("dicts").get("Build Dependencies", {}).get("blas", {})
 
 
 class NumPy(Backend):
-    library = "NumPy's BLAS"
-
     def versions(self) -> dict[str, str]:
         return {"BLAS": f"{_BLAS.get('name')} {_BLAS.get('version')}"}
 
     def gemm(self, problem: Gemm) -> Prepared:
-        return product(*problem.operands())
+        return matmul(*problem.operands())
 
 
-def product(left: Array, right: Array) -> Prepared:
+def matmul(left: Array, right: Array) -> Prepared:
     result = np.full((len(left), right.shape[1]), np.nan, np.float32)
     return {FORWARD: Work(partial(np.matmul, left, right, result), algorithm=str(_BLAS.get("name", "")))}

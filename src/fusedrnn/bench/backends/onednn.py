@@ -1,4 +1,4 @@
-"""oneDNN's primitives. Operands come and go in plain layouts, so reorders are timed, except a constant's."""
+"""oneDNN's primitives. Operands and results are in plain layouts, so reorders are timed, except a constant's."""
 
 import ctypes
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _WEIGHTS, _DIRECT, _TRAINING, _INFERENCE = 33, 1, 64, 96  # from dnnl_types.h
 
 
 class OneDnn(Backend):
-    library, tries_one_thread = "oneDNN", True
+    tries_one_thread = True
 
     def __init__(self, variant: str, threads: int) -> None:
         super().__init__(variant, threads)
@@ -44,7 +44,7 @@ class OneDnn(Backend):
             raise Unsupported(reason.replace("this problem", f"this in {problem.precision}")) from None
 
     def rnn(self, problem: Rnn) -> Prepared:
-        return BoundStack(problem, self.threads, self._held).prepare()
+        return BoundStack(problem, self.threads, self._resources).prepare()
 
     def gemm(self, problem: Gemm) -> Prepared:
         (m, n, _, a_t, b_t), (left, right), types = problem.shape, problem.operands(), _types(problem)
@@ -72,10 +72,10 @@ class OneDnn(Backend):
         return found
 
     def _work(self, primitive: Primitive, inputs: Mapping[int, Tensor], argument: int, result: Tensor) -> Work:
-        (call := Call(self._held)).add(primitive, inputs, {argument: result})
+        (call := Call(self._resources)).add(primitive, inputs, {argument: result})
         return Work(call, lambda _: [result.read()], algorithm=primitive.implementation)
 
 
 def _types(problem: Problem) -> tuple[str, ...]:
-    """Of the input, the weights and the output."""
+    """Returns the types of the input, the weights and the output."""
     return ("uint8", "int8", "int32") if problem.precision == "int8" else (problem.precision,) * 3

@@ -52,10 +52,10 @@ class Tensor(NamedTuple):
 
 
 class Call:
-    """Primitives that run in order. They stay bound until `held` is closed."""
+    """Primitives that run in order. They stay bound until `resources` is closed."""
 
-    def __init__(self, held: ExitStack) -> None:
-        self._held, self._steps = held, list[Callable[[], None]]()
+    def __init__(self, resources: ExitStack) -> None:
+        self._resources, self._steps = resources, list[Callable[[], None]]()
 
     def __call__(self) -> None:
         for step in self._steps:
@@ -84,4 +84,4 @@ class Call:
             self._bind(step, {SRC: arrays[number], DST: results[number].memory})
 
     def _bind(self, primitive: Primitive, arrays: Mapping[int, Array]) -> None:
-        self._steps.append(self._held.enter_context(primitive.bound(arrays)))
+        self._steps.append(self._resources.enter_context(primitive.bound(arrays)))

@@ -81,10 +81,10 @@ class _Layer:
 
 
 class BoundStack:
-    """Its input and output are in the problem's precision, but for int8, where they are float32."""
+    """A stack on bound buffers. Its input and output are in the problem's precision, or for int8 in float32."""
 
-    def __init__(self, rnn: Rnn, threads: int, held: ExitStack) -> None:
-        self._rnn, self._held, self._layers = rnn, held, list[_Layer]()
+    def __init__(self, rnn: Rnn, threads: int, resources: ExitStack) -> None:
+        self._rnn, self._resources, self._layers = rnn, resources, list[_Layer]()
         source, ranges = rnn.layer("reference"), _calibrated(rnn, threads) if rnn.precision == "int8" else []
         self._stack = source._stack
         x = Tensor.of(rnn.x(), rnn.precision.replace("int8", "float32"))
@@ -95,7 +95,7 @@ class BoundStack:
             self.sequences.append(self._layers[-1].results[DST])
 
     def forward(self, swap_states: bool = False) -> Call:
-        call = Call(self._held)
+        call = Call(self._resources)
         for layer in self._layers:
             layer.add_forward(call, swap_states)
         return call
@@ -115,7 +115,7 @@ class BoundStack:
 
     def _backward(self, forward: Work) -> Work:
         """A backward pass spoils the workspace, so a forward pass comes before each."""
-        call, dy, found = Call(self._held), Tensor.of(self._rnn.dy(), "float32"), list[dict[int, Tensor]]()
+        call, dy, found = Call(self._resources), Tensor.of(self._rnn.dy(), "float32"), list[dict[int, Tensor]]()
         for layer in reversed(self._layers):
             found.insert(0, layer.add_backward(call, dy))
             dy = found[0][SRC]
@@ -138,7 +138,7 @@ def _as_rows(matrix: Tensor) -> Array:
 def _calibrated(rnn: Rnn, threads: int) -> list[float]:
     """Returns the largest magnitude of the input and of each layer's output, in a float32 run on the checked input."""
     shape = rnn.shape._replace(timesteps=len(rnn.frames())) if rnn.stream else rnn.shape
-    with ExitStack() as held:
-        stack = BoundStack(replace(rnn, shape=shape, precision="float32", stream=False), threads, held)
+    with ExitStack() as resources:
+        stack = BoundStack(replace(rnn, shape=shape, precision="float32", stream=False), threads, resources)
         stack.forward()()
         return [float(np.abs(sequence.read()).max()) for sequence in stack.sequences]

@@ -1,7 +1,7 @@
 """ONNX Runtime's CPU provider, with its inputs and output bound once. It would run float16 in float32."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from fusedrnn.bench.backends.graphs import Buffers, Graph, GraphBackend
 from fusedrnn.bench.backends.streaming import in_turn
 from fusedrnn.bench.checking import LARGEST_INT8_WEIGHT, Array
-from fusedrnn.bench.problems.rnn import Rnn
 from fusedrnn.bench.timing import Work
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before it is loaded
@@ -19,43 +18,25 @@ _QUANTISED_LSTM = "DynamicQuantizeLSTM"
 
 
 class OnnxRuntime(GraphBackend):
-    library = "ONNX Runtime"
+    out_of_memory = ("bad_alloc", "Failed to allocate")
 
     def versions(self) -> dict[str, str]:
-        return {self.library: onnxruntime.__version__}
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, MemoryError) or "bad_alloc" in str(error) or "Failed to allocate" in str(error)
+        return {"ONNX Runtime": onnxruntime.__version__}
 
     def compile(self, graph: Graph, precision: str) -> Work:
+        if is_quantised := precision == "int8" and graph.nodes[-1].op_type == "LSTM":
+            _quantise_lstms(graph)
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self.threads, 4  # errors are raised as well
         session = onnxruntime.InferenceSession(graph.serialise(), options, providers=["CPUExecutionProvider"])
-        call = in_turn([_bound(session, buffers, graph.output_name) for buffers in graph.turns()])
-        is_quantised = graph.nodes[-1].op_type == _QUANTISED_LSTM
+        call = in_turn([_bound(session, buffers, graph.output_name) for buffers in graph.bindings()])
         return Work(call, algorithm=f"{_QUANTISED_LSTM}, with 7-bit weights" * is_quantised)
 
     def _integers(self, operator: str, x: Array, w: Array, shape: Sequence[int], **attributes: Any) -> Work:
         graph = Graph({"x": x.view(np.uint8)}, shape, "int32")
         graph.add(f"{operator}Integer", "x", w, **attributes)
         return self.compile(graph, "int8")._replace(algorithm=f"{operator}Integer")
-
-    def _add_layer(
-        self,
-        graph: Graph,
-        problem: Rnn,
-        x: str,
-        weights: Mapping[str, Array],
-        attributes: Mapping[str, Any],
-        states: Sequence[str] = (),
-    ) -> str:
-        """In int8, the node that `quantize_dynamic(per_channel=True)` makes."""
-        if problem.precision != "int8":
-            return super()._add_layer(graph, problem, x, weights, attributes, states)
-        (w, *w_scaling), (r, *r_scaling) = _quantised(weights["W"]), _quantised(weights["R"])
-        operands: list[str | Array] = [x, w, r, weights["B"], "", *(states or ("", "")), "", *w_scaling, *r_scaling]
-        return graph.add(_QUANTISED_LSTM, *operands, domain="com.microsoft", **attributes)
 
 
 def _bound(session: Any, buffers: Buffers, output: str) -> Callable[[], object]:
@@ -72,8 +53,14 @@ def _bound(session: Any, buffers: Buffers, output: str) -> Callable[[], object]:
     return call
 
 
-def _quantised(weights: Array) -> tuple[Array, Array, Array]:
-    """The transposed integers, and a scale and a zero point for each row."""
-    scales = np.abs(weights).max(axis=2) / LARGEST_INT8_WEIGHT
-    integers = np.rint(weights / scales[..., None]).astype(np.int8)
-    return integers.swapaxes(1, 2), scales, np.zeros(scales.shape, np.int8)
+def _quantise_lstms(graph: Graph) -> None:
+    """Turns each LSTM into the node that `quantize_dynamic(per_channel=True)` makes, with a scale for each row."""
+    for node in (node for node in graph.nodes if node.op_type == "LSTM"):
+        node.op_type, node.domain = _QUANTISED_LSTM, "com.microsoft"
+        node.input.extend([""] * (8 - len(node.input)))  # the scales follow all of LSTM's inputs
+        for name in node.input[1:3]:
+            scales = np.abs(graph.constants[name]).max(axis=2) / LARGEST_INT8_WEIGHT
+            integers = np.rint(graph.constants[name] / scales[..., None]).astype(np.int8)
+            scaling = {f"{name}.scale": scales, f"{name}.zero": np.zeros(scales.shape, np.int8)}
+            graph.constants |= {name: integers.swapaxes(1, 2), **scaling}
+            node.input.extend(scaling)

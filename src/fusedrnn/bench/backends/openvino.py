@@ -15,24 +15,22 @@ from fusedrnn.bench.timing import Work
 os.environ["CI"] = "true"  # which turns its telemetry off
 import openvino
 
-_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}  # with which a kernel's name ends
-_PRODUCTS = ("Convolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
+_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}  # the suffixes of kernels' names
+_MATMUL_LAYERS = ("Convolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
 _HINT = "INFERENCE_PRECISION_HINT"
 _MOST_EXACT_TERMS = 10**6  # a sum of more of the suite's integers may pass 2^24
 
 
 class OpenVino(GraphBackend):
-    library = "OpenVINO"
-
     def __init__(self, variant: str, threads: int) -> None:
         super().__init__(variant, threads)
         self._core = openvino.Core()
 
     def versions(self) -> dict[str, str]:
-        return {self.library: openvino.__version__.partition("-")[0]}
+        return {"OpenVINO": openvino.__version__.partition("-")[0]}
 
     def compile(self, graph: Graph, precision: str) -> Work:
-        """In a half type the inputs and the output have that type too, as the other back ends' do, but for a stream."""
+        """The inputs and the output are in the half type too, as the other back ends' are, except in a stream."""
         floats = getattr(openvino.Type, _TYPES[precision.replace("int8", "float32")])
         outer = openvino.Type.f32 if graph.states else floats
         model = _with_outer_type(self._core.read_model(graph.serialise()), outer)
@@ -41,11 +39,13 @@ class OpenVino(GraphBackend):
             raise Unsupported(f"OpenVINO has no {precision} on this CPU")
         # `runtimePrecision` would not do: it is i8 for a float32 kernel that reads int8 weights.
         facts = [operation.get_rt_info() for operation in model.get_runtime_model().get_ops()]
-        kernels = sorted({f["primitiveType"].astype(str) for f in facts if f["layerType"].astype(str) in _PRODUCTS})
+        kernels = sorted(
+            {f["primitiveType"].astype(str) for f in facts if f["layerType"].astype(str) in _MATMUL_LAYERS}
+        )
         if others := [name for name in kernels if not name.lower().endswith(f"_{_TYPES[precision]}")]:
             raise Unsupported(f"OpenVINO would not compute this in {precision}: it chose {', '.join(others)}")
 
-        call = in_turn([_bound(model, buffers, graph.output_name, outer) for buffers in graph.turns()])
+        call = in_turn([_bound(model, buffers, graph.output_name, outer) for buffers in graph.bindings()])
         return Work(call, lambda y: [_as_float32(y)], algorithm=", ".join(kernels))
 
     def _integers(self, operator: str, x: Array, w: Array, shape: Sequence[int], **attributes: Any) -> Work:

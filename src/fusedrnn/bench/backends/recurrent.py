@@ -52,19 +52,15 @@ class Recurrent(Backend):
         tape = layer.forward(x)[2]
         deltas, work = layer.backward_data(tape, dy)[1], partial(Work, algorithm=self.algorithm)
         return {
-            BACKWARD: work(partial(layer.backward, tape, dy), _gradients),
+            BACKWARD: work(partial(layer.backward, tape, dy), lambda found: [found.x, *found.params.values()]),
             DATA: work(partial(layer.backward_data, tape, dy), lambda found: [found[0].x]),
             WEIGHTS: work(partial(layer.backward_weights, deltas), lambda found: list(found.params.values())),
         }
 
 
 class Reference(Recurrent):
-    library, engine, algorithm = "the reference", "reference", "a NumPy loop"
+    engine, algorithm = "reference", "a NumPy loop"
 
 
 def _output(results: tuple[Any, ...]) -> list[Array]:
     return [results[0]]
-
-
-def _gradients(found: fusedrnn.Gradients) -> list[Array]:
-    return [found.x, *found.params.values()]

@@ -4,6 +4,7 @@ Each function takes a problem and the back end's variant, and yields reasons, of
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,7 +22,7 @@ _TITLES = {
 _ONLY_KINDS = {"unfused": ["rnn"], "dense": ["sparse"], "winograd": ["conv", "network"]}  # that a variant has
 
 
-def _outside(library: str, problem: Any, variant: str, kinds: Sequence[str], types: Sequence[str]) -> Iterator[str]:
+def _unsupported(library: str, problem: Any, variant: str, kinds: Sequence[str], types: Sequence[str]) -> Iterator[str]:
     if problem.kind not in kinds:
         yield f"the suite runs no {_TITLES.get(problem.kind, problem.kind)} on {library}"
     if problem.kind not in _ONLY_KINDS.get(variant, kinds):
@@ -31,7 +32,7 @@ def _outside(library: str, problem: Any, variant: str, kinds: Sequence[str], typ
 
 
 def native(problem: Any, variant: str) -> Iterator[str]:
-    yield from _outside("fusedrnn", problem, variant, DENSE, ("float32", "float16", "int8"))
+    yield from _unsupported("fusedrnn", problem, variant, DENSE, ("float32", "float16", "int8"))
     if problem.precision != "float32" and problem.kind != "rnn":
         yield f"fusedrnn has {problem.precision} only for recurrent layers"
     if problem.precision != "float32" and problem.training:
@@ -48,24 +49,17 @@ def native(problem: Any, variant: str) -> Iterator[str]:
 
 
 def native_torch(problem: Any, variant: str) -> Iterator[str]:
-    yield from _outside("fusedrnn.torch", problem, variant, ["rnn"], _FLOAT32)
+    yield from _unsupported("fusedrnn.torch", problem, variant, ["rnn"], _FLOAT32)
     yield from torch(problem, variant)
 
 
-def reference(problem: Any, variant: str) -> Iterator[str]:
-    return _outside("the reference", problem, variant, ["rnn"], _FLOAT32)
-
-
-def numpy(problem: Any, variant: str) -> Iterator[str]:
-    return _outside("NumPy's BLAS", problem, variant, ["gemm"], _FLOAT32)
-
-
-def scipy(problem: Any, variant: str) -> Iterator[str]:
-    return _outside("SciPy", problem, variant, ["sparse"], _FLOAT32)
+reference = partial(_unsupported, "the reference", kinds=["rnn"], types=_FLOAT32)
+numpy = partial(_unsupported, "NumPy's BLAS", kinds=["gemm"], types=_FLOAT32)
+scipy = partial(_unsupported, "SciPy", kinds=["sparse"], types=_FLOAT32)
 
 
 def torch(problem: Any, variant: str) -> Iterator[str]:
-    yield from _outside("PyTorch", problem, variant, (*DENSE, "sparse"), _EVERY_PRECISION)
+    yield from _unsupported("PyTorch", problem, variant, (*DENSE, "sparse"), _EVERY_PRECISION)
     is_int8 = problem.precision == "int8"
     if is_int8 and problem.kind not in ("gemm", "rnn"):
         yield "PyTorch has int8 sums only in its GEMM"
@@ -82,7 +76,7 @@ def gpu(problem: Any, variant: str) -> Iterator[str]:
 
 
 def onednn(problem: Any, variant: str) -> Iterator[str]:
-    yield from _outside("oneDNN", problem, variant, ["gemm", "conv", "rnn"], _EVERY_PRECISION)
+    yield from _unsupported("oneDNN", problem, variant, ["gemm", "conv", "rnn"], _EVERY_PRECISION)
     if problem.kind == "rnn" and problem.skip_input:
         yield "oneDNN cannot skip the input product"
     if (problem.kind, problem.precision) == ("rnn", "int8") and problem.class_name != "LSTM":
@@ -90,7 +84,7 @@ def onednn(problem: Any, variant: str) -> Iterator[str]:
 
 
 def _onnx(library: str, problem: Any, variant: str, types: Sequence[str]) -> Iterator[str]:
-    yield from _outside(library, problem, variant, DENSE, types)
+    yield from _unsupported(library, problem, variant, DENSE, types)
     if problem.training and problem.kind != "gemm":
         yield f"{library} runs only inference"
     if getattr(problem, "channels_last", False):

@@ -10,17 +10,13 @@ from fusedrnn.bench.timing import Work
 
 
 class SciPy(Backend):
-    library = "SciPy"
-
     def versions(self) -> dict[str, str]:
         return {"SciPy": scipy.__version__}
-
-    def threads_used(self) -> int:
-        return self.threads if self.variant else 1
 
     def sparse(self, problem: Sparse) -> Prepared:
         a, b = problem.operands()
         if self.variant:
-            return numpy.product(a, b)
+            return numpy.matmul(a, b)
+        self.threads = 1  # for the row to report
         compressed = scipy.sparse.csr_array(a)
         return {FORWARD: Work(lambda: compressed @ b, algorithm="CSR")}

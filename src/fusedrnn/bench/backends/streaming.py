@@ -16,7 +16,7 @@ from fusedrnn.bench.timing import Work
 
 
 def streamed(problem: Rnn, step: Work, put: Callable[[Array], object], reset: Callable[[], object]) -> Prepared:
-    """The call that is timed is also the one that is checked: from a zero state, on the frames that `put` gives it."""
+    """Makes the timed step checkable: it runs from a zero state on the frames that `put` writes to its input."""
 
     def results(_: object) -> list[Array]:
         reset()
@@ -30,7 +30,7 @@ def streamed(problem: Rnn, step: Work, put: Callable[[Array], object], reset: Ca
 
 
 def in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
-    """A library with bound buffers carries its state without a copy, by two bindings that swap old and new."""
+    """Returns a call that alternates between bindings, which swap the old and new state without a copy."""
     return partial(next, map(operator.call, cycle(calls))) if calls[1:] else calls[0]
 
 

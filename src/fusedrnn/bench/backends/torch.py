@@ -24,7 +24,7 @@ OWN_LOOP = "PyTorch's own loop"
 
 
 class Torch(Backend):
-    library, tries_one_thread = "PyTorch", True
+    tries_one_thread, out_of_memory = True, ("OutOfMemoryError", "can't allocate memory")
     device: ClassVar[str] = "cpu"
 
     def __init__(self, variant: str, threads: int) -> None:
@@ -35,18 +35,15 @@ class Torch(Backend):
     def versions(self) -> dict[str, str]:
         return {"PyTorch": str(torch.__version__)}
 
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
     def apply_threads(self) -> None:
         torch.set_num_threads(self.threads)
 
     def prepare(self, problem: Problem) -> Prepared:
-        self._held.enter_context(torch.inference_mode(not problem.training))
+        self._resources.enter_context(torch.inference_mode(not problem.training))
         return super().prepare(problem)
 
     def tensor(self, array: Array, precision: str, channels_last: bool = False) -> Tensor:
-        """A transposed matrix stays so."""
+        """Copies an array to the device. A transposed matrix keeps its strides."""
         order = torch.channels_last if channels_last and array.ndim == 4 else torch.preserve_format
         return torch.from_numpy(array).to(self.device, getattr(torch, precision), memory_format=order, copy=True)
 
@@ -54,9 +51,9 @@ class Torch(Backend):
         return Work(call, arrays, algorithm=algorithm)
 
     def gemm(self, problem: Gemm) -> Prepared:
-        return self.product(*(self.tensor(array, problem.precision) for array in problem.operands()))
+        return self.matmul(*(self.tensor(array, problem.precision) for array in problem.operands()))
 
-    def product(self, left: Tensor, right: Tensor) -> Prepared:
+    def matmul(self, left: Tensor, right: Tensor) -> Prepared:
         integers = left.dtype == torch.int8
         result = left.new_zeros((len(left), right.shape[1]), dtype=torch.int32 if integers else left.dtype)
         return {FORWARD: self._work(partial(torch._int_mm if integers else torch.mm, left, right, out=result))}
@@ -64,7 +61,7 @@ class Torch(Backend):
     def sparse(self, problem: Sparse) -> Prepared:
         a, b = (self.tensor(array, problem.precision) for array in problem.operands())
         if self.variant == "dense":
-            return self.product(a, b)
+            return self.matmul(a, b)
         a = a.to_sparse_csr()
         a = torch.sparse_csr_tensor(a.crow_indices().int(), a.col_indices().int(), a.values(), a.shape)
         y = b.new_zeros((len(a), b.shape[1]))
@@ -151,7 +148,7 @@ class Torch(Backend):
         return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module), dtype=torch.qint8)[0]
 
     def _rnn_algorithm(self, module: Any, x: Tensor) -> str:
-        """PyTorch falls back without a word, so we look at what a short call runs."""
+        """PyTorch falls back silently, so this profiles a short call to see what runs."""
         with torch.autograd.profiler.profile() as profile:
             module(x[:2])
         names = {event.name for event in profile.function_events}
@@ -161,7 +158,7 @@ class Torch(Backend):
 
 
 def forbid_lower_precision() -> None:
-    """float32 is never TF32, and the half types are summed in float32."""
+    """Keeps float32 from running as TF32, and has the half types summed in float32."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
     if not hasattr(cudnn, "conv"):  # before 2.9
@@ -181,7 +178,7 @@ def _chosen(index: int, results: Sequence[Tensor]) -> list[Array]:
 
 
 def _backward(forward: Callable[[], Tensor], leaves: list[Tensor], dy: Tensor, algorithm: str = "") -> Work:
-    """A backward pass uses up its graph, and keeping the graph would time a copy of cuDNN's workspace."""
+    """Each call gets a new autograd graph, since retaining one would time a copy of cuDNN's workspace."""
     outputs: list[Tensor] = []
     return Work(
         call=lambda: torch.autograd.grad(outputs.pop(), leaves, dy),

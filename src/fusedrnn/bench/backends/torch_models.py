@@ -13,7 +13,7 @@ from fusedrnn.bench.problems.plain import EPSILON
 
 
 class FlatNetwork:
-    """All is looked up beforehand. An activation is freed after its last reader, as in a model written by hand."""
+    """A network with its operators bound beforehand. It frees an activation after its last use, as a module does."""
 
     def __init__(
         self,
@@ -70,23 +70,14 @@ def operator_for(layer: Layer, training: bool, *parameters: Tensor) -> Callable[
 
 
 class CellLoop(torch.nn.Module):
-    """What a user writes where no fused layer fits. Its parameters are in the order of torch.nn's layers."""
+    """A loop over cells, as users write where no fused layer fits. Its parameters are in torch.nn's order."""
 
-    def __init__(
-        self,
-        cell: Callable[..., Any],
-        input_size: int,
-        hidden_size: int,
-        num_layers: int,
-        bidirectional: bool,
-        **rest: Any,
-    ) -> None:
+    def __init__(self, cell: Any, input_size: int, num_layers: int, bidirectional: bool, **options: Any) -> None:
         super().__init__()
         self._directions = 1 + bidirectional
-        widths = [input_size] + [self._directions * hidden_size] * (num_layers - 1)
-        self.cells = torch.nn.ModuleList(
-            cell(input_size=width, hidden_size=hidden_size, **rest) for width in widths for _ in range(self._directions)
-        )
+        widths = [input_size] + [self._directions * options["hidden_size"]] * (num_layers - 1)
+        cells = (cell(input_size=width, **options) for width in widths for _ in range(self._directions))
+        self.cells = torch.nn.ModuleList(cells)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         for first in range(0, len(self.cells), self._directions):

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import fusedrnn
 from fusedrnn.bench.backends.base import Prepared
 from fusedrnn.bench.backends.native import Native
 from fusedrnn.bench.backends.onnxruntime import OnnxRuntime
@@ -13,15 +12,10 @@ from fusedrnn.bench.timing import Work
 
 
 class Ours(Native):
-    """Its variant is the layers' back end."""
-
-    def __init__(self, variant: str, threads: int) -> None:
-        super().__init__("", threads)
-        self._layers_backend = variant
-        fusedrnn.set_num_threads(threads)
+    """Its variant names the back end of the layers."""
 
     def node(self, problem: Node) -> Prepared:
-        frozen = problem.layer(self._layers_backend).freeze(problem.frozen_as)
+        frozen = problem.layer(self.variant).freeze(problem.frozen_as)
         return {FORWARD: Work(partial(frozen, problem.x(), problem.state()), problem.like_onnx)}
 
     def whole(self, problem: Whole) -> Prepared:

@@ -1,7 +1,7 @@
 """How far rounding alone moves a result. Some trained layers are chaotic on random input.
 
 Two right runs of such a layer soon differ by as much as a wrong one would, and both are as far from float64. This is
-measured on ONNX Runtime alone, by nudging its operands, so that no mistake of ours can pass for chaos.
+measured on ONNX Runtime alone, by perturbing its operands, so that no mistake of ours can pass for chaos.
 """
 
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ from fusedrnn.bench.checking import Array
 
 # Trained layers amplify rounding far more than random ones. A mistake in a cell is of the order of 1.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "int8": 0.25}
-MARGIN = 10  # by which another rounding may move a result more than those that were tried
+MARGIN = 10  # another rounding may move a result this many times as far as those that were tried
 TRIALS = 3
 _ROUNDINGS = {"float32": 2**-22, "float16": 2**-11, "int8": 2**-7}  # relative, of an operand
 
 
-def nudged(arrays: Mapping[str, Array], precision: str, seed: int) -> dict[str, Array]:
-    """Each float is made larger or smaller by that precision's rounding."""
+def perturbed(arrays: Mapping[str, Array], precision: str, seed: int) -> dict[str, Array]:
+    """Returns the arrays with each float made larger or smaller by that precision's rounding error."""
     generator, factors = np.random.default_rng(seed), 1 + _ROUNDINGS[precision] * np.array([-1, 1])
     floats = {name: array for name, array in arrays.items() if array.dtype.kind == "f"}
     return {**arrays, **{n: np.asarray(a * generator.choice(factors, a.shape), a.dtype) for n, a in floats.items()}}

@@ -11,11 +11,12 @@ import onnx
 
 from fusedrnn.bench.backends import Entry
 from fusedrnn.bench.model.extents import extents
-from fusedrnn.bench.model.feeds import CannotGuessError, Wishes, make_feed
+from fusedrnn.bench.model.feeds import CannotGuessError, FeedOptions, make_feed
 from fusedrnn.bench.model.node import MOST_ELEMENTS, alone
 from fusedrnn.bench.model.whole import Whole
 from fusedrnn.bench.problems.base import FORWARD, Problem
 from fusedrnn.bench.results.records import Row
+from fusedrnn.bench.results.words import one_line
 from fusedrnn.bench.rows import Settings
 from fusedrnn.bench.runner import Runner
 from fusedrnn.onnx import loading
@@ -37,19 +38,19 @@ class Outcome(NamedTuple):
 class Comparison:
     """A user's mistake raises ValueError at once, before anything is timed."""
 
-    def __init__(self, path: Path, wishes: Wishes, backend: str, threads: int, precision: str, move: str) -> None:
+    def __init__(self, path: Path, options: FeedOptions, backend: str, threads: int, precision: str, move: str) -> None:
         model = loading.read(path)
         self._found = list(loading.find(model, backend))
         if not self._found:
             raise ValueError(loading.why_no_node(path))
-        self._wishes, self._backend, self._threads, self._precision = wishes, backend, threads, precision
+        self._options, self._backend, self._threads, self._precision = options, backend, threads, precision
         self._whole: Whole | None = None
         self.placements: dict[str, Placement] = {}
         self.left_out = ""  # why the whole model is not timed
         try:
             self._whole = self._tried(model, Whole(path, {}, threads, precision, move))
         except CannotGuessError as error:
-            if wishes.shapes or wishes.values:
+            if options.shapes or options.values:
                 raise ValueError(f"cannot run the whole model: {error}") from None
             self.left_out = str(error)
         self._extents = extents(model, self._whole.feed if self._whole else None)
@@ -58,14 +59,14 @@ class Comparison:
         return len(self._found) + (self._whole is not None)
 
     def __iter__(self) -> Iterator[Outcome]:
-        """Each node's, and last the whole model's, unless it is left out."""
+        """Yields each node's outcome, and then the whole model's, unless that is left out."""
         ours = Entry(self._backend, f"{_BACKENDS}:Ours", variant=self._backend)
         entries = [ours, Entry("onnxruntime", f"{_BACKENDS}:Theirs")]
         with closing(Runner(entries, Settings("model", self._threads, seconds=_NODE_SECONDS), "float32")) as runner:
             for name, fault in runner.absent.items():
                 raise ValueError(f"{name} cannot run: {fault.reason}")
             for item, (steps, batch) in zip(self._found, self._extents, strict=True):
-                yield self._node(runner, item, steps or self._wishes.steps, batch or self._wishes.batch)
+                yield self._node(runner, item, steps or self._options.steps, batch or self._options.batch)
             if self._whole:
                 runner.settings = runner.settings._replace(seconds=_WHOLE_SECONDS)
                 shapes = ", ".join(f"{name} {array.shape}" for name, array in self._whole.feed.items())
@@ -79,14 +80,14 @@ class Comparison:
         try:
             inputs = blank.their_session().get_inputs()
         except Exception as error:  # ONNX Runtime's exceptions have no base of their own
-            raise CannotGuessError(f"ONNX Runtime refuses it: {_one_line(error)}") from None
-        whole = replace(blank, feed=make_feed(model, inputs, self._wishes))
+            raise CannotGuessError(f"ONNX Runtime refuses it: {one_line(error)}") from None
+        whole = replace(blank, feed=make_feed(model, inputs, self._options))
         self.placements = whole.our_session().placements(whole.feed)
         try:
             answers = whole.right_answers()
         except Exception as error:
             advice = "ONNX Runtime fails on these inputs, which --shape and --value change"
-            raise CannotGuessError(f"{advice}: {_one_line(error)}") from None
+            raise CannotGuessError(f"{advice}: {one_line(error)}") from None
         if not answers or not all(np.isfinite(array).all() for array in answers):
             raise CannotGuessError("its outputs are not finite numbers on these inputs, which --value changes")
         return whole
@@ -96,9 +97,8 @@ class Comparison:
             return Outcome(item.name, item.node.op_type, item.fault)
         description = f"{item.node.op_type} {layer.input_size}>{layer.hidden_size}" + " x2" * layer.bidirectional
         if steps * batch * max(layer.input_size, (1 + layer.bidirectional) * layer.hidden_size) > MOST_ELEMENTS:
-            return Outcome(
-                item.name, description, f"its input or output would have more than {MOST_ELEMENTS:,} elements"
-            )
+            fault = f"its input or output would have more than {MOST_ELEMENTS:,} elements"
+            return Outcome(item.name, description, fault)
         problem = alone(item, steps, batch, self._precision)
         outcome = _measured(runner, problem, item.name, description)._replace(extent=f"T={steps}, N={batch}")
         if outcome.rows and (compared := problem.compared_steps) < steps:
@@ -111,7 +111,3 @@ def _measured(runner: Runner, problem: Problem, name: str, description: str) -> 
     rows = runner.measure(problem, [(FORWARD, entry.name) for entry in runner.entries])
     reason = next((row.reason for row in rows if row.status != "ok"), "")
     return Outcome(name, description, reason, () if reason else tuple(rows))
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())

@@ -15,7 +15,7 @@ from fusedrnn.onnx.graphs import every_node, subgraphs
 
 
 def extents(model: onnx.ModelProto, feed: Mapping[str, Array] | None) -> list[tuple[int, int]]:
-    """For each node that `loading.find` gives: as in a run on the feed, or else as the model declares. 0 is unknown."""
+    """Returns each listed node's T and N, from a run on the feed or else as declared. 0 means unknown."""
     model = copy.deepcopy(model)
     for number, node in enumerate(every_node(model.graph.node)):
         node.name = f"node {number}"  # names may repeat, or be absent
@@ -39,7 +39,7 @@ def _declared(graph: onnx.GraphProto) -> Iterator[tuple[str, Sequence[int]]]:
 
 
 def _in_a_run(model: onnx.ModelProto, feed: Mapping[str, Array]) -> dict[str, Sequence[int]]:
-    """The shape of each node's first input, from ONNX Runtime's profile, which also sees into branches and loops."""
+    """Reads each node's first input shape from ONNX Runtime's profile, which also sees into branches and loops."""
     with tempfile.TemporaryDirectory() as folder:
         options = ort.quiet_options()
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"

@@ -22,20 +22,20 @@ class CannotGuessError(Exception):
     """Its message says what the user must give."""
 
 
-class Wishes(NamedTuple):
+class FeedOptions(NamedTuple):
     steps: int
     batch: int
     shapes: Sequence[str] = ()  # NAME=1,576
     values: Sequence[str] = ()  # NAME=16000, or NAME=file.npy
 
 
-def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], wishes: Wishes) -> dict[str, Array]:
+def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], options: FeedOptions) -> dict[str, Array]:
     """`inputs` are as ONNX Runtime describes them."""
     names = [value.name for value in inputs]
-    shapes, values = _by_name("--shape", wishes.shapes, names), _by_name("--value", wishes.values, names)
+    shapes, values = _by_name("--shape", options.shapes, names), _by_name("--value", options.values, names)
     recurrent = filter(nodes.is_recurrent, model.graph.node)
     lengths = {name for node in recurrent for name in nodes.inputs_of(node, ["sequence_lens"]).values()}
-    values = dict.fromkeys(lengths, str(wishes.steps)) | values
+    values = dict.fromkeys(lengths, str(options.steps)) | values
 
     feed, wanted, generator = {}, [], np.random.default_rng(0)
     for value in inputs:
@@ -48,7 +48,7 @@ def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], wishes: Wishes) -> 
                 raise ValueError(f"{name!r} has its shape from {text}, so it takes no --shape")
             feed[name] = _read(Path(text))
             continue
-        shape = _parsed(name, shapes[name]) if name in shapes else [_guessed(size, wishes) for size in value.shape]
+        shape = _parsed(name, shapes[name]) if name in shapes else [_guessed(size, options) for size in value.shape]
         sizes = [size for size in shape if size is not None]
         if len(sizes) < len(shape):
             wanted.append(f"--shape {name}={','.join('?' if size is None else str(size) for size in shape)}")
@@ -78,10 +78,10 @@ def _by_name(flag: str, settings: Sequence[str], names: Sequence[str]) -> dict[s
     return found
 
 
-def _guessed(size: int | str | None, wishes: Wishes) -> int | None:
+def _guessed(size: int | str | None, options: FeedOptions) -> int | None:
     if not isinstance(size, str):
         return size
-    return wishes.batch if _BATCH.search(size) else wishes.steps if _STEPS.search(size) else None
+    return options.batch if _BATCH.search(size) else options.steps if _STEPS.search(size) else None
 
 
 def _parsed(name: str, text: str) -> list[int | None]:

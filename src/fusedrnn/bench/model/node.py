@@ -11,18 +11,18 @@ import fusedrnn.onnx
 from fusedrnn.bench.backends.graphs import Graph
 from fusedrnn.bench.backends.onnxruntime import OnnxRuntime
 from fusedrnn.bench.checking import Array, Probe, probe_of
-from fusedrnn.bench.model.chaos import MARGIN, TOLERANCES, TRIALS, nudged
+from fusedrnn.bench.model.chaos import MARGIN, TOLERANCES, TRIALS, perturbed
 from fusedrnn.bench.problems.base import FORWARD, Expected, Problem
 from fusedrnn.onnx import loading, nodes
 
 MOST_ELEMENTS = 1 << 28  # of an input or an output
 _STATES = ("initial_h", "initial_c")
-_FEWEST_STEPS = 2  # that are compared, since from a zero state the first has no use for the recurrent weights
+_FEWEST_STEPS = 2  # to compare: from a zero state, the first step does not use the recurrent weights
 
 
 @dataclass(frozen=True, eq=False)
 class Node(Problem):
-    """One node as a model of its own, in float32 and by step, which is all that ONNX Runtime takes."""
+    """One node as a model of its own, in float32 and time-major, since ONNX Runtime takes nothing else."""
 
     kind = "node"
     node: Any
@@ -54,7 +54,7 @@ class Node(Problem):
         return self.uniform("x", self.x_shape)
 
     def state(self) -> Any:
-        """As a layer takes it. A node that takes a state gets one, or at T=1 its recurrent weights would not count."""
+        """Returns a random state if the node takes one: from zeros at T=1, its recurrent weights would go unchecked."""
         arrays = tuple(self._states().values())
         return arrays if len(arrays) > 1 else next(iter(arrays), None)
 
@@ -68,7 +68,7 @@ class Node(Problem):
         return self.as_computed(results[0].reshape(*self.x_shape[:2], self.y_shape[1], -1).swapaxes(1, 2))
 
     def as_computed(self, y: Array) -> list[Array]:
-        """ONNX's Y, with each direction's steps in the order in which it takes them."""
+        """Reorders ONNX's Y so that each direction's steps are in the order in which it computes them."""
         is_reverse = any(a.name == "direction" and a.s == b"reverse" for a in self.node.attribute)
         return [np.stack([y[::-1, d] if d or is_reverse else y[:, d] for d in range(y.shape[1])], axis=1)]
 
@@ -77,7 +77,7 @@ class Node(Problem):
 
     @property
     def compared_steps(self) -> int:
-        """All, unless the layer is chaotic: then those before rounding has grown too large to tell from a mistake."""
+        """All steps are compared, or in a chaotic layer those before rounding grows as large as a mistake."""
         return self._answer[1]
 
     @cached_property
@@ -93,8 +93,8 @@ class Node(Problem):
         return probe._replace(shape=right.shape, where=(first, *probe.where[1:])), steps
 
     def _drift(self, right: Array, precision: str) -> Array:
-        """Up to each step, the most that rounding the weights so moves ONNX Runtime's Y, over its largest value."""
-        others = (replace(self, weights=nudged(self.weights, precision, seed))._theirs() for seed in range(TRIALS))
+        """Returns how far perturbing the weights has moved ONNX Runtime's Y by each step, over its largest value."""
+        others = (replace(self, weights=perturbed(self.weights, precision, seed))._theirs() for seed in range(TRIALS))
         with np.errstate(all="ignore"):  # it may overflow, or be all zeros
             moved = np.max([np.abs(other - right).max((1, 2, 3)) for other in others], axis=0)
             return np.fmax.accumulate(np.nan_to_num(moved / np.maximum.accumulate(np.abs(right).max((1, 2, 3)))))

@@ -12,7 +12,7 @@ import numpy as np
 
 import fusedrnn.onnx
 from fusedrnn.bench.checking import Array, probe_of
-from fusedrnn.bench.model.chaos import MARGIN, TOLERANCES, TRIALS, nudged
+from fusedrnn.bench.model.chaos import MARGIN, TOLERANCES, TRIALS, perturbed
 from fusedrnn.bench.problems.base import FORWARD, Expected, Problem
 from fusedrnn.bench.timing import Work
 from fusedrnn.onnx import ort
@@ -32,10 +32,6 @@ class Whole(Problem):
     @property
     def description(self) -> str:
         return self.path.name
-
-    @property
-    def forward_flop(self) -> int:
-        return 0  # unknown
 
     @property
     def elements(self) -> int:
@@ -64,7 +60,7 @@ class Whole(Problem):
 
     @property
     def chaos(self) -> float:
-        """How far rounding moves ONNX Runtime's outputs, if that is so far that more must be allowed. Otherwise 0."""
+        """How far rounding moves ONNX Runtime's outputs, if that widens the tolerance, and otherwise 0."""
         return drift if MARGIN * (drift := max(self._drifts)) > TOLERANCES["float32"] else 0
 
     @cached_property
@@ -75,19 +71,19 @@ class Whole(Problem):
         drifts = [0.0] * len(probes)
         for seed in range(TRIALS):
             with suppress(Exception):  # the model may need its inputs exactly as they are
-                others = _numbers(session.run(None, nudged(self.feed, "float32", seed)))
+                others = _numbers(session.run(None, perturbed(self.feed, "float32", seed)))
                 errors = [probe.error(other) for probe, other in zip(probes, others, strict=True)]
                 drifts = [max(a, b) if math.isfinite(b) else a for a, b in zip(drifts, errors, strict=True)]
         return drifts
 
     def _options(self) -> Any:
-        options = ort.module().SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self.threads, ort.FATAL  # errors are raised too
+        options = ort.quiet_options()
+        options.intra_op_num_threads = self.threads
         return options
 
 
 def _numbers(results: Any) -> list[Array]:
-    """Those in sequences and maps too. Labels count only where there is nothing else, since rounding can flip one."""
+    """Returns the numeric arrays, nested ones too. Integer labels, which rounding can flip, are a last resort."""
     arrays = [array for array in _arrays(results) if array.size and array.dtype.kind in "fiub"]
     return [array for array in arrays if array.dtype.kind == "f"] or arrays
 

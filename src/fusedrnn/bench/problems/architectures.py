@@ -77,10 +77,8 @@ def resnet(depth: int, batch: int) -> tuple[Node, ...]:
     for stage, blocks in enumerate(RESNET_BLOCKS[depth]):
         for block in range(blocks):
             width, stride = 64 << stage, 2 if stage and not block else 1
-            basic, bottleneck = (
-                [(width, 3, stride), (width, 3, 1)],
-                [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)],
-            )
+            basic = [(width, 3, stride), (width, 3, 1)]
+            bottleneck = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
             net.residual_block(basic if depth < 50 else bottleneck)
     net.add("avgpool", 0, 7)
     net.add("linear", 1000)

@@ -1,4 +1,4 @@
-"""What every kind of problem can say of itself, and its seeded operands."""
+"""The interface of a problem, and its seeded operands."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -12,7 +12,6 @@ from fusedrnn.bench.checking import Array, Probe
 
 FORWARD, BACKWARD, DATA, WEIGHTS = PARTS = ("forward", "backward", "backward_data", "backward_weights")
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
-FULLY_CHECKED_FLOP = 2e9
 
 Expected: TypeAlias = dict[str, list[Probe]]  # by part
 
@@ -28,8 +27,8 @@ class Problem(ABC):
     label: str = ""
     training: bool = False
     precision: str = "float32"
-    network: str = ""  # the one that it is, or is a layer of
-    count: int = 1  # in that network
+    network: str = ""  # the network that it is, or is a layer of
+    count: int = 1  # how often that network has this layer
     # By node, which inputs a back end's ReLU let through, and what its pool took the largest of. Rounding changes some
     # of these choices, and in a deep network that would hide any mistake, so the right gradients follow them.
     choices: Mapping[str, Array] = field(default_factory=dict, compare=False)
@@ -43,23 +42,23 @@ class Problem(ABC):
     def description(self) -> str: ...
 
     @property
-    @abstractmethod
-    def forward_flop(self) -> int: ...
+    def forward_flop(self) -> int:
+        return 0  # if they are unknown, or not what matters
 
     @property
     @abstractmethod
     def elements(self) -> int:
-        """Of the forward pass's operands and results."""
+        """The number of elements in the forward pass's operands and results."""
 
     @abstractmethod
     def expected(self, oracle: str) -> Expected: ...
 
     def oracle_for(self, backend: str) -> str:
-        """Where there are several ways to the right answer, one that shares nothing with that back end."""
+        """Names a source of right answers that shares no code with that back end, if there is a choice."""
         return ""
 
     def details(self) -> dict[str, Any]:
-        """Those of a row's fields that only some kinds have."""
+        """Returns the fields of a row that only some kinds of problem have."""
         return {}
 
     def flop(self, part: str) -> int:
@@ -74,7 +73,7 @@ class Problem(ABC):
         return self.elements * 4 * (5 if self.training and len(self.parts) > 1 else 4)
 
     def uniform(self, name: str, shape: Sequence[int], low: float = -1, high: float = 1) -> Array:
-        """In float32, with values that the precision holds exactly, so that only the arithmetic's error is judged."""
+        """Returns float32 values that are exact in the precision, so that only the arithmetic's error is judged."""
         values = _generator(name).random(shape, np.float32)
         values *= high - low
         values += low
@@ -84,8 +83,8 @@ class Problem(ABC):
             values.view(np.uint32)[...] &= 0xFFFF0000
         return values
 
-    def factor(self, name: str, shape: Sequence[int], weight: bool) -> Array:
-        """Integers have seven bits: they suit signed and unsigned kernels, and no pair of products saturates."""
+    def operand(self, name: str, shape: Sequence[int], weight: bool) -> Array:
+        """In int8, values have seven bits: they suit signed and unsigned kernels, and no pair of products saturates."""
         if self.precision != "int8":
             return self.uniform(name, shape)
         return _generator(name).integers(-63 if weight else 0, 64 if weight else 128, shape, np.int8)

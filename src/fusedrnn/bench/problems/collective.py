@@ -12,7 +12,7 @@ from fusedrnn.bench.shapes.kinds import AllReduceShape
 
 @dataclass(frozen=True)
 class AllReduce(Problem):
-    """Its figure is DeepBench's: the bytes of all ranks, over the time."""
+    """Its rate is counted as DeepBench does: the bytes of all ranks, over the time."""
 
     kind = "allreduce"
     shape: AllReduceShape
@@ -23,16 +23,12 @@ class AllReduce(Problem):
         return f"floats={self.shape.floats} ranks={self.ranks}"
 
     @property
-    def forward_flop(self) -> int:
-        return 0
-
-    @property
     def elements(self) -> int:
         return self.shape.floats * self.ranks
 
     @property
     def memory(self) -> int:
-        """On each rank."""
+        """The bytes that each rank needs."""
         return self.shape.floats * 24
 
     def details(self) -> dict[str, Any]:

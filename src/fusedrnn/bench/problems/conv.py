@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fusedrnn.bench.checking import Array, Probe, pick, places, tolerance
+from fusedrnn.bench.checking import FULLY_CHECKED_FLOP, Array, Probe, pick, sample_axis, tolerance
 from fusedrnn.bench.problems import plain
-from fusedrnn.bench.problems.base import DATA, FORWARD, FULLY_CHECKED_FLOP, WEIGHTS, Expected, Problem
+from fusedrnn.bench.problems.base import DATA, FORWARD, WEIGHTS, Expected, Problem
 from fusedrnn.bench.shapes.kinds import ConvShape
 
 # Each part, as `fusedrnn.conv2d_algorithm` names it
@@ -22,7 +22,7 @@ class Conv(Problem):
     training_parts = (FORWARD, DATA, WEIGHTS)
     shape: ConvShape
     channels_last: bool = False
-    prefers_winograd: bool = False  # of a back end that can be asked for it
+    prefers_winograd: bool = False  # applies to a back end that can be asked for it
 
     @property
     def description(self) -> str:
@@ -58,14 +58,18 @@ class Conv(Problem):
         return {"shape": self.shape._asdict(), "layer": "conv" * bool(self.network)}
 
     def operands(self) -> dict[str, Array]:
-        """x, w, and in training y: the output's gradient."""
-        return {name: self.factor(name, self.shapes[name], weight=name == "w") for name in "xwy"[: 2 + self.training]}
+        """Returns x and w, and in training the output's gradient as y."""
+        return {name: self.operand(name, self.shapes[name], weight=name == "w") for name in "xwy"[: 2 + self.training]}
 
     def expected(self, oracle: str) -> Expected:
         s, shapes, given, geometry = self.shape, self.shapes, self.operands(), (self.stride, self.pad)
         n = k = c = None
         if self.forward_flop > FULLY_CHECKED_FLOP:
-            n, k, c = places(s.n, _SAMPLED_IMAGES), places(s.k, _SAMPLED_CHANNELS), places(s.c, _SAMPLED_CHANNELS)
+            n, k, c = (
+                sample_axis(s.n, _SAMPLED_IMAGES),
+                sample_axis(s.k, _SAMPLED_CHANNELS),
+                sample_axis(s.c, _SAMPLED_CHANNELS),
+            )
 
         def probe(name: str, index: tuple[Array | None, ...], exact: Array, terms: int) -> list[Probe]:
             return [Probe(shapes[name], index, exact, tolerance(self.precision, terms))]

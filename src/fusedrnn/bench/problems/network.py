@@ -39,11 +39,11 @@ class Layer(NamedTuple):
     def parameters(self) -> dict[str, tuple[int, ...]]:
         if self.kind == "batchnorm":
             return dict.fromkeys(("scale", "shift", *STATISTICS), self.input[1:2])
-        depth = {"conv": (self.input[1], self.size, self.size), "linear": (math.prod(self.input[1:]),)}.get(self.kind)
-        return {"weight": (self.outputs, *depth)} if depth else {}
+        fan_in = {"conv": (self.input[1], self.size, self.size), "linear": (math.prod(self.input[1:]),)}.get(self.kind)
+        return {"weight": (self.outputs, *fan_in)} if fan_in else {}
 
     @property
-    def depth(self) -> int:
+    def fan_in(self) -> int:
         """The multiply-adds for each output."""
         return math.prod(self.parameters["weight"][1:]) if self.outputs else 0
 
@@ -65,7 +65,7 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Network(Problem):
-    """Backward gives the gradients of the inputs and of every parameter. Batch norm trains or not with the rest."""
+    """Backward gives the gradients of the inputs and of every parameter. Batch norm follows `training`."""
 
     kind, flop_rule = "network", "2 for each multiply-add of convolutions and linear layers; backward has twice as many"
     nodes: tuple[Node, ...]
@@ -73,7 +73,7 @@ class Network(Problem):
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """A sum only hands its gradient on."""
+        """An addition has no backward part, since it only passes its gradient on."""
         return (FORWARD, BACKWARD) if self.training and self.nodes[0].layer.kind != "add" else (FORWARD,)
 
     @property
@@ -84,7 +84,7 @@ class Network(Problem):
 
     @property
     def forward_flop(self) -> int:
-        return sum(2 * math.prod(node.layer.output) * node.layer.depth for node in self.nodes)
+        return sum(2 * math.prod(node.layer.output) * node.layer.fan_in for node in self.nodes)
 
     @property
     def elements(self) -> int:
@@ -98,7 +98,7 @@ class Network(Problem):
         return {"shape": dict(zip("nchw", first.input, strict=False)), "layer": "" if self.nodes[1:] else first.kind}
 
     def layers(self) -> list[Problem]:
-        """Each different one alone, with how often it comes."""
+        """Returns each distinct layer as a problem of its own, with how often it occurs."""
         counts = Counter(node.layer for node in self.nodes)
         common = {name: getattr(self, name) for name in ("training", "precision", "network", "channels_last")}
         return [
@@ -111,10 +111,10 @@ class Network(Problem):
         return {name: self.uniform(name, first.layer.input) for name in first.sources}
 
     def parameters(self) -> dict[str, Array]:
-        """Their ranges keep the activations near 1 at any depth."""
+        """The parameters' ranges keep the activations near 1 at any depth."""
         found = {}
         for name, layer, _, gain in self.nodes:
-            bound = math.sqrt(6 / (layer.depth or 1))
+            bound = math.sqrt(6 / (layer.fan_in or 1))
             ranges = {"weight": (-bound, bound), "scale": (gain / 2, gain), "variance": (0.5, 1.5)}
             for kind, shape in layer.parameters.items():
                 found[f"{name}.{kind}"] = self.uniform(f"{name}.{kind}", shape, *ranges.get(kind, (-0.1, 0.1)))
@@ -124,7 +124,7 @@ class Network(Problem):
         return self.uniform("dy", self.nodes[-1].layer.output)
 
     def differentiated(self) -> list[str]:
-        """In the order of backward's results."""
+        """Returns the names of the arrays that have gradients, in the order of backward's results."""
         names = [name for node in self.nodes for name in node.operands[len(node.sources) :]]
         return [*self.nodes[0].sources, *(name for name in names if not name.endswith(STATISTICS))]
 
@@ -151,10 +151,10 @@ class Network(Problem):
         return found
 
     def _tolerance(self, passes: int) -> float:
-        """A result has been through each layer's sums in each pass, and through one over the batch."""
+        """Rounding adds up over each layer's sums in each pass, and over one sum across the batch."""
         layers = [node.layer for node in self.nodes]
         over_the_batch = max(math.prod(layer.input) // layer.input[1] for layer in layers)
-        terms = passes * sum(layer.depth for layer in layers) + over_the_batch
+        terms = passes * sum(layer.fan_in for layer in layers) + over_the_batch
         return tolerance(self.precision, terms, roundings=passes * len(layers))
 
     def _step(self, node: Node, operands: list[Array]) -> plain.Step:

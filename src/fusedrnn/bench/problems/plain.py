@@ -10,17 +10,17 @@ from fusedrnn.bench.checking import Array
 
 EPSILON = 1e-5
 Pair: TypeAlias = tuple[int, ...]  # height, and then width
-Step: TypeAlias = tuple[Array, Callable[[Array], list[Array]]]  # the output, and from its gradient the operands'
+Step: TypeAlias = tuple[Array, Callable[[Array], list[Array]]]  # the output, and the backward function
 
 
 def _windows(image: Array, size: Pair, stride: Pair, pad: Pair, fill: float = 0) -> Array:
-    """From (C, H, W) to (C, out_h, out_w, R, S)."""
+    """Turns a (C, H, W) image into its (C, out_h, out_w, R, S) windows."""
     padded = np.pad(image, [(0, 0), (pad[0], pad[0]), (pad[1], pad[1])], constant_values=fill)
     return sliding_window_view(padded, size, (1, 2))[:, :: stride[0], :: stride[1]]
 
 
 def _overlap_add(taps: Array, sides: Pair, stride: Pair, pad: Pair) -> Array:
-    """From (C, R, S, out_h, out_w) back to (C, H, W)."""
+    """Adds (C, R, S, out_h, out_w) windows back into a (C, H, W) image."""
     channels, *size, out_h, out_w = taps.shape
     padded = np.zeros((channels, sides[0] + 2 * pad[0], sides[1] + 2 * pad[1]))
     for r, s in np.ndindex(*size):
@@ -71,7 +71,7 @@ def batchnorm(x: Array, scale: Array, shift: Array, mean: Array, variance: Array
 
 
 def pool(x: Array, size: Pair, stride: Pair, pad: Pair, largest: bool, choice: Array | None = None) -> Step:
-    """Of equal values the first is the largest. An average counts the padding. Backward ranks `choice` for x."""
+    """An average counts the padding. A maximum's gradient goes to the first largest of `choice`, or else of x."""
     area = size[0] * size[1]
 
     def taps(image: Array) -> Array:

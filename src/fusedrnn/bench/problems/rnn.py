@@ -8,18 +8,8 @@ from typing import Any
 import numpy as np
 
 import fusedrnn
-from fusedrnn.bench.checking import Array, Probe, pick, places, probe_of, tolerance
-from fusedrnn.bench.problems.base import (
-    BACKWARD,
-    DATA,
-    ELEMENT_BYTES,
-    FORWARD,
-    FULLY_CHECKED_FLOP,
-    PARTS,
-    WEIGHTS,
-    Expected,
-    Problem,
-)
+from fusedrnn.bench.checking import FULLY_CHECKED_FLOP, Array, Probe, pick, probe_of, sample_axis, tolerance
+from fusedrnn.bench.problems.base import BACKWARD, DATA, ELEMENT_BYTES, FORWARD, PARTS, WEIGHTS, Expected, Problem
 from fusedrnn.bench.shapes.kinds import RnnShape
 
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
@@ -41,7 +31,7 @@ class Rnn(Problem):
 
     @property
     def class_name(self) -> str:
-        """In both fusedrnn and torch.nn."""
+        """The name of the layer's class, in both fusedrnn and torch.nn."""
         return self.shape.cell.split("_")[0].upper()
 
     @property
@@ -65,7 +55,7 @@ class Rnn(Problem):
         return self._matrices + s.timesteps * s.batch * (self.width + s.directions * s.hidden)
 
     def bytes_with(self, precisions: Mapping[str, str]) -> int:
-        """Where the input and output are float32, and the matrices in the problem's precision or in these, by name."""
+        """Counts the input and output as float32, and each matrix as `precisions` says, or else as the problem."""
         sizes = {name: math.prod(shape) for name, shape in self._parameter_shapes().items() if len(shape) == 2}
         weights = sum(size * ELEMENT_BYTES[precisions.get(name, self.precision)] for name, size in sizes.items())
         return weights + (self.elements - self._matrices) * ELEMENT_BYTES["float32"]
@@ -86,7 +76,7 @@ class Rnn(Problem):
         return {"shape": shape, "flop_rule": f"2 for each multiply-add of {products}; backward has twice as many"}
 
     def arguments(self) -> dict[str, Any]:
-        """For the constructor of fusedrnn's or torch.nn's layer."""
+        """Returns the arguments of the layer's constructor, in fusedrnn or torch.nn."""
         s = self.shape
         sizes = {"input_size": self.width, "hidden_size": s.hidden, "num_layers": s.layers}
         options = {"nonlinearity": s.cell.removeprefix("rnn_")} if self.class_name == "RNN" else {}
@@ -104,7 +94,7 @@ class Rnn(Problem):
         return found
 
     def parameters(self) -> dict[str, Array]:
-        """With PyTorch's names, order and range. In inference a back end rounds them, and that is part of its error."""
+        """They have PyTorch's names, order and range. In inference a back end's rounding of them counts as error."""
         bound, source = self.shape.hidden**-0.5, self if self.training else replace(self, precision="float32")
         return {name: source.uniform(name, shape, -bound, bound) for name, shape in self._parameter_shapes().items()}
 
@@ -112,7 +102,7 @@ class Rnn(Problem):
         return self.uniform("x", (self.shape.timesteps, self.shape.batch, self.width))
 
     def frames(self) -> Array:
-        """What a stream is checked on."""
+        """Returns the inputs on which a stream is checked."""
         return self.uniform("x", (_CHECKED_STEPS, self.shape.batch, self.width))
 
     def dy(self) -> Array:
@@ -133,7 +123,7 @@ class Rnn(Problem):
         terms = max(self.width + s.hidden, s.timesteps * s.batch * self.training)
         allowed = tolerance(self.precision, terms, _ROUNDINGS * s.layers) or _QUANTISED_TOLERANCE
         if not self.training:
-            index = (None, places(s.batch, _SAMPLED_ROWS) if self.forward_flop > FULLY_CHECKED_FLOP else None)
+            index = (None, sample_axis(s.batch, _SAMPLED_ROWS) if self.forward_flop > FULLY_CHECKED_FLOP else None)
             y = layer(pick(self.frames() if self.stream else self.x(), index))[0]
             return {FORWARD: [Probe((len(y), s.batch, y.shape[2]), index, y, allowed)]}
         y, _, tape = layer.forward(self.x().astype(np.float64))

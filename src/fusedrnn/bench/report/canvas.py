@@ -1,4 +1,4 @@
-"""What all charts share: their look, and their way from matplotlib into a page."""
+"""What all charts share: their style, and their conversion to inline SVG."""
 
 import io
 import math
@@ -51,7 +51,7 @@ def house_style() -> Iterator[None]:
 
 
 class Canvas:
-    """One for a page: a back end looks the same in each of its charts, and no id comes twice."""
+    """A page has one canvas, so that a back end looks the same in every chart, and no id comes twice."""
 
     def __init__(self, rows: list[Row]) -> None:
         self.backends = list(dict.fromkeys(row.backend for row in rows))
@@ -66,12 +66,12 @@ class Canvas:
         return COLOURS[self.backends.index(backend) % len(COLOURS)]
 
     def series(self, points: list[Point]) -> dict[str, list[Point]]:
-        """By back end, in the page's order."""
+        """Groups points by back end, in the page's order."""
         groups = grouped(points, lambda point: point[0].backend)
         return {backend: groups[backend] for backend in self.backends if backend in groups}
 
     def scatter(self, axes: Axes, points: list[Point], **style: Any) -> Artist:
-        """Of one back end. Each point links to its line of the table."""
+        """Draws the points of one back end. Each links to its row of the table."""
         rows, x, y = zip(*points, strict=True)
         style.setdefault("marker", _MARKERS[self.backends.index(rows[0].backend) % len(_MARKERS)])
         dots = axes.scatter(x, y, color=self.colour(rows[0].backend), linewidths=0, zorder=3, **style)
@@ -133,7 +133,7 @@ def tick_label(value: float, label: str) -> str:
 
 
 def shortened(text: str, most: int = 64) -> str:
-    """Leaves out the middle: whole words if that keeps enough, and never a part of a number."""
+    """Cuts out the middle of a long text: at spaces if that keeps enough, and never within a number."""
     text = printable(text)
     if len(text) <= most:
         return text

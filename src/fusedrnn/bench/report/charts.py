@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from fusedrnn.bench.report.canvas import INK, WIDTH, Canvas, log_scale, panels, shortened
 from fusedrnn.bench.report.roofline import Roofline
-from fusedrnn.bench.report.speedups import Contest
+from fusedrnn.bench.report.speedups import Group
 from fusedrnn.bench.results.records import Row
 from fusedrnn.bench.results.words import figure, problem_name
 
@@ -16,26 +16,26 @@ MOST_NAMED_PROBLEMS = 36
 _MOST_POINTS_IN_A_PANEL = 150
 
 
-def contest_chart(canvas: Canvas, contest: Contest) -> str:
-    """Without a baseline it shows each problem's rate, or else its time."""
-    rows = [row for rows in contest.cases.values() for row in rows.values()]
+def speed_chart(canvas: Canvas, group: Group) -> str:
+    """Draws the speed-ups. Without a baseline it draws each problem's rate, or else its time."""
+    rows = [row for rows in group.cases.values() for row in rows.values()]
     measure: Callable[[Row], float | None]
-    if contest.baseline:
-        rows = [row for row in rows if row.backend != contest.baseline]
-        measure, title, ticks = contest.speed_up, f"speed-up over {shortened(contest.baseline, 40)}", "{}x"
-    elif all(map(contest.rate, rows)):
-        measure, title, ticks = contest.rate, contest.unit, "{}"
+    if group.baseline:
+        rows = [row for row in rows if row.backend != group.baseline]
+        measure, title, ticks = group.speed_up, f"speed-up over {shortened(group.baseline, 40)}", "{}x"
+    elif all(map(group.rate, rows)):
+        measure, title, ticks = group.rate, group.unit, "{}"
     else:
         measure, title, ticks = (lambda row: row.median), "time of a call", "time"
     points = [(row, value) for row in rows if (value := measure(row))]
     if len(points) < 2:  # the table above it says as much
         return ""
     draw = _by_name if len({row.case for row, _ in points}) <= MOST_NAMED_PROBLEMS else _by_time
-    return canvas.svg(draw(canvas, contest, points, title, ticks), f"{contest.title}: {title}")
+    return canvas.svg(draw(canvas, group, points, title, ticks), f"{group.title}: {title}")
 
 
-def _by_name(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], title: str, ticks: str) -> Figure:
-    """A line for each problem. Back ends are set a little apart on it, so that equal ones both show."""
+def _by_name(canvas: Canvas, group: Group, points: list[tuple[Row, float]], title: str, ticks: str) -> Figure:
+    """Draws a line for each problem. Back ends are set a little apart on it, so that equal ones both show."""
     cases = list(dict.fromkeys(row.case for row, _ in points))
     series = canvas.series([(row, value, cases.index(row.case)) for row, value in points])
     pitch = 0.2 + 0.015 * min(len(series), 8)
@@ -44,14 +44,14 @@ def _by_name(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], 
     for index, members in enumerate(series.values()):
         shift = (index - (len(series) - 1) / 2) * min(0.15, 0.65 / len(series))
         handles.append(canvas.scatter(axes, [(row, x, y + shift) for row, x, y in members], s=36))
-    for standing in contest.standings:
-        if standing.mean and standing.backend in series:
-            axes.axvline(standing.mean, color=canvas.colour(standing.backend), linewidth=0.8, linestyle="--")
+    for summary in group.summaries:
+        if summary.mean and summary.backend in series:
+            axes.axvline(summary.mean, color=canvas.colour(summary.backend), linewidth=0.8, linestyle="--")
     for line in range(0, len(cases), 2):
         axes.axhspan(line - 0.5, line + 0.5, color="#f5f6f8", linewidth=0, zorder=0)
-    if contest.baseline:
+    if group.baseline:
         axes.axvline(1, color=INK, linewidth=1)
-    log_scale(axes, "x", [value for _, value in points] + [1] * bool(contest.baseline), ticks, most_ticks=10)
+    log_scale(axes, "x", [value for _, value in points] + [1] * bool(group.baseline), ticks, most_ticks=10)
     axes.set_yticks(range(len(cases)), [shortened(problem_name(case), 80) for case in cases])
     axes.set(ylim=(len(cases) - 0.5, -0.5), xlabel=title)
     axes.yaxis.grid(False)
@@ -59,11 +59,11 @@ def _by_name(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], 
     return chart
 
 
-def _by_time(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], title: str, ticks: str) -> Figure:
-    """Too many problems to name: a panel for each back end, from the quick problems to the slow."""
-    placed = [(row, (contest.base(row) or row).median or 0, value) for row, value in points]
+def _by_time(canvas: Canvas, group: Group, points: list[tuple[Row, float]], title: str, ticks: str) -> Figure:
+    """Draws a panel for each back end, with problems placed by their time, when they are too many to name."""
+    placed = [(row, (group.base(row) or row).median or 0, value) for row, value in points]
     series = canvas.series(placed)
-    means = {standing.backend: standing.mean for standing in contest.standings}
+    means = {summary.backend: summary.mean for summary in group.summaries}
     chart, grid = panels(len(series), 2.8 if len(series) <= 3 else 2.2)
     for axes, (backend, members) in zip(grid, series.items(), strict=True):
         canvas.scatter(axes, members, s=14, alpha=0.7, marker="o")
@@ -72,8 +72,8 @@ def _by_time(canvas: Canvas, contest: Contest, points: list[tuple[Row, float]], 
             axes.axhline(mean, color=canvas.colour(backend), linewidth=1, linestyle="--")
         axes.set_title(shortened(backend, 28) + (f": {figure(mean)}x" if mean else ""))
     log_scale(grid[0], "x", [x for _, x, _ in placed], "time", most_ticks=4 if len(series) > 2 else 8)
-    log_scale(grid[0], "y", [y for _, _, y in placed] + [1] * bool(contest.baseline), ticks)
-    chart.supxlabel("time of a call" + f" with {shortened(contest.baseline)}" * bool(contest.baseline), size="medium")
+    log_scale(grid[0], "y", [y for _, _, y in placed] + [1] * bool(group.baseline), ticks)
+    chart.supxlabel("time of a call" + f" with {shortened(group.baseline)}" * bool(group.baseline), size="medium")
     chart.supylabel(title, size="medium")
     return chart
 

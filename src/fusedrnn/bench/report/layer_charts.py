@@ -40,7 +40,7 @@ def kinds_chart(canvas: Canvas, breakdown: Breakdown) -> str:
 
 
 def layers_chart(canvas: Canvas, breakdown: Breakdown) -> str:
-    """The costliest layers, by their share of each back end's time, so that a slow back end does not choose alone."""
+    """Draws the costliest layers, ranked by share of each back end's time, so that a slow one does not dominate."""
     backends = grouped(breakdown.layers, lambda row: row.backend)
     totals = {backend: seconds(rows) or 1 for backend, rows in backends.items()}
     layers = grouped(breakdown.layers, lambda row: (row.label, row.problem)).values()

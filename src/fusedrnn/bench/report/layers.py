@@ -10,13 +10,13 @@ _PIECES = ("backward_data", "backward_weights")
 
 class Breakdown(NamedTuple):
     title: str
-    layers: list[Row]  # they are ok, and no time is in two of them
+    layers: list[Row]  # ok rows, none of which includes another's time
     wholes: list[Row]
     untimed: list[Row]  # layers that the sums lack
 
 
 def seconds(rows: list[Row]) -> float:
-    """Of one pass through the network."""
+    """Returns these layers' time in one pass through the network."""
     return sum((row.median or 0) * row.count for row in rows)
 
 

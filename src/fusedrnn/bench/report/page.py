@@ -1,4 +1,4 @@
-"""The page: its template, and what that is given."""
+"""Computes the report's contents, and fills its template."""
 
 import re
 from collections import Counter
@@ -11,8 +11,8 @@ from fusedrnn.bench.report import charts, layer_charts
 from fusedrnn.bench.report.canvas import Canvas, house_style
 from fusedrnn.bench.report.layers import breakdowns
 from fusedrnn.bench.report.roofline import rooflines
-from fusedrnn.bench.report.sources import is_named, machine_names, machine_of, told_apart
-from fusedrnn.bench.report.speedups import contests, precision_contests
+from fusedrnn.bench.report.sources import is_named, machine_names, machine_of, qualified
+from fusedrnn.bench.report.speedups import groups, precision_groups
 from fusedrnn.bench.results import words
 from fusedrnn.bench.results.doubts import MARK, doubts
 from fusedrnn.bench.results.records import Results, Row, Run
@@ -22,8 +22,8 @@ _UNITS = {"c": "°C", "percent": "%", "rpm": "rpm", "mhz": "MHz", "w": "W"}
 
 
 def render(files: Mapping[str, Results], baseline: str = "", baseline_precision: str = "") -> str:
-    """`files` is by the names that the page shows."""
-    files = told_apart(files)
+    """Returns the page's HTML. The keys of `files` are the names that it shows."""
+    files = qualified(files)
     rows = [row for results in files.values() for row in results.rows]
     if not rows:
         raise ValueError(f"there are no rows in {', '.join(files)}")
@@ -44,7 +44,7 @@ def render(files: Mapping[str, Results], baseline: str = "", baseline_precision:
     templates.filters["percent"] = lambda share: "" if share is None else f"{share:.1%}"
     with house_style():
         return templates.get_template("page.html").render(
-            contest_chart=partial(charts.contest_chart, canvas),
+            speed_chart=partial(charts.speed_chart, canvas),
             roofline_chart=partial(charts.roofline_chart, canvas),
             kinds_chart=partial(layer_charts.kinds_chart, canvas),
             layers_chart=partial(layer_charts.layers_chart, canvas),
@@ -54,8 +54,8 @@ def render(files: Mapping[str, Results], baseline: str = "", baseline_precision:
             timed_backends=[backend for backend in canvas.backends if backend in timed],
             benchmarks=list(dict.fromkeys(row.benchmark for row in rows)),
             machines=_machines(files),
-            contests=contests(rows, baseline),
-            precision_contests=precision_contests(rows, baseline_precision),
+            groups=groups(rows, baseline),
+            precision_groups=precision_groups(rows, baseline_precision),
             doubts=[(name, doubt) for name, results in files.items() for doubt in doubts(results.rows)],
             mark=MARK,
             is_named=is_named,
@@ -83,7 +83,7 @@ def _machines(files: Mapping[str, Results]) -> list[dict[str, object]]:
 
 
 def _sensors(runs: list[Run], rows: list[Row]) -> list[tuple[str, ...]]:
-    """Each one's name, and its first, lowest and highest reading."""
+    """Returns each sensor's name, and its first, lowest and highest reading."""
     records: list[Run | Row] = [*runs, *rows]
     readings = [
         (device, key, value)
@@ -103,9 +103,9 @@ def _sensors(runs: list[Run], rows: list[Row]) -> list[tuple[str, ...]]:
 
 
 def _faults(rows: list[Row]) -> list[list[Row]]:
-    """Reasons that differ only in their numbers go together. The gravest come first."""
-    groups = grouped(
+    """Groups the untimed rows by reason, whatever the numbers in it. The gravest come first."""
+    alike = grouped(
         (row for row in rows if row.status != "ok"),
         lambda row: (row.status, row.backend, re.sub(r"\b\d[\d.,]*(e[+-]?\d+)?", "", row.reason)),
     )
-    return sorted(groups.values(), key=lambda rows: (["wrong", "failed", "skipped"].index(rows[0].status), -len(rows)))
+    return sorted(alike.values(), key=lambda rows: (["wrong", "failed", "skipped"].index(rows[0].status), -len(rows)))

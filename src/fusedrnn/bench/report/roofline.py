@@ -1,4 +1,4 @@
-"""Which rows lie under which roof."""
+"""Assigns each row to the roofline of its device."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,9 +18,9 @@ class Roofline(NamedTuple):
 
 
 def rooflines(files: Iterable[Results]) -> list[Roofline]:
-    """One for each device, precision and number of threads. Where runs measured different roofs, the highest counts.
+    """Returns one for each device, precision and number of threads. Of several measured roofs, the highest counts.
 
-    Devices are known by their names, so files from several machines must first be `told_apart`.
+    Devices are known by their names, so files from several machines must first go through `qualified`.
     """
     placed = [
         (row, _device(row, runs, rows[0].precision), runs[-1].threads if runs else row.threads)
@@ -38,7 +38,7 @@ def rooflines(files: Iterable[Results]) -> list[Roofline]:
 
 
 def _device(row: Row, runs: list[Run], first_precision: str) -> Device:
-    """A run has the peaks of its first precision, and a file may have several runs. A row's own peak tells its roof."""
+    """Finds a row's roof by its own peak, since a file may have several runs, each with its first precision's."""
     devices = [run.devices[row.device] for run in reversed(runs) if row.device in run.devices] or [Device(row.device)]
     if len(runs) == 1 and row.peak_gflops is None and row.precision == first_precision:
         return devices[0]

@@ -1,4 +1,4 @@
-"""Several files' rows as one set, in which the names of back ends and devices say where a row came from."""
+"""Merges several files' rows, and qualifies the names of back ends and devices by where they came from."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,8 +22,8 @@ def machine_names(files: Mapping[str, Results]) -> dict[str, str]:
     }
 
 
-def told_apart(files: Mapping[str, Results]) -> dict[str, Results]:
-    """Back ends and devices get their machine's name. A back end with one case in two of its files gets the file's.
+def qualified(files: Mapping[str, Results]) -> dict[str, Results]:
+    """Adds the machine's name to back ends and devices, or the file's to a back end that has a case in two files.
 
     Within a file, the later of two rows counts.
     """
@@ -47,7 +47,7 @@ def told_apart(files: Mapping[str, Results]) -> dict[str, Results]:
 
 
 def is_named(backend: str, name: str) -> bool:
-    """With or without its file or machine."""
+    """Returns whether the back end has this name, with or without its file or machine."""
     return backend == name or backend.startswith(f"{name} (")
 
 

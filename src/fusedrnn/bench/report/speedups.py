@@ -1,4 +1,4 @@
-"""Back ends side by side, and precisions too, over the problems of one benchmark, mode and part."""
+"""Compares back ends, or precisions, over a group of rows with the same benchmark, mode and part."""
 
 import statistics
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from fusedrnn.bench.results.records import Case, Row
 from fusedrnn.bench.results.words import group_name, grouped
 
 
-class Standing(NamedTuple):
+class Summary(NamedTuple):
     backend: str
     timed: int
     fastest: int  # on how many problems
@@ -24,14 +24,14 @@ class Standing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contest:
+class Group:
     title: str
     rows: list[Row]
     wanted_baseline: str
 
     @cached_property
     def cases(self) -> dict[Case, dict[str, Row]]:
-        """Only the rows that are ok."""
+        """The ok rows, by case and back end."""
         return by_case(row for row in self.rows if row.status == "ok")
 
     @cached_property
@@ -41,9 +41,9 @@ class Contest:
 
     @cached_property
     def baseline(self) -> str:
-        """The wanted one, or else the first that shares a problem with another. It is empty if there is none."""
-        rivals = {backend for rows in self.cases.values() if len(rows) > 1 for backend in rows}
-        able = [backend for backend in self.backends if backend in rivals]
+        """The wanted back end, or else the first that shares a problem with another. It is empty if there is none."""
+        compared = {backend for rows in self.cases.values() if len(rows) > 1 for backend in rows}
+        able = [backend for backend in self.backends if backend in compared]
         return next((backend for backend in able if is_named(backend, self.wanted_baseline)), able[0] if able else "")
 
     @property
@@ -64,7 +64,7 @@ class Contest:
         return row.bytes / row.median / 1e9 if row.bytes and row.median else None
 
     def base(self, row: Row) -> Row | None:
-        """Returns the row that this one is set against."""
+        """Returns the baseline's row of the same case."""
         return self.cases.get(row.case, {}).get(self.baseline)
 
     def speed_up(self, row: Row) -> float | None:
@@ -72,11 +72,11 @@ class Contest:
         return speed_up(row, over) if over and row.samples else None
 
     @cached_property
-    def standings(self) -> list[Standing]:
+    def summaries(self) -> list[Summary]:
         winners = [min(rows.values(), key=lambda row: row.median or 0).backend for rows in self.cases.values()]
         timed = grouped((row for rows in self.cases.values() for row in rows.values()), lambda row: row.backend)
         return [
-            Standing(
+            Summary(
                 backend,
                 len(timed[backend]),
                 winners.count(backend),
@@ -88,8 +88,8 @@ class Contest:
 
 
 @dataclass(frozen=True)
-class PrecisionContest(Contest):
-    """Its baseline is a precision: each back end is set against itself in that one."""
+class PrecisionGroup(Group):
+    """A group whose baseline is a precision: each back end is compared with itself in that one."""
 
     bases: dict[tuple[Case, str], Row]
 
@@ -108,11 +108,11 @@ class PrecisionContest(Contest):
         return max((row.error for row in self.rows if row.backend == backend and row.error is not None), default=None)
 
 
-def contests(rows: list[Row], baseline: str = "") -> list[Contest]:
-    return [Contest(title, members, baseline) for title, members in grouped(rows, _title).items()]
+def groups(rows: list[Row], baseline: str = "") -> list[Group]:
+    return [Group(title, members, baseline) for title, members in grouped(rows, _title).items()]
 
 
-def precision_contests(rows: list[Row], baseline: str = "") -> list[PrecisionContest]:
+def precision_groups(rows: list[Row], baseline: str = "") -> list[PrecisionGroup]:
     """The baseline is float32 where none is named, or failing that the first precision that has a time."""
     timed = [row for row in rows if row.samples]
     precisions = list(dict.fromkeys(row.precision for row in timed))
@@ -121,8 +121,8 @@ def precision_contests(rows: list[Row], baseline: str = "") -> list[PrecisionCon
     baseline = baseline or ("float32" if "float32" in precisions or not timed else precisions[0])
     bases = {_without_precision(row): row for row in timed if row.precision == baseline}
     others = (row for row in timed if row.precision != baseline and _without_precision(row) in bases)
-    groups = grouped(others, lambda row: _title(row, f" over {baseline}"))
-    return [PrecisionContest(title, members, baseline, bases) for title, members in groups.items()]
+    by_title = grouped(others, lambda row: _title(row, f" over {baseline}"))
+    return [PrecisionGroup(title, members, baseline, bases) for title, members in by_title.items()]
 
 
 def _without_precision(row: Row) -> tuple[Case, str]:

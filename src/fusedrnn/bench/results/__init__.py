@@ -1,1 +1,1 @@
-"""What a benchmark leaves behind: its records, their files, and what can be made of them later."""
+"""A benchmark's results: their records, their files, and the figures that are computed from them."""

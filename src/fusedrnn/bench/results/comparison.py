@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fusedrnn.bench.results import intervals
 from fusedrnn.bench.results.doubts import doubts
-from fusedrnn.bench.results.intervals import FEWEST_SAMPLES, RISK, Estimate
+from fusedrnn.bench.results.intervals import ALPHA, FEWEST_SAMPLES, Estimate
 from fusedrnn.bench.results.records import Case, Results, Row
 
 Verdict: TypeAlias = Literal["slower", "faster", "maybe slower", "too few samples", ""]
@@ -45,7 +45,7 @@ class Comparison(NamedTuple):
 def compare(
     a: Results, b: Results, threshold: float = 0.05, backends: Pair | None = None, precisions: Pair | None = None
 ) -> Comparison:
-    """With `backends` or `precisions`, the first one's rows in A are set against the second one's in B."""
+    """With `backends` or `precisions`, the first name's rows in A are compared with the second name's in B."""
     chosen = {field: pair for field, pair in [("backend", backends), ("precision", precisions)] if pair}
     rows_a = _keyed(a.rows, "A", {field: pair[0] for field, pair in chosen.items()})
     rows_b = _keyed(b.rows, "B", {field: pair[1] for field, pair in chosen.items()})
@@ -81,7 +81,7 @@ def _timed(a: Row, b: Row, threshold: float, rows: int) -> Timed:
     ratio = intervals.ratio(b.samples, a.samples)
     if min(len(a.samples), len(b.samples)) < FEWEST_SAMPLES:
         return Timed(a, b, ratio, "too few samples")
-    low, high = ratio.interval(RISK / rows)  # Bonferroni's: the risk is that of any false alarm among the rows
+    low, high = ratio.interval(ALPHA / rows)  # Bonferroni's correction: ALPHA bounds any false alarm at all
     if low > 1 + threshold:
         return Timed(a, b, ratio, "slower")
     if high < 1 / (1 + threshold):
@@ -104,7 +104,7 @@ def _warnings(a: Results, b: Results, pairs: list[tuple[Row, Row]]) -> Iterator[
 
 
 def _facts(results: Results, field: str) -> dict[str, str]:
-    """A resumed file may have several values for one."""
+    """Returns the runs' machine facts or library versions, by name. A resumed file may have several values of one."""
     facts: dict[str, set[str]] = {}
     for run in results.runs:
         devices = {f"device {key}": device.name for key, device in run.devices.items() if field == "machine"}

@@ -1,4 +1,4 @@
-"""A record as plain fields, and back. The records' own annotations say what each field may hold."""
+"""Converts records to plain fields and back. The records' annotations say what each field may hold."""
 
 import dataclasses
 import math
@@ -12,28 +12,24 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 from fusedrnn.bench.results.records import Row, Run
 
 FORMAT, VERSION = "fusedrnn results", 2
-FOR_PEOPLE = ("median", "spread", "warning", "gflops", "share_of_peak")  # written, and never read
+COMPUTED = ("median", "spread", "warning", "gflops", "share_of_peak")  # written, and never read
 RECORDS: dict[str, type] = {"row": Row, "run": Run}
 MOST_SAMPLES = 10_000
 SHORTEST, LONGEST = 1e-12, 1e7  # seconds
 LARGEST = 1e30
 
 Fields: TypeAlias = dict[str, Any]
-
-
-@cache
-def annotations(record: type) -> dict[str, Any]:
-    return get_type_hints(record)
+annotations = cache(get_type_hints)
 
 
 def to_fields(record: Run | Row) -> Fields:
-    """It is checked as on reading, so that no file is written which cannot be read."""
+    """The record is checked as on reading, so that no file is written which cannot be read."""
     kind = "row" if isinstance(record, Row) else "run"
     stamp = {"record": kind, "format": FORMAT, "version": VERSION}
     record = from_fields(stamp | dataclasses.asdict(record))
     fields = stamp | dataclasses.asdict(record)
     if isinstance(record, Row):
-        fields |= {name: getattr(record, name) for name in FOR_PEOPLE}
+        fields |= {name: getattr(record, name) for name in COMPUTED}
         if record.error is not None and not math.isfinite(record.error):
             fields["error"] = str(record.error)  # JSON has no number for it
     return fields

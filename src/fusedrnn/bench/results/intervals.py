@@ -11,11 +11,11 @@ from functools import cache
 from typing import NamedTuple
 
 FEWEST_SAMPLES = 3
-RISK = 0.05
+ALPHA = 0.05
 
 
 class Estimate(NamedTuple):
-    """Of a logarithm."""
+    """An estimate of the logarithm of a time or a ratio."""
 
     mean: float
     variance: float
@@ -25,10 +25,10 @@ class Estimate(NamedTuple):
     def value(self) -> float:
         return math.exp(self.mean)
 
-    def interval(self, risk: float = RISK) -> tuple[float, float]:
-        """`risk` is the chance that the truth is outside, on either side."""
+    def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
+        """Returns the two-sided confidence interval at the significance level `alpha`."""
         freedom = min(int(self.freedom + 1e-9), 200)  # fewer only widens it
-        margin = min(student_quantile(risk, freedom) * math.sqrt(self.variance), 100)
+        margin = min(student_quantile(alpha, freedom) * math.sqrt(self.variance), 100)
         return math.exp(self.mean - margin), math.exp(self.mean + margin)
 
 
@@ -50,7 +50,7 @@ def ratio(samples: Sequence[float], over: Sequence[float]) -> Estimate:
 
 
 def geometric_mean(ratios: Sequence[Estimate]) -> Estimate:
-    """The rows' scatter counts where it is the larger, since it shows shifts between runs that samples cannot."""
+    """The scatter between rows sets the interval if that is wider: it shows shifts between runs, unlike samples."""
     count, total = len(ratios), _sum(ratios)
     within = Estimate(total.mean / count, total.variance / count**2, total.freedom)
     if count == 1:
@@ -60,24 +60,24 @@ def geometric_mean(ratios: Sequence[Estimate]) -> Estimate:
 
 
 def _sum(terms: Sequence[Estimate]) -> Estimate:
-    """With Welch and Satterthwaite's degrees of freedom."""
+    """Adds independent estimates, with Welch and Satterthwaite's degrees of freedom."""
     variance = sum(term.variance for term in terms)
     freedom = 1 / sum((term.variance / variance) ** 2 / term.freedom for term in terms) if variance else 1
     return Estimate(sum(term.mean for term in terms), variance, freedom)
 
 
 @cache
-def student_quantile(risk: float, freedom: int) -> float:
-    """The t that |T| exceeds with the chance `risk`."""
+def student_quantile(alpha: float, freedom: int) -> float:
+    """Returns the t that |T| exceeds with probability `alpha`."""
     low, high = 0.0, math.pi / 2
     for _ in range(60):
         angle = (low + high) / 2
-        low, high = (angle, high) if _chance_within(angle, freedom) < 1 - risk else (low, angle)
+        low, high = (angle, high) if _chance_within(angle, freedom) < 1 - alpha else (low, angle)
     return math.sqrt(freedom) * math.tan(high)
 
 
 def _chance_within(angle: float, freedom: int) -> float:
-    """That |T| < sqrt(freedom) tan(angle). It is the integral of cos^(freedom - 1), taken by parts."""
+    """Returns P(|T| < sqrt(freedom) tan(angle)). It is the integral of cos^(freedom - 1), taken by parts."""
     odd = freedom % 2
     term, total = math.cos(angle) ** odd, 0.0
     for power in range(odd, freedom - 1, 2):

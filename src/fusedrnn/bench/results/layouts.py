@@ -1,4 +1,4 @@
-"""How fields lie in a file: as JSON Lines, or as a table. We write each record on one line."""
+"""The file formats: JSON Lines, and CSV or TSV. We write each record on one line."""
 
 import csv
 import io
@@ -7,17 +7,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fusedrnn.bench.results.fields import FOR_PEOPLE, RECORDS, Fields, annotations
+from fusedrnn.bench.results.fields import COMPUTED, RECORDS, Fields, annotations
 from fusedrnn.bench.results.records import Row, Run
 
 LONGEST_LINE = 2**20  # characters
 MOST_COLUMNS = 256
-_FIRST = ["record", "benchmark", "label", "problem", "mode", "precision", "part", "backend", "status", *FOR_PEOPLE]
+_FIRST = ["record", "benchmark", "label", "problem", "mode", "precision", "part", "backend", "status", *COMPUTED]
 # The version comes last, so that a line which has it is whole.
 COLUMNS = list(dict.fromkeys([*_FIRST, *annotations(Row), *annotations(Run), "format", "version"]))
 
-# A formula, our own mark, space that would be trimmed, or what would be taken for a number or a date.
-_NOT_PLAIN = re.compile(r"""^[=+\-@'" ]| $|^[\d\W]+([eE][+-]?\d+)?$""")
+# Text that needs escaping: a formula, our own apostrophe, outer spaces, or what looks like a number or a date.
+_UNSAFE = re.compile(r"""^[=+\-@'" ]| $|^[\d\W]+([eE][+-]?\d+)?$""")
 # What would start a formula if the line were split at another separator.
 _INNER_FORMULA = re.compile(r'([,;][ "\\]*)([=+\-@])')
 _WHOLE = re.compile(r"\d+(\.00?)?|\d(\.\d+)?[eE]\+?\d+")  # but not 1.000, which may be a thousand
@@ -34,7 +34,7 @@ class JsonLines:
                 try:
                     fields = _from_json(text, "it")
                 except ValueError:
-                    if self.kept and not text.endswith("\n"):  # torn
+                    if self.kept and not text.endswith("\n"):  # a crash cut the last line short
                         return
                     raise
                 self.kept.append(text.rstrip() + "\n")
@@ -48,7 +48,7 @@ class JsonLines:
 
 
 class Table:
-    """Once it has read a file, it writes with that file's separator and order of columns."""
+    """CSV or TSV. Once it has read a file, it writes with that file's separator and order of columns."""
 
     def __init__(self, separator: str) -> None:
         self.separator, self.columns = separator, COLUMNS
@@ -66,7 +66,7 @@ class Table:
             if not any(named.values()) or named.get("record", "").lower() == "record":  # blank, or a heading again
                 continue
             if self.kept and self.line == len(lines) and not lines[-1].endswith("\n") and not named.get("version"):
-                return  # torn
+                return  # a crash cut the last line short
             if not named.get("version") or any(cell.strip() for cell in cells[len(names) :]):
                 raise ValueError(f"its cells do not fit the heading's {len(names)} columns")
             others = [cell for name, cell in zip(names, cells, strict=False) if name != "version"]
@@ -127,11 +127,7 @@ def _column(heading: str) -> str:
 def _cell(value: object) -> str:
     if value is None or value in ("", (), {}):
         return ""
-    if (
-        isinstance(value, str)
-        and value.isprintable()
-        and not (_NOT_PLAIN.search(value) or _INNER_FORMULA.search(value))
-    ):
+    if isinstance(value, str) and value.isprintable() and not (_UNSAFE.search(value) or _INNER_FORMULA.search(value)):
         return value
     text = json.dumps(value, allow_nan=False, separators=(",", ":"))
     if isinstance(value, str):

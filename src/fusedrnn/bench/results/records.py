@@ -31,7 +31,7 @@ class Run:
 
 
 class Case(NamedTuple):
-    """What back ends compete on. With a back end, it names one row of a file."""
+    """One part of one problem, on which back ends are compared. With a back end, it names one row of a file."""
 
     benchmark: str
     label: str
@@ -77,7 +77,7 @@ class Row:
 
     @property
     def is_native(self) -> bool:
-        """Also of its variants, and where a report has added a file's name."""
+        """This is also true of native's variants, and of a name to which a report has added a file's."""
         return self.backend.startswith("native")
 
     @property
@@ -129,5 +129,5 @@ def rate_unit(precision: str) -> str:
 
 
 class Results(NamedTuple):
-    runs: list[Run]  # one more for each time that it was resumed
+    runs: list[Run]  # the first, and one for each --resume
     rows: list[Row]

@@ -1,4 +1,4 @@
-"""Rows and figures as people read them."""
+"""Formats rows and figures for people to read."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ Key = TypeVar("Key")
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """In the order in which they came."""
+    """Groups items by key. Groups and their items keep their order."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -21,6 +21,10 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def printable(text: str) -> str:
     return "".join(each if each.isprintable() else " " if each.isspace() else "?" for each in text)
+
+
+def one_line(message: object) -> str:
+    return " ".join(str(message).split())
 
 
 def problem_name(row: Row | Case) -> str:
@@ -32,7 +36,7 @@ def group_name(row: Row | Case) -> str:
 
 
 def figure(value: float) -> str:
-    """To three digits, and without an exponent where that is short."""
+    """Formats a number to three digits, with an exponent only if it is very large or small."""
     value = float(f"{value:.3g}") if abs(value) < 1000 else value
     if not 1e-4 <= abs(value) < 1e9:
         return f"{value:.3g}"

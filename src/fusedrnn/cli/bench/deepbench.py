@@ -36,8 +36,8 @@ def _shape_option(kind: Any, example: str) -> Any:
     return typer.Option("--shape", help=f"{', '.join(fields)}; in order or by name, as in {example}. Repeat for more.")
 
 
-class _Chosen:
-    """The shapes of the flags and the file, and of the named sets. With none of these, DeepBench's for the mode."""
+class _Selection:
+    """The shapes that --shape, --shapes and --set name. Without any, they are DeepBench's for the mode."""
 
     def __init__(self, options: Options, kind: Any, sets: Any, texts: Any, file: Path | None, **defaults: Any) -> None:
         known, self._options = selection.sets_of(kind), options
@@ -50,12 +50,12 @@ class _Chosen:
         self.sets = {name: [(f"{name} {n}", shape) for n, shape in enumerate(known[name], 1)] for name in names}
 
     def problems(self, make: Callable[..., Problem], own_modes: Sequence[bool] = (False, True)) -> list[Problem]:
-        """In the first precision."""
+        """Returns the problems, in the first of the precisions."""
         options, found, precision = self._options, list[Problem](), self._options.precisions[0]
         for name, shapes in [("", self.own), *self.sets.items()]:
             for training in options.modes(selection.own_modes(name) if name else own_modes):
                 group = [make(s, label=label, training=training, precision=precision) for label, s in shapes]
-                found += selection.spread(group) if options.quick and name else group
+                found += selection.quick_subset(group) if options.quick and name else group
         return found
 
 
@@ -67,7 +67,7 @@ def gemm(
     file: ShapeFile = None,
 ) -> None:
     """Dense matrix products."""
-    run("gemm", _Chosen(options, GemmShape, sets, shape, file).problems(Gemm), options, explain=options.is_reduced)
+    run("gemm", _Selection(options, GemmShape, sets, shape, file).problems(Gemm), options, explain=options.is_reduced)
 
 
 @benchmark
@@ -80,7 +80,7 @@ def conv(
 ) -> None:
     """Convolutions: forward, backward data and backward weights."""
     make = partial(Conv, channels_last=layout == "nhwc")
-    run("conv", _Chosen(options, ConvShape, sets, shape, file).problems(make), options, explain=options.is_reduced)
+    run("conv", _Selection(options, ConvShape, sets, shape, file).problems(make), options, explain=options.is_reduced)
 
 
 @benchmark
@@ -112,7 +112,7 @@ def rnn(
         if unfused or options.mode in ("training", "both"):
             raise ValueError("--stream is only for --mode inference, without --unfused")
         options, sets = replace(options, mode="inference"), sets or (None if shape or file else ["steps"])
-    chosen = _Chosen(options, RnnShape, sets, shape, file, cell=cell, **stack)
+    chosen = _Selection(options, RnnShape, sets, shape, file, cell=cell, **stack)
     for name, shapes in chosen.sets.items():
         chosen.sets[name] = [
             (label, s._replace(**stack)) for label, s in shapes if s.cell in ([cell] if cell else CELLS)
@@ -140,7 +140,7 @@ def sparse(
     """Sparse times dense, beside the dense product of the same size."""
     if True in options.modes([False]):
         raise ValueError("sparse has only --mode inference")
-    run("sparse", _Chosen(options, SparseShape, sets, shape, file).problems(Sparse, [False]), options, "dense")
+    run("sparse", _Selection(options, SparseShape, sets, shape, file).problems(Sparse, [False]), options, "dense")
 
 
 @benchmark
@@ -164,7 +164,7 @@ def allreduce(
         raise ValueError("allreduce needs at least two ranks: one has nothing to add")
     if ranks not in (None, size):
         raise ValueError(f"--ranks is {ranks}, but torchrun started {size}")
-    problems = _Chosen(options, AllReduceShape, None, shape, file).problems(partial(AllReduce, ranks=size), [True])
+    problems = _Selection(options, AllReduceShape, None, shape, file).problems(partial(AllReduce, ranks=size), [True])
 
     from fusedrnn.bench.allreduce import Leader, Rank
 

@@ -49,11 +49,11 @@ def model(
         if not find_spec("onnxruntime"):
             raise ModuleNotFoundError(name="onnxruntime")
         from fusedrnn.bench.model.comparison import Comparison
-        from fusedrnn.bench.model.feeds import Wishes
+        from fusedrnn.bench.model.feeds import FeedOptions
 
         backend, threads = backend_name(None), fusedrnn.get_num_threads()
-        wishes = Wishes(steps, batch_size, shape or (), value or ())
-        comparison = Comparison(file, wishes, backend, threads, precision, move)
+        options = FeedOptions(steps, batch_size, shape or (), value or ())
+        comparison = Comparison(file, options, backend, threads, precision, move)
         outcomes = list(track(comparison, "Checking and timing", console=errors, transient=True, auto_refresh=False))
 
     extents = {outcome.extent for outcome in outcomes} - {""}

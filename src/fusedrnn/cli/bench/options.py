@@ -14,10 +14,11 @@ import fusedrnn
 from fusedrnn.bench.backends import ENTRIES, Entry
 from fusedrnn.bench.checking import LOOSEST
 from fusedrnn.bench.problems.base import ELEMENT_BYTES, PARTS
-from fusedrnn.bench.rows import LEAST_ROUNDS, MOST_ROUNDS, Settings
+from fusedrnn.bench.rows import LEAST_ROUNDS, MOST_ROUNDS, ROW_SECONDS, Settings
 from fusedrnn.cli.errors import plain_errors
 from fusedrnn.runtime.threads import MOST_THREADS
 
+_QUICK_SECONDS = 0.1
 _method, _files = (partial(typer.Option, rich_help_panel=panel) for panel in ("Method", "Results"))
 Layout = Annotated[Literal["nchw", "nhwc"], typer.Option(help="How images lie in memory.")]
 
@@ -74,7 +75,7 @@ class Options:
 
     @property
     def is_reduced(self) -> bool:
-        """Whether a precision below float32 is asked for. Back ends differ in those, and their rows say how."""
+        """Whether a precision below float32 is asked for. Back ends differ in those, so the table says how."""
         return self.precisions != ["float32"]
 
     @property
@@ -82,20 +83,17 @@ class Options:
         return listed("--part", self.part, PARTS) or PARTS
 
     def modes(self, own: Sequence[bool]) -> Sequence[bool]:
-        """Whether to train, for each run of a problem that was made for `own`."""
+        """Returns whether to train, for each run of a problem. `own` applies if there is no --mode."""
         chosen = {"inference": [False], "training": [True], "both": [False, True]}
         return [False] if "int8" in self.precisions else chosen.get(self.mode or "", own)
 
     def settings(self, benchmark: str) -> Settings:
-        settings = Settings(
-            benchmark, self.threads or fusedrnn.get_num_threads(), self.repeats, tolerance=self.tolerance
-        )
-        seconds = 0.1 if self.quick and self.seconds is None else self.seconds
-        return settings if seconds is None else settings._replace(seconds=seconds)
+        seconds = self.seconds if self.seconds is not None else _QUICK_SECONDS if self.quick else ROW_SECONDS
+        return Settings(benchmark, self.threads or fusedrnn.get_num_threads(), self.repeats, seconds, self.tolerance)
 
 
 def listed(flag: str, given: Sequence[str] | None, known: Iterable[str]) -> list[str]:
-    """A flag may be repeated, or hold several names with commas."""
+    """Returns the checked names of a flag, which may be repeated or hold several names with commas."""
     names = list(dict.fromkeys(name.strip().lower() for text in given or [] for name in text.split(",")))
     for name in names:
         if name not in known:

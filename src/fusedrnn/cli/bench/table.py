@@ -22,7 +22,7 @@ class Table:
     def __init__(
         self, console: Console, run: Run, backends: Sequence[str], explain: bool = False, precision: str = "float32"
     ) -> None:
-        """`precision` is that of the run's peaks."""
+        """`precision` is the one in which the run's peaks were measured."""
         self.rows: list[Row] = []
         self._console, self._notes, self._explain = console, dict[str, int](), explain
         self._widths = [max(len(name) + 1, _LEAST_WIDTH + explain) for name in backends]
@@ -34,18 +34,18 @@ class Table:
         self._line("", [(name, "") for name in backends], "fastest", "bold")
 
     def add(self, rows: Sequence[Row]) -> None:
-        """Those of one problem. Each later precision is set against the first."""
+        """Prints the rows of one problem. Each later precision is compared with the first."""
         first, cases = rows[0], by_case(rows)
         times = f", {first.count} times" if first.count > 1 else ""
         for precision, own in grouped(cases, lambda case: case.precision).items():
             self._print(f"{printable(first.label)}: {first.problem}, {first.mode}, {precision}{times}")
             for case in own:
-                rivals, bases = cases[case], cases[case._replace(precision=first.precision)]
-                self._line(case.part, map(self._cell, rivals.values()), _best_rate(list(rivals.values())))
+                by_backend, bases = cases[case], cases[case._replace(precision=first.precision)]
+                self._line(case.part, map(self._cell, by_backend.values()), _best_rate(list(by_backend.values())))
                 if precision != first.precision:
-                    self._line(f"  over {first.precision}", map(_ratio, rivals.values(), bases.values()))
+                    self._line(f"  over {first.precision}", map(_ratio, by_backend.values(), bases.values()))
                 if self._explain:
-                    self._line("  error", map(self._error, rivals.values()))
+                    self._line("  error", map(self._error, by_backend.values()))
         self.rows += rows
 
     def finish(self) -> None:
@@ -97,7 +97,7 @@ def cpu_heading(run: Run) -> str:
 
 
 def warn(console: Console, rows: Iterable[Row]) -> None:
-    """Explains the marks of times that are in doubt. It goes with the table, so that a saved copy has it too."""
+    """Explains the marks on doubtful times. It prints to the table's stream, so that a saved copy has it too."""
     if found := doubts(rows):
         console.print(f"\n{MARK} marks a time that is in doubt.")
     for doubt in found:
@@ -110,7 +110,7 @@ def _ratio(row: Row, base: Row) -> Cell:
 
 def _speed_ups(found: Sequence[Gain]) -> rich.table.Table:
     table = rich.table.Table("", box=None, pad_edge=False)
-    columns = sorted({(gain.mode, gain.part) for gain in found}, key=_order)
+    columns = sorted({(gain.mode, gain.part) for gain in found}, key=lambda c: (c[0], c[1] != "forward", c[1]))
     for mode, part in columns:
         heading = mode if mode == "inference" else part.replace("_", "\n").replace("+", " +\n")
         table.add_column(heading, justify="right", no_wrap=True)
@@ -120,10 +120,6 @@ def _speed_ups(found: Sequence[Gain]) -> rich.table.Table:
         if over == FASTEST_PEER and any(gain.ratios[1:] for gain in own.values()):
             table.add_row("  at worst", *(f"{min(own[key].ratios):.2f}x" if key in own else "" for key in columns))
     return table
-
-
-def _order(column: tuple[str, str]) -> tuple[str, bool, str]:
-    return column[0], column[1] != "forward", column[1]
 
 
 def _best_rate(rows: Sequence[Row]) -> str:

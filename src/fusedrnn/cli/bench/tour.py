@@ -19,10 +19,12 @@ from fusedrnn.bench.results.records import Row
 from fusedrnn.bench.results.summary import WHOLE_STEP, with_whole_steps
 from fusedrnn.bench.rows import Settings
 from fusedrnn.bench.runner import Runner
-from fusedrnn.bench.tour import OURS, PEERS, PROBLEMS, UNFUSED
+from fusedrnn.bench.selection import TOUR
 from fusedrnn.cli.bench.table import cpu_heading, warn
 from fusedrnn.cli.output import consoles
 
+OURS, UNFUSED = "native", "reference"
+PEERS = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 _LEGEND = """Each x is that library's time over ours; every result was checked first.
 Inference uses a frozen layer. Training is forward and all gradients.
 GFLOP/s counts the input and recurrent products, three times in training.
@@ -37,7 +39,7 @@ def tour(context: typer.Context) -> None:
     entries = [ENTRIES[name] for name in (OURS, UNFUSED, *PEERS) if not ENTRIES[name].missing]
     wanted = [(part, entry.name) for part in (FORWARD, BACKWARD) for entry in entries]
     with closing(Runner(entries, Settings("rnn", threads, seconds=0.1), "float32")) as runner:
-        problems = track(PROBLEMS, "Checking and timing", console=messages, transient=True, auto_refresh=False)
+        problems = track(TOUR, "Checking and timing", console=messages, transient=True, auto_refresh=False)
         results = {problem: runner.measure(problem, wanted) for problem in problems}
 
     console.print(cpu_heading(machine.describe("fusedrnn bench", threads, runner.libraries, runner.devices)))
@@ -55,9 +57,9 @@ def tour(context: typer.Context) -> None:
         raise typer.Exit(1)
 
 
-def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
+def _table(results: dict[Rnn, list[Row]], others: Sequence[str]) -> Table:
     table = Table("", "", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
-    titles = (PEERS.get(name, "unfused").replace(" ", "\n") for name in rivals)
+    titles = (PEERS.get(name, "unfused").replace(" ", "\n") for name in others)
     for heading in ["T,N,H", "ms", "GFLOP/s", "of\npeak", *titles]:
         table.add_column(heading, justify="right")
     mode = None
@@ -74,7 +76,7 @@ def _table(results: dict[Rnn, list[Row]], rivals: Sequence[str]) -> Table:
                 f"{ours.gflops:.0f}",
                 f"{ours.share_of_peak:.0%}",
             ]
-            figures += [f"{speed_up(ours, timed[n]):.2f}x" if n in timed else faults.get(n, "-") for n in rivals]
+            figures += [f"{speed_up(ours, timed[n]):.2f}x" if n in timed else faults.get(n, "-") for n in others]
         mark = MARK * any(row.warning for row in rows)
         table.add_row(problem.class_name + mark, problem.label, f"{steps},{batch},{hidden}", *figures)
     return table
