@@ -430,7 +430,7 @@ def test_real_models(name, shapes, counts):
     for move, count in zip(("auto", "all"), counts, strict=True):
         session = InferenceSession(MODELS / f"{name}.onnx", move=move)
         assert len(moved(session, feed)) == count
-        # ONNX Runtime's own sigmoid is 8e-8 off on probabilities near 0.005, so it can only vouch for an absolute error.
+        # ONNX Runtime's own sigmoid is 8e-8 off on probabilities near 0.005, so it vouches only for an absolute error.
         check = partial(assert_close, least_scale=1) if count else assert_same_bits
         check(session.run(None, feed), theirs.run(None, feed))
 

@@ -1,10 +1,7 @@
 """A frozen layer that is fed a little at a time."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Generic
-from weakref import WeakSet
 
 import numpy as np
 from numpy import empty
@@ -13,25 +10,19 @@ from numpy.typing import ArrayLike
 from fusedrnn.backends.protocol import Array, Stepper, no_fast_path
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State
-from fusedrnn.runtime import system
+from fusedrnn.layers.turns import REENTERED, TakesTurns
 from fusedrnn.runtime.threads import get_num_threads
 
 _LAYOUTS_KEPT = 4  # steppers, one for each set of strides of x and out
-_REENTERED = "a stream cannot be used from a signal handler or a finaliser in the middle of one of its own calls"
 
 
-class Stream(Generic[State]):
+class Stream(TakesTurns, Generic[State]):
     """What `frozen.stream(batch_size)` returns. Each row of the batch is a sequence, whose state starts at zero.
 
     Calls from several threads take turns. Each changes the state wholly or not at all.
     """
 
-    __slots__ = (
-        "__weakref__", "_busy", "_dtype", "_frozen", "_lock", "_states", "_steppers", "_try_step", "_turn", "_x_shape",
-        "_y_shape",
-    )  # fmt: skip
-    _busy: bool
-    _lock: threading.RLock
+    __slots__ = ("_dtype", "_frozen", "_states", "_steppers", "_try_step", "_x_shape", "_y_shape")
     _try_step: Callable[[int, Any, Any], bool]
     _steppers: dict[object, Stepper]
 
@@ -49,11 +40,8 @@ class Stream(Generic[State]):
         self._dtype = frozen.dtype
         self._x_shape, self._y_shape = (batch, stack.input_size), (batch, stack.output_size)
         shapes = [checks.countable((stack.layers, batch, width), stack.dtype) for width in stack.state_widths]
-        # A call reads the set whose turn it is, and writes the other.
         self._states = [[np.zeros(shape, self._dtype) for shape in shapes] for _ in range(2)]
-        self._turn = 0
-        self._start_afresh()
-        _streams.add(self)
+        super().__init__()
 
     @property
     def batch_size(self) -> int:
@@ -64,7 +52,7 @@ class Stream(Generic[State]):
         y = empty(self._y_shape, self._dtype) if out is None else out
         with self._lock:  # as `_held` does, without its calls
             if self._busy:
-                raise RuntimeError(_REENTERED)
+                raise RuntimeError(REENTERED)
             try:
                 self._busy = True
                 if not self._try_step(self._turn, x, y):
@@ -87,19 +75,8 @@ class Stream(Generic[State]):
         step(self._turn, x, y)
 
     def _start_afresh(self) -> None:
-        self._lock, self._busy = threading.RLock(), False
-        self._steppers, self._try_step = {}, no_fast_path
-
-    @contextmanager
-    def _held(self) -> Iterator[None]:
-        with self._lock:
-            if self._busy:
-                raise RuntimeError(_REENTERED)
-            try:
-                self._busy = True
-                yield
-            finally:
-                self._busy = False
+        super()._start_afresh()
+        self._steppers, self._try_step = {}, no_fast_path  # a child has none of their workers
 
     def feed(
         self, x: Array, lengths: ArrayLike | None = None, *, out: Array | None = None, resets: ArrayLike | None = None
@@ -164,15 +141,3 @@ class Stream(Generic[State]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Stream.__init__(self, state["frozen"], state["batch_size"])
         self.set_state(state["state"])
-
-
-_streams: WeakSet[Stream[Any]] = WeakSet()
-
-
-def _after_a_fork() -> None:
-    """The child has no workers, nor any thread that held a stream's lock. That thread's step has no effect."""
-    for stream in _streams:
-        stream._start_afresh()
-
-
-system.on_fork(in_child=_after_a_fork)

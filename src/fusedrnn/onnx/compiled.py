@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -22,10 +21,9 @@ from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.layers import checks
 from fusedrnn.onnx import external, loading
 from fusedrnn.onnx.compiling import TooLargeError, compilation
-from fusedrnn.onnx.model_stream import ModelStream
-from fusedrnn.onnx.signature import Shapes, by_name, checked_input, fixed_inputs
+from fusedrnn.onnx.model_stream import ModelStream, States
+from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, fixed_inputs
 
-_FLOAT32 = np.dtype(np.float32)
 _PROFILED_CALLS = 200
 NOTHING_NARROWED = "every matrix is small, or would be spoilt"
 
@@ -96,20 +94,18 @@ class CompiledModel:
         if len(set(state.values())) < len(state):
             raise ValueError(f"state must have each output only once, got {state}")
         self._runner, self._is_narrowed = Runner(executable, format), executable.narrowed > 0
-        self._in_float32 = (
-            partial(CompiledModel, model, shapes, constants, "float32", state) if precision != "float32" else None
-        )
+        self._model = model if precision != "float32" else None  # for `precision_error`
         self._idle: list[FastPath] = []  # each has scratch memory, and serves one call at a time
         self._pick_inputs = itemgetter(*shapes) if len(shapes) > 1 else partial(_values, list(shapes))
         self._feed_size, self._result_shapes = len(shapes) + len(constants), list(self._computed.values())
         self._constant_bytes = [(name, v.dtype, v.shape, v.tobytes()) for name, v in constants.items()]
         self._is_plain = all(value is None and dtype == "float32" for _, dtype, value in self._outputs.values())
-        self._names, self._dtypes = list(self._outputs), [_FLOAT32] * len(self._computed)
+        self._names, self._dtypes = list(self._outputs), [FLOAT32] * len(self._computed)
 
     @property
     def inputs(self) -> Mapping[str, tuple[int, ...]]:
         """The shape of each input that is not a constant, in the model's order."""
-        return MappingProxyType(self._shapes)
+        return dict(self._shapes)
 
     @property
     def outputs(self) -> Mapping[str, tuple[int, ...]]:
@@ -168,24 +164,24 @@ class CompiledModel:
         try:
             return self._idle.pop()
         except IndexError:
-            return self._fast_path([{}], self._shapes, self._computed)
+            return self._fast_path(self._shapes, self._computed, [{}])
 
-    def _fast_path(
-        self, variants: Sequence[Mapping[int, Array]], read: Iterable[str], written: Iterable[str]
-    ) -> FastPath:
-        """A call brings these inputs and outputs. Each variant has the others, by their numbers in `_numbers`."""
-        inputs, outputs = self._numbers()
+    def _fast_path(self, read: Shapes, written: Shapes, states: Sequence[States]) -> FastPath:
+        """A call brings these inputs and outputs. Each variant reads one set of states, and writes the other."""
+        inputs = {name: buffer_name(number) for number, name in enumerate(self._shapes)}
+        outputs = {name: buffer_name(number) for number, name in enumerate(self._computed, len(inputs))}
+        variants = [
+            self._runner.buffers
+            | {inputs[name]: array for name, array in old.items()}
+            | {outputs[self._state[name]]: array for name, array in new.items()}
+            for old, new in zip(states, states[::-1], strict=True)
+        ]
         return FastPath(
             self._runner.job,
-            [self._runner.buffers | {buffer_name(n): array for n, array in variant.items()} for variant in variants],
-            {buffer_name(inputs[name]): empty(self._shapes[name], _FLOAT32) for name in read},
-            {buffer_name(outputs[name]): empty(self._computed[name], _FLOAT32) for name in written},
+            variants,
+            {inputs[name]: empty(shape, FLOAT32) for name, shape in read.items()},
+            {outputs[name]: empty(shape, FLOAT32) for name, shape in written.items()},
         )
-
-    def _numbers(self) -> tuple[dict[str, int], dict[str, int]]:
-        """The places of the inputs, and of the computed outputs, among the code's arrays."""
-        inputs = {name: number for number, name in enumerate(self._shapes)}
-        return inputs, {name: number for number, name in enumerate(self._computed, len(inputs))}
 
     def _checked_names(self, names: Any) -> list[str]:
         if isinstance(names, str | bytes) or not isinstance(names, Iterable):
@@ -212,37 +208,44 @@ class CompiledModel:
 
     def stream(self) -> ModelStream:
         """Returns a new stream, whose state starts at zero. It shares this model's weights."""
-        return ModelStream(self)
+        inputs = {name: shape for name, shape in self._shapes.items() if name not in self._state}
+        outputs = {name: shape for name, shape in self.outputs.items() if name not in self._state.values()}
+        for name in (name for name in outputs if name not in self._computed or self._outputs[name].dtype != "float32"):
+            raise ValueError(f"a stream's outputs must be computed float32 arrays, which {name!r} is not: use run")
+        states = {name: shape for name, shape in self._shapes.items() if name in self._state}
+        return ModelStream(inputs, outputs, states, partial(self._fast_path, inputs, outputs))
 
     def precision_error(self, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> dict[str, float]:
         """Returns each output's relative RMS error against float32, on one feed or over a sequence of them.
 
         A state that a feed leaves out comes from the call before, or starts at zero, so errors build up as in a stream.
         """
-        feeds = [feeds] if isinstance(feeds, Mapping) else list(feeds)
+        feeds = list(feeds) if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping) else [feeds]
         if not feeds:
             raise ValueError("feeds must have at least one feed, got none")
-        exact, rough = ((self._in_float32() if self._in_float32 else self)._rolled_out(feeds), self._rolled_out(feeds))
+        rough = exact = self._rolled_out(feeds)
+        if self._model:
+            exact = CompiledModel(self._model, self._shapes, self._constants, "float32", self._state)._rolled_out(feeds)
         with np.errstate(all="ignore"):
             differences = {name: np.linalg.norm(rough[name] - exact[name]) for name in exact}
             return {name: float(error and error / np.linalg.norm(exact[name])) for name, error in differences.items()}
 
     def _rolled_out(self, feeds: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
-        state, calls = {name: np.zeros(self._shapes[name], _FLOAT32) for name in self._state}, []
+        state, calls = {name: np.zeros(self._shapes[name], FLOAT32) for name in self._state}, []
         for feed in feeds:
             given = by_name("each feed", feed, [*self._shapes, *self._constants])
-            calls.append(dict(zip(self._outputs, self.run(None, state | given), strict=True)))
+            calls.append(dict(zip(self._names, self.run(None, state | given), strict=True)))
             state = {name: calls[-1][source].reshape(self._shapes[name]) for name, source in self._state.items()}
         return {name: np.array([call[name] for call in calls], float) for name in self._computed}
 
     def profile(self, input_feed: Mapping[str, Any]) -> list[tuple[str, float]]:
         """Returns a description of each fused kernel, in order, with its median time in seconds on this feed."""
-        arrays = [*self._checked_feed(input_feed), *(empty(shape, _FLOAT32) for shape in self._result_shapes)]
+        arrays = [*self._checked_feed(input_feed), *(empty(shape, FLOAT32) for shape in self._result_shapes)]
         seconds = self._runner.profile(arrays, _PROFILED_CALLS)
         return list(zip(self._runner.executable.kernels, map(float, seconds), strict=True))
 
     def __repr__(self) -> str:
-        return f"<CompiledModel from {dict(self.inputs)} to {dict(self.outputs)}, in {self._precision}>"
+        return f"<CompiledModel from {self.inputs} to {self.outputs}, in {self._precision}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a compiled model cannot be pickled: compile it again, which loads it from the cache")

@@ -1,90 +1,73 @@
 """A compiled model that keeps its own state from one call to the next."""
 
-from __future__ import annotations
-
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import empty
 
 from fusedrnn.backends.protocol import Array
+from fusedrnn.kernels.parallel.fast_path import FastPath
 from fusedrnn.layers import checks
-from fusedrnn.onnx.signature import by_name, checked_input
-from fusedrnn.runtime import system
+from fusedrnn.layers.turns import REENTERED, TakesTurns
+from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, float32_array
 
-if TYPE_CHECKING:
-    from fusedrnn.onnx.compiled import CompiledModel
-
-_FLOAT32 = np.dtype(np.float32)
-_REENTERED = "a stream cannot be used from a signal handler or a finaliser in the middle of one of its own calls"
+States: TypeAlias = dict[str, Array]  # by input
 
 
-class ModelStream:
+class ModelStream(TakesTurns):
     """What `model.stream()` returns. Calls from several threads take turns. Each changes the whole state or none."""
 
-    def __init__(self, model: CompiledModel) -> None:
-        state, (inputs, outputs) = model._state, model._numbers()
-        self._inputs = {name: shape for name, shape in model.inputs.items() if name not in state}
-        self._outputs = {name: shape for name, shape in model.outputs.items() if name not in state.values()}
-        for name in self._outputs:
-            if name not in outputs or model._outputs[name].dtype != "float32":
-                raise ValueError(f"a stream's outputs must be computed float32 arrays, which {name!r} is not: use run")
-        # A step reads the set whose turn it is, and writes the other.
-        self._states = [{name: np.zeros(model.inputs[name], _FLOAT32) for name in state} for _ in range(2)]
-        turns = [
-            {inputs[name]: old[name] for name in state} | {outputs[state[name]]: new[name] for name in state}
-            for old, new in (self._states, self._states[::-1])
-        ]
-        self._fast_path = model._fast_path(turns, self._inputs, self._outputs)
-        self._try_step, self._turn, self._shapes = self._fast_path.try_run, 0, list(self._outputs.values())
-        self._count, self._is_single = len(self._inputs), len(self._outputs) == 1
-        self._unlock()
-        _streams.add(self)
+    __slots__ = ("_count", "_dtypes", "_fast_path", "_inputs", "_outputs", "_shapes", "_states", "_try_step")
+
+    def __init__(
+        self, inputs: Shapes, outputs: Shapes, states: Shapes, bind: Callable[[Sequence[States]], FastPath]
+    ) -> None:
+        """`bind` takes the two sets of states. Each variant of its result reads that set, and writes the other."""
+        self._inputs, self._count = inputs, len(inputs)
+        self._outputs, self._shapes, self._dtypes = outputs, list(outputs.values()), [FLOAT32] * len(outputs)
+        self._states = [{name: np.zeros(shape, FLOAT32) for name, shape in states.items()} for _ in range(2)]
+        self._fast_path = bind(self._states)
+        self._try_step = self._fast_path.try_run
+        super().__init__()
 
     def step(self, *inputs: Array, out: Array | Sequence[Array] | None = None) -> Any:
         """Takes the inputs that are not state, in the model's order, and returns the outputs that are not.
 
         One output comes as an array, and several as a tuple. With `out`, which has that form, nothing is allocated.
         """
-        results: Any
+        results: tuple[Any, ...]
+        is_single = len(self._shapes) == 1
         if out is None:
-            results = [empty(shape, _FLOAT32) for shape in self._shapes]
+            results = tuple(map(empty, self._shapes, self._dtypes))
         else:
-            results = (
-                (out,)
-                if self._is_single
-                else out
-                if type(out) is tuple
-                else checks.several("out", out, len(self._shapes))
-            )
+            results = (out,) if is_single or not isinstance(out, (tuple, list)) else tuple(out)
         with self._lock:  # as `_held` does, without its calls
             if self._busy:
-                raise RuntimeError(_REENTERED)
+                raise RuntimeError(REENTERED)
             try:
                 self._busy = True
-                if len(inputs) != self._count or not self._try_step(self._turn, *inputs, *results):
+                arguments = (self._turn,) + inputs + results  # noqa: RUF005, since unpacking would allocate a list
+                if len(inputs) != self._count or not self._try_step(*arguments):
                     self._checked_step(inputs, results)
                 self._turn ^= 1
             finally:
                 self._busy = False
-        return results[0] if self._is_single else tuple(results)
+        return results[0] if is_single else results
 
     def _checked_step(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         if len(inputs) != self._count:
             raise TypeError(f"step takes the {self._count} inputs {list(self._inputs)}, got {len(inputs)}")
-        read = {
-            name: checked_input(name, x, shape) for (name, shape), x in zip(self._inputs.items(), inputs, strict=True)
-        }
-        pairs = zip(self._outputs.items(), checks.several("out", results, len(self._shapes)), strict=True)
-        written = {
-            f"out for {name}": checks.destination(f"out for {name}", y, _FLOAT32, shape) for (name, shape), y in pairs
-        }
-        checks.apart(list(written.items()), read.items())
-        dense = [y if y.flags.c_contiguous else empty(y.shape, _FLOAT32) for y in written.values()]
+        if len(results) != len(self._outputs):
+            raise TypeError(f"out must be a tuple with an array for each of {list(self._outputs)}, got {len(results)}")
+        read, written = dict[str, Array](), dict[str, Array]()
+        for (name, shape), x in zip(self._inputs.items(), inputs, strict=True):
+            read[name] = checked_input(f"the input {name!r}", x, shape)
+        for (name, shape), y in zip(self._outputs.items(), results, strict=True):
+            label = f"out for {name!r}"
+            written[label] = checks.destination(label, float32_array(label, y), FLOAT32, shape)
+        checks.apart(list(written.items()), ((f"the input {name!r}", x) for name, x in read.items()))
+        dense = [y if y.flags.c_contiguous else empty(y.shape, FLOAT32) for y in written.values()]
         self._fast_path.run(self._turn, *read.values(), *dense)
         for y, result in zip(written.values(), dense, strict=True):
             y[...] = result
@@ -115,31 +98,8 @@ class ModelStream:
                 spare[...] = values.get(name, self._states[self._turn][name])
             self._turn ^= 1
 
-    @contextmanager
-    def _held(self) -> Iterator[None]:
-        with self._lock:
-            if self._busy:
-                raise RuntimeError(_REENTERED)
-            try:
-                self._busy = True
-                yield
-            finally:
-                self._busy = False
-
-    def _unlock(self) -> None:
-        self._lock, self._busy = threading.RLock(), False
+    def __repr__(self) -> str:
+        return f"<ModelStream from {self._inputs} to {self._outputs}, which keeps {list(self._states[0])}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a model's stream cannot be copied or pickled: give get_state's result to another stream")
-
-
-_streams: WeakSet[ModelStream] = WeakSet()
-
-
-def _after_a_fork() -> None:
-    """Any thread that held a lock is gone, and its step has not counted."""
-    for stream in _streams:
-        stream._unlock()
-
-
-system.on_fork(in_child=_after_a_fork)

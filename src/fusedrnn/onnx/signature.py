@@ -11,6 +11,8 @@ from fusedrnn.layers import checks
 
 Shapes = dict[str, tuple[int, ...]]
 
+FLOAT32 = np.dtype(np.float32)
+
 
 def by_name(argument: str, given: Any, allowed: Sequence[str]) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
@@ -46,14 +48,7 @@ def fixed_inputs(graph: onnx.GraphProto, shapes: Any, constants: Any) -> tuple[S
         if name in values or name in optional:
             continue
         if tensor.elem_type != onnx.TensorProto.FLOAT:
-            kind = (
-                onnx.TensorProto.DataType.Name(tensor.elem_type)
-                if tensor.elem_type in onnx.TensorProto.DataType.values()
-                else "unknown"
-            )
-            raise ValueError(
-                f"the input {name!r} is of type {kind} and not FLOAT, so its value must be given in constants"
-            )
+            raise ValueError(f"the input {name!r} is not of float32, so its value must be given in constants")
         sizes = [d.dim_value if d.HasField("dim_value") else named_sizes.get(d.dim_param, -1) for d in tensor.shape.dim]
         if name not in given and (not tensor.HasField("shape") or min(sizes, default=0) < 0):
             raise ValueError(f"shapes must have {name!r}, since the model leaves it open: {_written(tensor.shape.dim)}")
@@ -86,6 +81,12 @@ def _value(name: str, value: Any, declared: Any) -> Array:
     return array.reshape([1] * len(declared.shape.dim)) if is_one_of_several else array
 
 
+def float32_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray) and value.dtype != FLOAT32:
+        raise TypeError(f"{name} must be of float32, got {value.dtype}")
+    return checks.array(name, value, FLOAT32)
+
+
 def checked_input(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """Returns the array as compiled code needs it, which is a copy unless it is C-contiguous."""
-    return np.asarray(checks.array(name, value, np.dtype(np.float32), shape), order="C")
+    return np.asarray(checks.array(name, float32_array(name, value), FLOAT32, shape), order="C")
