@@ -71,7 +71,8 @@ def compilation(
     }
     narrowing = None if precision == "float32" else partial(narrowed, precision=precision)
     compiled = Compilation(compile_graph(graph, format, narrowing), outputs, work)
-    if _GENERATOR and all(output.value is None or output.value.dtype.kind in "biuf" for output in outputs.values()):
+    dtypes = [output.value.dtype for output in outputs.values() if output.value is not None]
+    if _GENERATOR and all(dtype.kind in "biuf" and dtype.isbuiltin == 1 for dtype in dtypes):  # as safetensors needs
         cache.write(entry, _encoded(compiled))
     return compiled
 
