@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test conformance lint
 
 run: $(VENV)/installed
 	$(BIN)/fusedrnn bench
@@ -10,6 +10,11 @@ run: $(VENV)/installed
 # Two test processes may share two cores, where idle threads that spin would slow each other.
 test: lint
 	GOMP_SPINCOUNT=1000 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Every case of ONNX's for the compiler's operators, and then hundreds of random graphs. It takes minutes.
+conformance: $(VENV)/installed
+	$(BIN)/python tests/onnx/conformance.py
+	FUZZ_TIMES=25 $(BIN)/pytest --numprocesses 2 tests/onnx/test_compiled_random.py tests/onnx/test_compiled_limits.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

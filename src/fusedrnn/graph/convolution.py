@@ -38,6 +38,8 @@ def windows_of(graph: Graph, image: Ids, taps: Sequence[int], geometry: Geometry
     if min(*geometry.strides, *geometry.dilations, *taps) < 1:
         raise ValueError("its strides, dilations and kernel sizes must be positive")
     spans = [(count - 1) * dilation + 1 for count, dilation in zip(taps, geometry.dilations, strict=True)]
+    if any(span > size for span, size in zip(spans, image.shape[2:], strict=True)):
+        raise ValueError(f"its window of {spans} is larger than its padded input, of {list(image.shape[2:])}")
     view = sliding_window_view(image, spans, tuple(range(2, image.ndim)))
     view = view[(..., *(slice(None, None, step) for step in (*geometry.strides, *geometry.dilations)))]
     graph.spend(*view.shape)

@@ -13,6 +13,7 @@ _LONGEST_DIRECT = 32
 def dft(graph: Graph, x: Ids, inverse: bool, count: int) -> Ids:
     """Returns the first `count` terms of the transform of `x`, which is (..., length, 2) with the real parts first."""
     *batch, length, _ = x.shape
+    graph.spend(length)
     short = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
     if length <= _LONGEST_DIRECT or short == 1:
         graph.spend(2 * length, 2 * count)
@@ -28,7 +29,7 @@ def dft(graph: Graph, x: Ids, inverse: bool, count: int) -> Ids:
     real = graph.pointwise(lambda a, b, c, d: a * c - b * d, *operands)
     imaginary = graph.pointwise(lambda a, b, c, d: a * d + b * c, *operands)
     y = dft(graph, np.stack([real, imaginary], -1).swapaxes(-2, -3), inverse, -(-count // short))
-    return y.swapaxes(-2, -3).reshape(*batch, -1, 2)[..., :count, :]
+    return y.swapaxes(-2, -3).reshape(*batch, short * y.shape[-2], 2)[..., :count, :]
 
 
 def _roots(rows: int, columns: int, length: int, inverse: bool) -> np.ndarray[tuple[int, int], np.dtype[np.complex128]]:

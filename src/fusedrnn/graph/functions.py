@@ -12,6 +12,8 @@ from fusedrnn.cells.expressions import Expr, constant, where_greater
 _LARGEST_FRACTIONAL = 2.0**23  # every float32 from here on is an integer
 _LARGEST_MULTIPLIED_POWER = 16
 _ERF_SPLIT, _ERF_SATURATION = 0.9, 4.0
+_LARGEST_LOGARITHM = 87.0  # e to this power, and its reciprocal, are normal numbers
+LARGEST_ANGLE = 2.0**22  # from here on, neighbouring float32 angles are half a radian apart
 
 exp, log, sqrt, tanh, sigmoid = (partial(Expr, name) for name in ("exp", "log", "sqrt", "tanh", "sigmoid"))
 
@@ -53,17 +55,68 @@ def expm1(x: Expr) -> Expr:
     return 2 * half / (1 - half)
 
 
+def log1p(x: Expr) -> Expr:
+    """log(1 + x) for a finite x. The quotient makes up for the rounding of that sum."""
+    return where_equal(total := 1 + x, 1, x, log(total) * (x / (total - 1)))
+
+
 def power(x: Expr, y: Expr) -> Expr:
     """As C's `powf`. A constant exponent that is a small multiple of a half takes only multiplications and a root."""
+    base = Expr("where_at_least", -math.inf, x, math.inf, x)  # that of a fractional power
     if isinstance(y.label, float) and (2 * y.label).is_integer() and abs(y.label) <= _LARGEST_MULTIPLIED_POWER:
         whole, half = divmod(int(2 * abs(y.label)), 2)
-        product = folded("multiply", [x] * whole + [sqrt(x)] * half or [constant(1)])
+        product = folded("multiply", ([base] * whole + [sqrt(base)] if half else [x] * whole) or [constant(1)])
         return constant(1) / product if y.label < 0 else product
     if isinstance(y.label, float) and math.isfinite(y.label) and not y.label.is_integer():
-        return exp(y * log(x))
-    magnitude = where_equal(absolute(x), 1, 1, where_equal(y, 0, 1, exp(y * log(absolute(x)))))
+        return _positive_power(base, y)
+    magnitude = where_equal(absolute(x), 1, 1, where_equal(y, 0, 1, _positive_power(absolute(x), y)))
     signed = where_equal(nearest_integer(y * 0.5), y * 0.5, magnitude, negative(magnitude))
-    return where_greater(constant(0), x, where_equal(nearest_integer(y), y, signed, math.nan), magnitude)
+    sign = x + constant(1) / x  # this is -infinity for -0 too
+    fractional = where_equal(sign, -math.inf, magnitude, math.nan)
+    return where_greater(constant(0), sign, where_equal(nearest_integer(y), y, signed, fractional), magnitude)
+
+
+def _positive_power(x: Expr, y: Expr) -> Expr:
+    """The rounding error of y log x would be that of the result. So its leading bits are multiplied apart, exactly."""
+    rough_log = _multiple_of(1 / 16, Expr("clamp", log(x), -_LARGEST_LOGARITHM, _LARGEST_LOGARITHM))
+    rough_y = _multiple_of(1 / 256, Expr("clamp", y, -32, 32))
+    rest = (y - rough_y) * rough_log + y * log(x * exp(negative(rough_log)))
+    # Beyond this the parts could overflow in opposite directions.
+    is_moderate = (constant(_LARGEST_LOGARITHM), absolute(plain := y * log(x)))
+    return exp(where_greater(*is_moderate, rough_y * rough_log, plain)) * exp(where_greater(*is_moderate, rest, 0))
+
+
+def _multiple_of(unit: float, x: Expr) -> Expr:
+    """Rounds to a multiple of the unit, which is a power of two. x may have at most 2^22 units."""
+    return x + (shift := 1.5 * _LARGEST_FRACTIONAL * unit) - shift
+
+
+def sin(x: Expr, phase: float = 0) -> Expr:
+    """The sine of x + phase * pi, or NaN beyond `LARGEST_ANGLE`.
+
+    A multiple of pi is taken off. Both it and pi are split into parts of 12 bits, whose products are exact.
+    """
+    turns = _multiple_of(1, x * (1 / math.pi) + phase)
+    high, rest, reduced = _multiple_of(2048, turns), math.pi, x
+    for unit in (2.0**-10, 2.0**-28, 2.0**-58):
+        part = round(rest / unit) * unit
+        reduced, rest = reduced - high * part - (turns - high - phase) * part, rest - part
+    value = reduced * _horner([(-1) ** n / math.factorial(2 * n + 1) for n in range(7)], reduced * reduced)
+    signed = where_equal(_multiple_of(2, turns), turns, value, negative(value))
+    return where_greater(absolute(x), LARGEST_ANGLE, math.nan, signed)
+
+
+def atan(x: Expr) -> Expr:
+    """The angle is measured from the nearest of 0, pi / 4 and pi / 2, which leaves a short series."""
+    size = absolute(x)
+
+    def by_sector(first: Expr | float, second: Expr | float, third: Expr | float) -> Expr:
+        return where_greater(size, math.sqrt(2) + 1, third, where_greater(size, math.sqrt(2) - 1, second, first))
+
+    tangent = by_sector(size, size - 1, -1) / by_sector(1, size + 1, size)
+    angle = tangent * _horner([(-1) ** n / (2 * n + 1) for n in range(9)], tangent * tangent)
+    angle += by_sector(0, math.pi / 4, math.pi / 2)
+    return where_greater(constant(0), x, negative(angle), angle)
 
 
 def erf(x: Expr) -> Expr:

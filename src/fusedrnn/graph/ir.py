@@ -26,7 +26,17 @@ Shape: TypeAlias = tuple[int, ...]
 ZERO = 0  # the id of padding
 CONSTANTS = 0  # the number of the node that owns every constant
 MOST_ELEMENTS = 1 << 25  # of all the arrays of ids that one model may need
+MOST_OPERATIONS = 20_000  # its nodes, and the parts of their expressions
 _OFFSET_BITS = 32
+
+
+class TooLargeError(ValueError):
+    """A model is beyond one of the limits."""
+
+
+def elements_of(shape: Sequence[int]) -> float:
+    """An empty axis counts as 1, since a sum along it is not empty."""
+    return math.prod(float(max(1, size)) for size in shape)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -157,11 +167,12 @@ class Graph:
     inputs: list[External] = field(default_factory=list)
     outputs: list[External] = field(default_factory=list)
     label: str = ""  # for the nodes that are added next
+    outer: Graph | None = None  # a scan's body counts against the limits of the graph around it
 
     def __post_init__(self) -> None:
         self.numbered: list[Node] = [Node(label="constants")]
         self._addresses, self._values = np.zeros(1024, np.int64), np.zeros(1024, np.float32)
-        self._count, self._elements_left = 1, MOST_ELEMENTS
+        self._count, self._elements, self._operations = 1, 0.0, 0
 
     def __str__(self) -> str:
         def line(node: Node) -> str:
@@ -200,11 +211,15 @@ class Graph:
 
     # Building
 
-    def spend(self, *shape: int) -> None:
+    def spend(self, *shape: int, operations: int = 0) -> None:
         """Call this before making an array of that shape, since a few bytes of a model can ask for any size."""
-        if (count := math.prod(max(1, int(size)) for size in shape)) > self._elements_left:
-            raise ValueError(f"the model would need more than {MOST_ELEMENTS:,} elements, the most that is compiled")
-        self._elements_left -= count
+        total = self.outer or self
+        total._elements += elements_of(shape)
+        total._operations += operations
+        if total._elements > MOST_ELEMENTS:
+            raise TooLargeError(f"the model would need more than {MOST_ELEMENTS:,} elements, the most that is compiled")
+        if total._operations > MOST_OPERATIONS:
+            raise TooLargeError(f"the model has more than {MOST_OPERATIONS:,} operations, the most that is compiled")
 
     def _new_ids(self, shape: Shape) -> Ids:
         self.spend(*shape)
@@ -217,6 +232,7 @@ class Graph:
     def add(self, node: Node, shape: Shape, runs: bool = True) -> Ids:
         """Numbers the node, and returns the ids that it defines."""
         node.number, node.first, node.label = len(self.numbered), self._count, node.label or self.label
+        self.spend(operations=1)
         ids = self._new_ids(shape)
         node.size = ids.size
         self.numbered.append(node)
@@ -243,8 +259,8 @@ class Graph:
         run_starts = np.flatnonzero(np.diff(owners, prepend=-1))
         is_interleaved = np.bincount(owners) < 4 * np.bincount(owners[run_starts])
         pieces = np.where(is_interleaved[owners], -1, owners)
-        for piece in np.unique(pieces):
-            offsets = np.flatnonzero(pieces == piece)
+        order = pieces.argsort(kind="stable")
+        for offsets in np.split(order, np.flatnonzero(np.diff(pieces[order])) + 1) if ids.size else ():
             self.copy(ids[offsets]).destination = Destination(output, offsets)
 
     def copy(self, ids: Ids) -> Pointwise:
@@ -265,7 +281,7 @@ class Graph:
     def _traced(
         self, function: Callable[..., Expr], operands: Sequence[Ids | float]
     ) -> tuple[Shape, Expr, dict[Expr, Ids]]:
-        shape, leaves = np.broadcast_shapes(*map(np.shape, operands)), dict[Expr, Ids]()
+        shape, leaves = np.broadcast_shapes(*{np.shape(operand) for operand in operands}), dict[Expr, Ids]()
         arguments = []
         for operand in operands:
             if isinstance(operand, float):
@@ -275,6 +291,7 @@ class Graph:
                 arguments.append(leaf_for(leaves, np.broadcast_to(operand, shape).ravel()))
         expression = function(*arguments)
         used = set(topological_order([expression]))
+        self.spend(operations=len(used))
         return shape, expression, {node: ids for node, ids in leaves.items() if node in used}
 
 

@@ -35,6 +35,24 @@ def dot(graph: Graph, a: Ids, b: Ids, most_unrolled: int = _MOST_UNROLLED) -> Id
     return graph.pointwise(lambda *f: folded("add", list(map(operator.mul, f[:count], f[count:]))), *operands)
 
 
+def running_sum(graph: Graph, x: Ids) -> Ids:
+    """The cumulative sums along the last axis. Each round doubles the number of terms in a sum."""
+    for shift in (1 << power for power in range((x.shape[-1] - 1).bit_length())):
+        x = np.concatenate([x[..., :shift], graph.pointwise(operator.add, x[..., shift:], x[..., :-shift])], -1)
+    return x
+
+
+def accumulate(graph: Graph, operation: str, x: Ids, targets: Ids, updates: Ids) -> Ids:
+    """Combines each update with the element of `x.flat` that is its target. Targets may repeat."""
+    order = targets.argsort(axis=None, kind="stable")
+    places, counts = np.unique(targets, return_counts=True)
+    graph.spend(len(places), width := 1 + counts.max(initial=0))
+    terms, result = np.full((len(places), width), graph.constant(IDENTITIES[operation])), x.flatten()
+    terms[:, 0], terms[:, 1:][np.arange(width - 1) < counts[:, None]] = result[places], updates.ravel()[order]
+    result[places] = reduce_axes(graph, operation, terms, [1])
+    return result.reshape(x.shape)
+
+
 def matmul(graph: Graph, a: Ids, b: Ids, exact: bool = False) -> Ids:
     """This is NumPy's `matmul`. With `exact`, a constant operand is never kept in a lower precision."""
     if a.ndim == 1 or b.ndim == 1:
@@ -45,7 +63,7 @@ def matmul(graph: Graph, a: Ids, b: Ids, exact: bool = False) -> Ids:
     if graph.is_constant(a) and not graph.is_constant(b):  # weights are best along the vectors
         return matmul(graph, b.swapaxes(-1, -2), a.swapaxes(-1, -2), exact).swapaxes(-1, -2)
     batch, (m, k), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
-    graph.spend(*batch, m, k)
+    graph.spend(*batch, m, k or n)
     windows = np.broadcast_to(np.arange(a.size).reshape(a.shape), (*batch, m, k))
     if math.prod(b.shape[:-2]) == 1:
         windows, b = windows.reshape(1, math.prod(batch) * m, k), b.reshape(1, k, n)

@@ -98,7 +98,7 @@ class _Cell:
 
     def scan(self, from_x: Ids, states: Sequence[Ids]) -> list[Ids]:
         """Returns each state after every step."""
-        graph, body, steps = self._graph, Graph(label=self._graph.label), len(from_x)
+        graph, body, steps = self._graph, Graph(label=self._graph.label, outer=self._graph), len(from_x)
         step_of_x, old = body.input(from_x.shape[1:], padded=True), [body.input(s.shape, padded=True) for s in states]
         input_name = self._program.linears[self.input_linear].name
         invariants, inside = [], {}

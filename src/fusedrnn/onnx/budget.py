@@ -10,7 +10,10 @@ from fusedrnn.backends.protocol import Array
 
 MOST_ELEMENTS, PER_STORED_ELEMENT = 1 << 28, 16
 _MULTIPLY_ADDS_PER_ELEMENT = 32
-_BROADCASTING = {"Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Where"}
+BROADCASTING = frozenset(
+    """Add And Clip Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or Pow Sub Sum Where
+    Xor""".split()  # noqa: SIM905
+)
 
 
 class Budget:
@@ -54,8 +57,12 @@ def cost(node: onnx.NodeProto, inputs: Sequence[Array]) -> float:
         case "QuantizeLinear" | "DequantizeLinear":
             stretched = (_along(shapes[0], s, options.get("axis", 1), options.get("block_size", 0)) for s in shapes[1:])
             return _spanned(shapes[0], *stretched)
-        case name if name in _BROADCASTING:
-            return _spanned(*shapes)
+        case "HannWindow" | "HammingWindow" | "BlackmanWindow":
+            return abs(float(inputs[0].item()))
+        case "NonZero":
+            return _spanned(shapes[0]) * len(shapes[0])
+        case name if name in BROADCASTING:
+            return _spanned(*shapes) * max(1, len(shapes) - 2)
     return sum(map(_spanned, shapes)) + abs(options.get("num_outputs", 0))
 
 

@@ -1,6 +1,6 @@
 """Evaluates the values that depend on none of a model's inputs, in each of its graphs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -45,7 +45,8 @@ class Scope:
         """Raises ValueError if `name` is not a constant. An input with an initializer counts as one."""
         if name not in self._known:
             if name in self._initializers:
-                self._known[name] = self._stored(self._initializers[name])
+                self._known[name] = stored(self._initializers[name])
+                self.budget.earn(self._known[name])
             elif name in self._producers:
                 self._evaluate(self._producers[name], depth + 1)
             elif any(sparse.values.name == name for sparse in self._graph.sparse_initializer):
@@ -56,16 +57,6 @@ class Scope:
                 raise ValueError(f"it depends on {name!r}, which is not a constant")
         return self._known[name]
 
-    def _stored(self, tensor: onnx.TensorProto) -> Array:
-        if uses_external_data(tensor):
-            raise ValueError(f"the initializer {tensor.name!r} is in another file: give the model's path")
-        try:
-            array: Array = numpy_helper.to_array(tensor)
-        except Exception as error:  # of many kinds, from onnx's tables and from NumPy
-            raise ValueError(f"the initializer {tensor.name!r} is damaged: {error!r:.200}") from None
-        self.budget.earn(array)
-        return array
-
     def _evaluate(self, node: onnx.NodeProto, depth: int) -> None:
         if node.op_type not in SIMPLE_OPERATORS:
             raise ValueError(f"it comes from a {node.op_type} node, which is not evaluated")
@@ -73,26 +64,39 @@ class Scope:
             raise ValueError(f"its graph has a cycle, or a chain of more than {LONGEST_CHAIN} operators")
         inputs = {name: self.value(name, depth) for name in node.input if name}
         try:
-            self._known |= evaluated(node, inputs, self._opsets, self.budget)
+            self._known |= evaluated(node, inputs, self._opsets, self.budget.spend)
         except ValueError as error:
             raise ValueError(f"it comes from a {node.op_type} node that cannot be evaluated: {error}") from None
+        for name in filter(None, node.output) if node.op_type == "Constant" else ():
+            self.budget.earn(self._known[name])
+
+
+def stored(tensor: onnx.TensorProto) -> Array:
+    if uses_external_data(tensor):
+        raise ValueError(f"the initializer {tensor.name!r} is in another file: give the model's path")
+    if tensor.data_type == onnx.TensorProto.STRING:  # NumPy would give every element the longest one's size
+        raise ValueError(f"the initializer {tensor.name!r} is text")
+    try:
+        array: Array = numpy_helper.to_array(tensor)
+    except Exception as error:  # of many kinds, from onnx's tables and from NumPy
+        raise ValueError(f"the initializer {tensor.name!r} is damaged: {error!r:.200}") from None
+    return array
 
 
 def evaluated(
-    node: onnx.NodeProto, inputs: Mapping[str, Array], opsets: Mapping[str, int], budget: Budget
+    node: onnx.NodeProto, inputs: Mapping[str, Array], opsets: Mapping[str, int], spend: Callable[[float], None]
 ) -> dict[str, Array]:
-    """Runs one node on onnx's reference code, and returns its outputs by name. Raises ValueError."""
+    """Runs one node on onnx's reference code, after `spend` has allowed its cost, and returns its outputs by name."""
     from onnx.reference import ReferenceEvaluator
 
     try:
-        budget.spend(cost(node, [inputs[name] for name in node.input if name]))
+        spend(cost(node, [inputs[name] for name in node.input if name]))
         if node.op_type.endswith("uantizeLinear"):
             opsets = {**opsets, "": max(opsets[""], FIRST_QUANTISING_OPSET)}
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(as_graph(node), opsets=dict(opsets)).run(None, dict(inputs))
-        found = {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
+        return {name: np.asarray(r) for name, r in zip(filter(None, node.output), results, strict=True)}
+    except ValueError:
+        raise
     except Exception as error:  # the evaluator's operators raise whatever NumPy does
         raise ValueError(str(error)) from None
-    for array in found.values() if node.op_type == "Constant" else ():
-        budget.earn(array)
-    return found

@@ -5,44 +5,55 @@ and every `If`.
 """
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
-from onnx.external_data_helper import uses_external_data
 
 from fusedrnn.backends.protocol import Array
-from fusedrnn.graph.ir import Graph
+from fusedrnn.graph.ir import Graph, TooLargeError, elements_of
 from fusedrnn.onnx import constants, nodes
-from fusedrnn.onnx.budget import Budget
-from fusedrnn.onnx.graphs import every_node
+from fusedrnn.onnx.budget import BROADCASTING
+from fusedrnn.onnx.graphs import every_node, subgraphs
 from fusedrnn.onnx.operators import OPERATORS
-from fusedrnn.onnx.operators.context import MOVE_ONLY, Context, Value, Variable
+from fusedrnn.onnx.operators.context import Context, Value, Variable
 
-OLDEST_OPSET, MOST_NODES = 9, 20_000
-# These run only on constants. Like the rest of FOLDED, onnx's reference code for them is right at every opset.
-CONSTANTS_ONLY = frozenset(["Cos", "DequantizeLinear", "Mod", "QuantizeLinear", "Range", "Sin"])
-_FOLDED = constants.SIMPLE_OPERATORS | CONSTANTS_ONLY
-_FOLDED |= {
-    "Ceil",
-    "Clip",
-    "Floor",
-    "GreaterOrEqual",
-    "LessOrEqual",
-    "Log",
-    "Max",
-    "Min",
-    "Reciprocal",
-    "Round",
-    "Sign",
-}
-_FOLDED |= {"ReduceMax", "ReduceMin", "ReduceProd", "Xor"}
+OLDEST_OPSET = 9
+MOST_NODES = 20_000
+MOST_TENSORS = 1000  # the inputs, or the outputs, of the model or of one node
+MOST_READ = 1 << 27  # the elements that all nodes together read, or work out from constants
+
+# onnx's reference code works these out on constants of any type, and is right for them at every opset. The operators
+# that only move data need no such help.
+CONSTANTS_ONLY = frozenset(
+    """ArgMax ArgMin BlackmanWindow DequantizeLinear EyeLike HammingWindow HannWindow Mod NonZero QuantizeLinear
+    Range""".split()  # noqa: SIM905
+)
+FOLDED = (
+    CONSTANTS_ONLY
+    | BROADCASTING
+    | frozenset(
+        """Abs Atan Cast CastLike Ceil Cos CumSum Exp Floor Gemm IsInf IsNaN Log MatMul Neg Not Reciprocal ReduceL1
+        ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Round Sigmoid Sign Sin Sqrt
+        Tanh""".split()  # noqa: SIM905
+    )
+)
+SUPPORTED = frozenset([*OPERATORS, *CONSTANTS_ONLY, "If"])
+_READ_ONLY_SHAPES = ("Shape", "Size")
 _NODE_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
 
-Scope = ChainMap[str, Value | None]  # None stands for the result of a node that was refused
+
+class _Unknown(Enum):
+    """This stands for a result that depends on a refused node."""
+
+    MAYBE_CONSTANT = 0
+    VARIABLE = 1
+
+
+Scope = ChainMap[str, Value | _Unknown | onnx.TensorProto]  # an initializer is read when it is first needed
 
 
 class Imported(NamedTuple):
@@ -52,90 +63,92 @@ class Imported(NamedTuple):
 
 def imported(model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]], fixed: Mapping[str, Array]) -> Imported:
     """Each input has a shape, or a fixed value, or an initializer. Raises ValueError, naming every refused node."""
+    if (count := max(len(shapes), len(model.graph.output))) > MOST_TENSORS:
+        raise ValueError(f"it has {count:,} inputs or outputs, and at most {MOST_TENSORS:,} are compiled")
     importer = _Importer(model)
-    scope: Scope = ChainMap(
-        {**fixed, **{name: Variable(importer.graph.input(shape)) for name, shape in shapes.items()}}
-    )
-    results = importer.run(model.graph, scope)
+    graph = importer.graph
+    results = importer.run(model.graph, ChainMap({**fixed, **{n: Variable(graph.input(s)) for n, s in shapes.items()}}))
     if faults := importer.faults:
-        count = f"{len(faults)} of its nodes cannot" if faults[1:] else "one of its nodes cannot"
-        raise ValueError(f"{count} be compiled:\n" + "\n".join(f"  {fault}" for fault in faults))
-    outputs = {}
-    for value, result in zip(model.graph.output, results, strict=True):
-        assert result is not None
-        if value.name not in outputs and isinstance(result, Variable):
-            importer.graph.label = "output"
-            importer.graph.output(result.ids)
-        outputs[value.name] = result
-    return Imported(importer.graph, outputs)
+        heading = f"{len(faults)} of its nodes are refused:" if faults[1:] else "one of its nodes is refused:"
+        raise ValueError("\n  ".join([heading, *faults]))
+    outputs, graph.label = {}, "output"
+    for name, result in dict(zip((value.name for value in model.graph.output), results, strict=True)).items():
+        assert not isinstance(result, _Unknown)
+        if isinstance(result, Variable):
+            graph.output(result.ids)
+        else:
+            graph.spend(*result.shape)
+        outputs[name] = result
+    return Imported(graph, outputs)
 
 
 class _Importer:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.graph, self.faults, self._budget = Graph(), list[str](), Budget()
+        self.graph, self.faults, self._read, self._is_too_large = Graph(), list[str](), 0.0, False
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
-        if not OLDEST_OPSET <= (opset := self._opsets.get("", 0)) <= (newest := onnx.defs.onnx_opset_version()):
+        opset, newest = self._opsets.get("", 0), onnx.defs.onnx_opset_version()
+        if not OLDEST_OPSET <= opset <= newest:
             raise ValueError(f"it has opset {opset}, and only {OLDEST_OPSET} to {newest} are compiled")
         if (count := sum(1 for _ in every_node(model.graph.node))) > MOST_NODES:
             raise ValueError(f"it has {count:,} nodes, and at most {MOST_NODES:,} are compiled")
 
-    def run(self, graph: onnx.GraphProto, scope: Scope) -> list[Value | None]:
+    def run(self, graph: onnx.GraphProto, scope: Scope) -> list[Value | _Unknown]:
         """Returns the values of the graph's outputs."""
-        for tensor in graph.initializer:
-            if tensor.name not in scope.maps[0]:
-                scope[tensor.name] = self._stored(tensor)
+        scope.update({tensor.name: tensor for tensor in graph.initializer if tensor.name not in scope.maps[0]})
         for node in _needed_in_order(graph):
-            results: list[Value | None] = []
+            results: Sequence[Value | _Unknown] = []
             try:
                 results = self._results(node, scope)
             except _NODE_ERRORS as error:
-                self.faults.append(f"{nodes.name_of(node)!r:.200} ({node.op_type:.80}): {error!s:.300}")
-            scope.update(zip(node.output, [*results, *[None] * len(node.output)], strict=False))
-        for name in (value.name for value in graph.output if value.name not in scope):
-            raise ValueError(f"nothing computes its output {name!r}")
-        return [scope[value.name] for value in graph.output]
+                self._refuse(node, f"{error} is out of its range" if isinstance(error, KeyError) else str(error))
+                self._is_too_large |= isinstance(error, TooLargeError)
+            varies = node.op_type not in _READ_ONLY_SHAPES and any(_varies(scope.get(name)) for name in node.input)
+            scope.update(zip(node.output, [*results, *[_Unknown(varies)] * len(node.output)], strict=False))
+        return [_value(scope, value.name) for value in graph.output]
 
-    def _stored(self, tensor: onnx.TensorProto) -> Array:
-        if uses_external_data(tensor):
-            raise ValueError(f"the tensor {tensor.name!r} is in another file: give the model's path")
-        try:
-            array: Array = numpy_helper.to_array(tensor)
-        except Exception as error:  # of many kinds, from onnx's tables and from NumPy
-            raise ValueError(f"the tensor {tensor.name!r} is damaged: {error!r:.200}") from None
-        self._budget.earn(array)
-        return array
+    def _refuse(self, node: onnx.NodeProto, reason: str) -> None:
+        self.faults.append(f"{nodes.name_of(node)!r:.200} ({node.op_type!s:.80}): {reason:.300}")
 
-    def _results(self, node: onnx.NodeProto, scope: Scope) -> list[Value | None]:
-        kind = node.op_type
-        if node.domain or not (kind in OPERATORS or kind in CONSTANTS_ONLY or kind == "If"):
-            raise ValueError(f"the operator {f'{node.domain}.' * bool(node.domain)}{kind} is not supported")
-        for name in (name for name in node.input if name and name not in scope):
-            raise ValueError(f"nothing computes its input {name!r}")
-        inputs = [scope[name] if name else None for name in node.input]
-        is_blocked = any(name and value is None for name, value in zip(node.input, inputs, strict=True))
+    def _spend(self, elements: float) -> None:
+        self._read += elements
+        if not self._read <= MOST_READ:
+            raise TooLargeError(
+                f"the model's nodes would read more than {MOST_READ:,} elements, the most that they may"
+            )
+
+    def _results(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value | _Unknown]:
+        """Returns none if that would take the result of a refused node. Whatever can be checked without, is."""
+        if reason := _why_unsupported(node):
+            raise ValueError(reason)
+        kind, found = node.op_type, {name: _value(scope, name) for name in node.input if name}
         if kind == "If":
-            return self._branch(node, inputs[0], scope)
-        if is_blocked:
-            return []
+            return self._branch(node, found[node.input[0]], scope)
         self._check_against_schema(node)
-        if kind not in MOVE_ONLY and kind in _FOLDED and not any(isinstance(value, Variable) for value in inputs):
-            given = {
-                name: value for name, value in zip(node.input, inputs, strict=True) if isinstance(value, np.ndarray)
-            }
-            return list(constants.evaluated(node, given, self._opsets, self._budget).values())
-        if kind not in OPERATORS:
+        if kind in CONSTANTS_ONLY and any(map(_varies, found.values())):
             raise ValueError("it is supported only on constants")
+        known = {name: value for name, value in found.items() if not isinstance(value, _Unknown)}
+        if len(known) < len(found) or self._is_too_large:
+            return []
+        if kind == "CastLike" and node.input[0] != node.input[1]:  # only that input's type matters
+            known[node.input[1]] = np.zeros((), known[node.input[1]].dtype)
+        if kind not in _READ_ONLY_SHAPES:
+            self._spend(sum(elements_of(known[name].shape) for name in node.input if name))
+        fixed = {name: value for name, value in known.items() if isinstance(value, np.ndarray)}
+        if kind in FOLDED and len(fixed) == len(known):
+            return list(constants.evaluated(node, fixed, self._opsets, self._spend).values())
+
+        inputs = [known.get(name) for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        self.graph.label, attributes = kind, {a.name: self._attribute(a) for a in node.attribute}
+        self.graph.label, attributes = kind, {a.name: _attribute(a) for a in node.attribute}
         with np.errstate(all="ignore"):
             results = OPERATORS[kind](Context(self.graph, node, self._opsets[""]), *inputs, **attributes)
         results = results if isinstance(results, list) else [results]
         if any(node.output[len(results) :]):
-            raise ValueError(f"only its first {len(results)} outputs are supported")
+            raise ValueError(f"it may have only {len(results)} of its outputs")
         return list(results)
 
-    def _branch(self, node: onnx.NodeProto, condition: Value | None, scope: Scope) -> list[Value | None]:
+    def _branch(self, node: onnx.NodeProto, condition: Value | _Unknown, scope: Scope) -> list[Value | _Unknown]:
         branches = {attribute.name: attribute.g for attribute in node.attribute}
         if isinstance(condition, np.ndarray):
             results = self.run(branches["then_branch" if condition.item() else "else_branch"], scope.new_child())
@@ -143,11 +156,9 @@ class _Importer:
                 raise ValueError(f"its branch has {len(results)} outputs, where it has {len(node.output)}")
             return results
         for inner in every_node(inner for branch in branches.values() for inner in branch.node):
-            if inner.domain or inner.op_type not in {*OPERATORS, *CONSTANTS_ONLY, "If"}:
-                self.faults.append(
-                    f"{nodes.name_of(inner)!r:.200} ({inner.op_type:.80}): the operator is not supported"
-                )
-        if condition is not None:
+            if reason := _why_unsupported(inner):
+                self._refuse(inner, reason)
+        if _varies(condition):
             raise ValueError("its condition depends on the model's inputs")
         return []
 
@@ -157,14 +168,35 @@ class _Importer:
         try:
             if node.op_type != "Constant":  # which has only its value, and is often large
                 onnx.checker.check_node(node, context)
-        except onnx.checker.ValidationError as error:
+        except (onnx.checker.ValidationError, RuntimeError) as error:
             raise ValueError(str(error).splitlines()[0]) from None
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto):
-            return self._stored(value)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+def _why_unsupported(node: onnx.NodeProto) -> str:
+    if node.domain or node.op_type not in SUPPORTED:
+        return f"the operator {f'{node.domain}.' * bool(node.domain)}{node.op_type} is not supported"
+    if (count := max(len(node.input), len(node.output))) > MOST_TENSORS:
+        return f"it has {count:,} inputs or outputs, and at most {MOST_TENSORS:,} are compiled"
+    return ""
+
+
+def _varies(value: object) -> bool:
+    return isinstance(value, Variable) or value is _Unknown.VARIABLE
+
+
+def _value(scope: Scope, name: str) -> Value | _Unknown:
+    for names in (names for names in scope.maps if name in names):
+        if isinstance(names[name], onnx.TensorProto):
+            names[name] = constants.stored(names[name])
+        return names[name]
+    raise ValueError(f"nothing computes {name!r}")
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return constants.stored(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _needed_in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -175,10 +207,7 @@ def _needed_in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     pending = [producers[value.name] for value in graph.output if value.name in producers]
     while pending:
         if (number := pending.pop()) not in needs:
-            inner = list(every_node([steps[number]]))
-            names = [name for node in inner for name in node.input]
-            names += [value.name for node in inner for a in node.attribute for value in a.g.output]
-            needs[number] = [producers[name] for name in names if name in producers]
+            needs[number] = sorted(producers[name] for name in _names_read(steps[number]) if name in producers)
             pending += needs[number]
     if all(earlier < number for number, own in needs.items() for earlier in own):
         return [steps[number] for number in sorted(needs)]
@@ -186,3 +215,12 @@ def _needed_in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         return [steps[number] for number in TopologicalSorter(needs).static_order()]
     except CycleError:
         raise ValueError("its graph has a cycle") from None
+
+
+def _names_read(node: onnx.NodeProto) -> set[str]:
+    """Its inputs, and what its branches take from the graph around them."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        own = {tensor.name for tensor in graph.initializer}.union(*(inner.output for inner in graph.node))
+        names |= {value.name for value in graph.output}.union(*map(_names_read, graph.node)) - own
+    return names

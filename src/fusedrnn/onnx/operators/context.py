@@ -39,13 +39,12 @@ class Variable:
 Value: TypeAlias = Variable | Array  # an array is a constant
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
-MOVE_ONLY: set[str] = set()  # those that do no arithmetic, and so work out their own results for constants of any type
+_INTEGER_COST = 64  # in elements, since a list of integers is worked on in Python
 
 
-def operator(*names: str, moves: bool = False) -> Callable[[Function], Function]:
+def operator(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         OPERATORS.update(dict.fromkeys(names, function))
-        MOVE_ONLY.update(names if moves else ())
         return function
 
     return register
@@ -65,7 +64,7 @@ class Context(NamedTuple):
 
     def known(self, value: Value, what: str) -> Array:
         if isinstance(value, Variable):
-            raise ValueError(f"its {what} must be constant, but depend on the model's inputs")
+            raise ValueError(f"its {what} must be constant, and not depend on the model's inputs")
         return value
 
     def integers(self, value: Value | Sequence[int], what: str) -> list[int]:
@@ -73,19 +72,22 @@ class Context(NamedTuple):
         array = np.asarray(value if isinstance(value, Sequence) else self.known(value, what))
         if array.size and array.dtype.kind not in "iu":
             raise ValueError(f"its {what} must be integers, got {array.dtype}")
+        self.graph.spend(array.size, _INTEGER_COST)
         return [int(number) for number in array.ravel()]
 
     def move(self, function: Callable[..., Any], *values: Value) -> Any:
         """Applies a function that only rearranges arrays: to constants if all are, and otherwise to ids."""
         if len({value.dtype for value in values}) > 1:
-            raise ValueError(f"its inputs must have one type, got {' and '.join(str(v.dtype) for v in values)}")
+            raise ValueError(
+                f"its inputs must have one type, got {' and '.join(sorted({str(v.dtype) for v in values}))}"
+            )
         is_constant = not any(isinstance(value, Variable) for value in values)
         moved = function(*(values if is_constant else map(self.ids, values)))
         arrays = [np.asarray(array) for array in (moved if isinstance(moved, list) else [moved])]
         results = arrays if is_constant else [Variable(array, values[0].dtype) for array in arrays]
         return results if isinstance(moved, list) else results[0]
 
-    def apply(self, function: Callable[..., Expr], *operands: Value | Ids | float, dtype: Any = FLOAT32) -> Variable:
+    def apply(self, function: Callable[..., Expr], *operands: Value | float, dtype: Any = FLOAT32) -> Variable:
         """Adds a pointwise function of values, which are broadcast together, and of floats."""
         ids = (operand if isinstance(operand, float) else self.ids(operand) for operand in operands)
         return Variable(self.graph.pointwise(function, *ids), dtype)

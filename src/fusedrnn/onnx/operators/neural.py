@@ -9,7 +9,7 @@ import numpy as np
 from fusedrnn.cells.expressions import Expr
 from fusedrnn.graph.convolution import Geometry, convolution, padded, transposed_convolution, windows_of
 from fusedrnn.graph.ir import ZERO, Ids
-from fusedrnn.graph.linear import reduce_axes
+from fusedrnn.graph.linear import accumulate, reduce_axes
 from fusedrnn.graph.recurrent import recurrent_layer
 from fusedrnn.onnx import nodes
 from fusedrnn.onnx.operators.context import Context, Value, Variable, operator
@@ -34,8 +34,10 @@ def _geometry(
     if auto_pad == "VALID":
         return Geometry(strides, dilations, [(0, 0)] * rank)
     axes = zip(sizes, taps, strides, dilations, strict=True)
-    totals = [max(0, (-(-size // s) - 1) * s + (count - 1) * d + 1 - size) for size, count, s, d in axes]
-    return Geometry(strides, dilations, _halved(totals, auto_pad))
+    totals = [(-(-size // s) - 1) * s + (count - 1) * d + 1 - size for size, count, s, d in axes]
+    if min(totals) < -1:  # ONNX Runtime would crop the input
+        raise ValueError("its auto_pad would be negative, on which runtimes differ")
+    return Geometry(strides, dilations, _halved([max(total, 0) for total in totals], auto_pad))
 
 
 def _halved(totals: Sequence[int], auto_pad: str) -> list[tuple[int, int]]:
@@ -116,6 +118,8 @@ def pool(
     **window: Any,
 ) -> Variable:
     graph, geometry = context.graph, _geometry(x.shape[2:], kernel_shape, **window)
+    if "SAME" in window.get("auto_pad", "") and max(geometry.dilations) > 1:
+        raise ValueError("it has both dilations and auto_pad, on which runtimes differ")
     overhang = []
     for size, count, stride, dilation, (before, after) in zip(x.shape[2:], kernel_shape, *geometry, strict=True):
         slack = before + size + after - (count - 1) * dilation - 1
@@ -128,12 +132,27 @@ def pool(
         )
 
     taps = range(x.ndim, x.ndim + len(kernel_shape))
+    inside = np.ones((1, 1, *x.shape[2:]), np.int64)
+    if not windows(inside, 0, 0).any(tuple(taps)).all():
+        raise ValueError("one of its windows has only padding, on which runtimes differ")
     if context.node.op_type == "MaxPool":
         lowest = graph.constant(-math.inf)
         return Variable(reduce_axes(graph, "maximum", windows(context.ids(x), lowest, lowest), taps))
-    counts = windows(np.ones((1, 1, *x.shape[2:]), np.int64), count_include_pad, 0).sum(tuple(taps))
+    counts = windows(inside, count_include_pad, 0).sum(tuple(taps))
     totals = reduce_axes(graph, "add", windows(context.ids(x), ZERO, ZERO), taps)
     return Variable(graph.pointwise(Expr.__truediv__, totals, graph.constant(counts)))
+
+
+@operator("Col2Im")
+def overlap_add(context: Context, x: Value, image_shape: Value, block_shape: Value, **window: Any) -> Variable:
+    graph, sizes, taps = context.graph, context.integers(image_shape, "sizes"), context.integers(block_shape, "sizes")
+    graph.spend(*(shape := (x.shape[0], x.shape[1] // math.prod(taps), *sizes)))
+    geometry = _geometry(sizes, taps, **window)
+    places = windows_of(
+        graph, padded(graph, np.arange(math.prod(shape)).reshape(shape), geometry.pads, -1), taps, geometry
+    )
+    targets = places.reshape(*shape[:2], x.shape[2], math.prod(taps)).swapaxes(2, 3).reshape(x.shape)
+    return Variable(accumulate(graph, "add", np.full(shape, ZERO), targets[targets >= 0], context.ids(x)[targets >= 0]))
 
 
 @operator(*nodes.OPERATORS)

@@ -13,6 +13,7 @@ from fusedrnn.graph import functions
 from fusedrnn.graph.functions import absolute, erf, expm1, folded, negative, sigmoid, tanh, where_equal
 from fusedrnn.onnx.operators.context import BOOL, FLOAT32, Context, Value, Variable, operator
 
+_LARGEST = float(np.finfo(FLOAT32).max)
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
 
 
@@ -30,6 +31,10 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
     if approximate != "none":
         raise ValueError(f"its approximation {approximate!r} is not known")
     return x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    return where_equal(absolute(x), math.inf, where_greater(x, 0, detect_positive, detect_negative), 0)
 
 
 # Each takes the expressions of its inputs, and then its attributes.
@@ -52,6 +57,9 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "Round": functions.nearest_integer,
     "Floor": functions.floor,
     "Ceil": lambda x: negative(functions.floor(negative(x))),
+    "Sin": functions.sin,
+    "Cos": partial(functions.sin, phase=0.5),
+    "Atan": functions.atan,
     "Erf": erf,
     "Gelu": _gelu,
     "Elu": _elu,
@@ -73,6 +81,7 @@ _LOGIC: dict[str, Callable[..., Expr]] = {
     "LessOrEqual": lambda a, b: Expr("where_at_least", b, a, 1, 0),
     "Equal": lambda a, b: where_equal(a, b, 1, 0),
     "IsNaN": lambda x: Expr("where_at_least", x, x, 0, 1),
+    "IsInf": _is_infinite,
     "Not": lambda x: 1 - x,
     "And": Expr.__mul__,
     "Or": partial(Expr, "maximum"),
@@ -99,7 +108,7 @@ def power(context: Context, x: Value, y: Value) -> Variable:
 
 @operator("Clip")
 def clip(context: Context, x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Variable:
-    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    low, high = -_LARGEST if min is None else min, _LARGEST if max is None else max
     return context.apply(partial(Expr, "clamp"), x, low, high)
 
 
@@ -113,17 +122,11 @@ def where(context: Context, condition: Value, if_so: Value, if_not: Value) -> An
     return context.move(partial(np.where, condition), if_so, if_not)
 
 
-@operator("Cast")
-def cast(context: Context, x: Value, to: int, saturate: int = 1, round_mode: str = "up") -> Variable:
-    return _converted(context, x, onnx.helper.tensor_dtype_to_np_dtype(to))
-
-
-@operator("CastLike", moves=True)
-def cast_like(context: Context, x: Value, like: Value, saturate: int = 1, round_mode: str = "up") -> Value:
-    return _converted(context, x, like.dtype) if isinstance(x, Variable) else x.astype(like.dtype)
-
-
-def _converted(context: Context, x: Value, dtype: np.dtype[Any]) -> Variable:
+@operator("Cast", "CastLike")
+def cast(
+    context: Context, x: Value, like: Value | None = None, to: int = 0, saturate: int = 1, round_mode: str = "up"
+) -> Variable:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(to) if like is None else like.dtype
     if dtype not in (FLOAT32, BOOL):
         raise ValueError(f"it casts to {dtype}, and only float32 is compiled")
     if dtype == BOOL and x.dtype != BOOL:

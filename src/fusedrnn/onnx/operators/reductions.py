@@ -9,11 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusedrnn.cells.expressions import Expr, constant
-from fusedrnn.graph.convolution import padded
+from fusedrnn.graph.convolution import Geometry, padded, windows_of
 from fusedrnn.graph.fourier import dft
-from fusedrnn.graph.functions import absolute, exp, identity, log, negative, sqrt, where_equal
-from fusedrnn.graph.ir import ZERO, Graph, Ids
-from fusedrnn.graph.linear import matmul, reduce_axes
+from fusedrnn.graph.functions import absolute, exp, identity, log, log1p, negative, sqrt, where_equal
+from fusedrnn.graph.ir import ZERO, Graph, Ids, elements_of
+from fusedrnn.graph.linear import matmul, reduce_axes, running_sum
 from fusedrnn.onnx.operators.context import Context, Value, Variable, operator
 
 
@@ -59,11 +59,20 @@ def reduction(
         result = graph.pointwise(lambda a, top: log(a) + top, total, shift)
     else:
         before, operation, after = _REDUCTIONS[context.node.op_type]
-        count = float(math.prod(x.shape[axis] for axis in chosen))
+        count = elements_of([x.shape[axis] for axis in chosen])  # an empty mean is 0, as in ONNX Runtime
         result = graph.pointwise(after, _kept(graph, operation, ids, chosen, before), count)
     if x.dtype == bool and not ids.size:
         result = graph.pointwise(lambda a: Expr("clamp", a, 0, 1), result)
     return Variable(result if keepdims else result.squeeze(chosen), x.dtype)
+
+
+@operator("CumSum")
+def cumulative_sum(context: Context, x: Value, axis: Value, exclusive: int = 0, reverse: int = 0) -> Variable:
+    (along,), step = context.integers(axis, "axis"), -1 if reverse else 1
+    terms = padded(
+        context.graph, np.moveaxis(context.ids(x), along, -1)[..., ::step], [(1, -1) if exclusive else (0, 0)]
+    )
+    return Variable(np.moveaxis(running_sum(context.graph, terms)[..., ::step], -1, along))
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
@@ -80,11 +89,15 @@ def softmax(context: Context, x: Value, axis: int | None = None) -> Variable:
     first = normalize_axis_index((1 if is_old else -1) if axis is None else axis, x.ndim)
     axes = range(first, x.ndim if is_old else first + 1)
     largest = _kept(graph, "maximum", ids, axes)
-    powers = graph.pointwise(lambda a, top: exp(a - top), ids, largest)
-    total = _kept(graph, "add", powers, axes)
     if context.node.op_type == "Softmax":
-        return Variable(graph.pointwise(Expr.__mul__, powers, graph.pointwise(lambda a: constant(1) / a, total)))
-    return Variable(graph.pointwise(lambda a, top, b: a - top - b, ids, largest, graph.pointwise(log, total)))
+        powers = graph.pointwise(lambda a, top: exp(a - top), ids, largest)
+        factor = graph.pointwise(lambda total: constant(1) / total, _kept(graph, "add", powers, axes))
+        return Variable(graph.pointwise(Expr.__mul__, powers, factor))
+    # The largest term, which is 1, is kept out of the sum, so that a result near 0 keeps its relative accuracy.
+    shifted = graph.pointwise(Expr.__sub__, ids, largest)
+    ties = _kept(graph, "add", shifted, axes, lambda a: where_equal(a, 0, 1, 0))
+    rest = _kept(graph, "add", shifted, axes, lambda a: where_equal(a, 0, 0, exp(a)))
+    return Variable(graph.pointwise(Expr.__sub__, shifted, graph.pointwise(lambda a, b: log1p(a - 1 + b), ties, rest)))
 
 
 def _mean(graph: Graph, x: Ids, axes: Sequence[int], function: Callable[[Expr], Expr] = identity) -> Ids:
@@ -137,6 +150,14 @@ def group_normalization(
     return _affine(context, y.reshape(x.shape), scale, bias, x.ndim - 2)
 
 
+@operator("LpNormalization")
+def lp_normalization(context: Context, x: Value, axis: int = -1, p: int = 2) -> Variable:
+    before, after = {1: (absolute, identity), 2: (_square, sqrt)}[p]
+    graph, axes = context.graph, [normalize_axis_index(axis, x.ndim)]
+    norm = Variable(graph.pointwise(after, _kept(graph, "add", context.ids(x), axes, before)))
+    return context.apply(lambda a, b: where_equal(b, 0, 0, a / b), x, norm)
+
+
 @operator("BatchNormalization")
 def batch_normalization(
     context: Context,
@@ -149,7 +170,7 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Variable:
-    if training_mode:
+    if training_mode or any(context.node.output[1:]):
         raise ValueError("it is in training mode")
     if isinstance(scale, Variable) or isinstance(variance, Variable):
         factor: Value = context.apply(lambda a, b: a / sqrt(b + epsilon), scale, variance)
@@ -175,9 +196,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Variable:
-    if a.ndim != 2 or b.ndim != 2:
+    if b.ndim != 2 or (a.ndim != 2 and context.opset < 29):
         raise ValueError(f"it needs two matrices, got the shapes {a.shape} and {b.shape}")
-    left, right = (context.ids(value).T if flip else context.ids(value) for value, flip in [(a, transA), (b, transB)])
+    left = context.ids(a).mT if transA and a.ndim > 1 else context.ids(a)
+    right = context.ids(b).T if transB else context.ids(b)
     product = Variable(matmul(context.graph, left, right))
 
     def scaled(x: Expr, factor: float) -> Expr:
@@ -248,6 +270,8 @@ def fourier_transform(
     (length,) = [2 * given - 2 if is_real else given] if dft_length is None else context.integers(dft_length, "length")
     if length < 1:
         raise ValueError(f"its length must be positive, got {length}")
+    if is_real and given > length // 2 + 1:
+        raise ValueError("it has more terms than its length needs, on which runtimes differ")
     signal = padded(graph, signal, [(0, (length // 2 + 1 if is_real else length) - given), (0, 2 - x.shape[-1])])
     if is_real:  # the other half of the spectrum is this one's conjugate, mirrored
         mirrored = signal[..., 1 : (length + 1) // 2, :][..., ::-1, :]
@@ -255,3 +279,28 @@ def fourier_transform(
         signal = np.concatenate([signal, conjugate], -2)
     result = dft(graph, signal, bool(inverse), length // 2 + 1 if onesided and not inverse else length)
     return Variable(np.moveaxis(result[..., : 2 - is_real], -2, along))
+
+
+@operator("STFT")
+def short_time_transform(
+    context: Context,
+    x: Value,
+    frame_step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    onesided: int = 1,
+) -> Variable:
+    lengths = {
+        *(() if window is None else window.shape),
+        *([] if frame_length is None else context.integers(frame_length, "length")),
+    }
+    signal = context.ids(x)[..., None] if x.ndim == 2 else context.ids(x)
+    if len(lengths) != 1 or signal.ndim != 3:
+        raise ValueError(
+            f"it needs a batch of signals and one frame length, got the shape {x.shape} and {sorted(lengths)}"
+        )
+    geometry = Geometry(context.integers(frame_step, "step"), [1], [(0, 0)])
+    frames = Variable(np.moveaxis(windows_of(context.graph, signal.swapaxes(1, 2), [*lengths], geometry), 1, -1))
+    if window is not None:
+        frames = context.apply(Expr.__mul__, frames, context.move(lambda a: a[:, None], window))
+    return fourier_transform(context, frames, axis=2, onesided=onesided)
