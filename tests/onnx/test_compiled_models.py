@@ -277,15 +277,16 @@ def test_another_process_compiles_nothing_and_a_fork_goes_on(model, tmp_path):
     onnx.save(cell(2), tmp_path / "model.onnx")
     model.stream().step(FEED["x"])
     program = f"""
-        import os, threading
+        import os, signal, threading
+        from concurrent.futures import ThreadPoolExecutor
         from fusedrnn.onnx import InferenceSession, routing
         feed = dict.fromkeys("xh", np.ones((2, 8), "f"))
         stream = fusedrnn.onnx.compile(path := {str(tmp_path / "model.onnx")!r}, state={STATE}).stream()
         holder = threading.Thread(target=lambda: (routing._lock.acquire(), stream._lock.acquire()))
         holder.start(), holder.join()
         if not (child := os.fork()):
-            __import__("signal").alarm(60)
-            with __import__("concurrent.futures").futures.ThreadPoolExecutor(2) as pool:
+            signal.alarm(60)
+            with ThreadPoolExecutor(2) as pool:
                 pool.submit(threading.Event().wait, 0.2)  # it takes the identity of the thread that is gone
                 session = InferenceSession(path)
                 stream.set_state({{"h": feed["h"]}})

@@ -142,7 +142,7 @@ def test_too_many_weights_or_elements_are_seen_before_compiling(compilations, mo
     source = built([node("Add", ["a", "b"], ["y"])], {"a": (2000, 1), "b": (1, 2000)}, ["y"])
     assert "4,000,000 elements" in InferenceSession(source).compile_status().reason
     monkeypatch.setattr(specialising, "MOST_WEIGHTS", 63)
-    check(InferenceSession(cell(2)), cell(2), FEED, "more than 63 weights")
+    check(InferenceSession(cell(2), options_of(intra_op_num_threads=2)), cell(2), FEED, "has 64 weights")
     assert not compilations.called
 
 
@@ -150,7 +150,11 @@ def test_too_many_weights_or_elements_are_seen_before_compiling(compilations, mo
 def test_recurrent_nodes_count_as_moved_and_long_sequences_are_partitioned(move):
     source = export(fusedrnn.GRU(4, 16, seed=0))
     session = InferenceSession(source, options_of(intra_op_num_threads=2), move=move)
-    for feed, reason in [({"x": normal(2, 1, 4)}, ""), ({"x": normal(256, 16, 4)}, "multiply-adds")]:
+    for feed, reason in [
+        ({"x": normal(2, 1, 4)}, ""),
+        ({"x": normal(256, 16, 4)}, ""),
+        ({"x": normal(1024, 16, 4)}, "8,000,000"),
+    ]:
         check(session, source, feed, reason)
         assert session.placements(feed) == {"GRU_y_0": (True, "")}
 

@@ -184,11 +184,11 @@ class CompiledModel:
         )
 
     def _checked_names(self, names: Any) -> list[str]:
-        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+        if type(names) is not list and (isinstance(names, str | bytes) or not isinstance(names, Iterable)):
             raise TypeError(f"output_names must be a list of names or None, got {names!r:.80}")
-        names = list(names)
-        for name in (name for name in names if name not in self._names):
-            raise ValueError(f"output_names must be among {self._names}, got {name!r}")
+        for name in (names := list(names)):
+            if name not in self._names:
+                raise ValueError(f"output_names must be among {self._names}, got {name!r}")
         return names or self._names
 
     def _checked_feed(self, feed: Any) -> list[Array]:

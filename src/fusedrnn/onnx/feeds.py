@@ -21,13 +21,12 @@ class Interface:
             if element not in (None, onnx.TensorProto.STRING)
         }
         self.outputs = [value.name for value in outputs]
+        self._numbers = {name: number for number, name in enumerate(self.outputs)}
         # The model may fix an input's shape, and so may the options, by overriding its free dimensions.
         self.fixed_shapes = {v.name: (*v.shape,) for v in inputs if v.shape and {*map(type, v.shape)} == {int}}
 
     def checked_outputs(self, names: Any) -> list[str]:
         """None or an empty list stands for all outputs."""
-        if type(names) is list and all(map(self.outputs.__contains__, names)):  # the usual case, quickly
-            return names or self.outputs
         if names is not None and (not isinstance(names, Iterable) or (isinstance(names, str | bytes) and names)):
             raise TypeError(f"output_names must be a list of names or None, got {names!r}")
         names = [name.decode() if isinstance(name, bytes) else name for name in (() if names is None else names)]
@@ -38,9 +37,12 @@ class Interface:
 
     def chosen(self, names: Any, results: list[Any]) -> list[Any]:
         """The outputs of these names, from all of them."""
-        if type(names) is list and names == self.outputs:
-            return results
-        return [results[self.outputs.index(name)] for name in self.checked_outputs(names)]
+        try:
+            if type(names) is list and names:
+                return [results[self._numbers[name]] for name in names]
+        except (KeyError, TypeError):
+            pass
+        return [results[self._numbers[name]] for name in self.checked_outputs(names)]
 
     def checked(self, feed: Any) -> dict[str, Any]:
         """Lists and OrtValues become arrays. Inputs that are not numeric are left for ONNX Runtime to check."""

@@ -63,7 +63,12 @@ class Router:
             return self._routes[self._key(feed)]
         except (LookupError, AttributeError, TypeError):  # a new kind of feed, or not all arrays
             pass
-        feed = self._interface.checked(feed)
+        try:
+            feed = self._interface.checked(feed)
+        except (TypeError, ValueError):
+            if self._sizing or self._placer.forced:
+                raise
+            return None  # ONNX Runtime may take it, and if not the session raises this error
         key = self._key(feed | {name: np.asarray(feed.get(name)) for name in self._open})  # text may be in lists
         try:
             return self._routes[key]

@@ -18,7 +18,7 @@ from fusedrnn.onnx.dataflow import Dataflow
 from fusedrnn.onnx.feeds import Interface
 from fusedrnn.onnx.placing import Placement, Placer
 from fusedrnn.onnx.routing import Router
-from fusedrnn.onnx.specialising import CompileStatus, has_few_weights
+from fusedrnn.onnx.specialising import MOST_WEIGHTS_ALONE, CompileStatus, weight_count
 
 _KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")  # ONNX Runtime's
 _UNREAD = "the whole model"  # the only key of `placements` for a model that we cannot read
@@ -160,7 +160,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         try:
             model = loading.parse(source)
             # Otherwise its weights, which may be huge, are of no use to us.
-            if loading.has_recurrent_node(model) or (self._compiles and has_few_weights(model)):
+            if loading.has_recurrent_node(model) or (self._compiles and weight_count(model) <= MOST_WEIGHTS_ALONE):
                 options = takeover.load_weights(model, source if isinstance(source, Path) else None, options)
             flow = Dataflow(loading.normalised(model, source))
         except CycleError:

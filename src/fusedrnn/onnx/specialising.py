@@ -25,9 +25,12 @@ from fusedrnn.onnx.takeover import SessionSettings
 MOST_COMPILATIONS = 4  # including those that fail
 MOST_ATTEMPTS = 8  # including those that end early, since the run is too large
 MOST_SETTINGS = 8  # elements; a larger integer input is data
-MOST_WEIGHTS = 4_000_000  # more would not fit an entry of the cache
 MOST_ELEMENTS = 2_000_000  # that a run's nodes write
-MOST_MULTIPLY_ADDS_ALONE, MOST_MULTIPLY_ADDS = 16_000_000, 2_000_000  # against one thread, and against several
+# These hold where ONNX Runtime has one thread, and where it has several. More weights would not fit a cache entry.
+MOST_WEIGHTS_ALONE, MOST_WEIGHTS = 4_000_000, 1_000_000
+MOST_MULTIPLY_ADDS_ALONE, MOST_MULTIPLY_ADDS = 16_000_000, 2_000_000
+# Threads gain little on the steps of narrow recurrent nodes, so a model of few weights may do more in those.
+FEW_WEIGHTS, MOST_MULTIPLY_ADDS_NARROW = 65_536, 8_000_000
 
 # For each operator, the place of the input at which integers are tokens or lengths.
 _DATA_PLACES = {"Gather": 1, "GatherElements": 1, "GatherND": 1, "OneHot": 0, "GRU": 4, "LSTM": 4, "RNN": 4}
@@ -39,8 +42,8 @@ class CompileStatus(NamedTuple):
     reason: str  # why the whole model is not compiled
 
 
-def has_few_weights(model: onnx.ModelProto) -> bool:
-    return sum(math.prod(tensor.dims) for tensor in external.every_tensor(model)) <= MOST_WEIGHTS
+def weight_count(model: onnx.ModelProto) -> int:
+    return sum(math.prod(tensor.dims) for tensor in external.every_tensor(model))
 
 
 class Specialiser:
@@ -55,7 +58,11 @@ class Specialiser:
         self, flow: Dataflow, settings: SessionSettings, interface: Interface, precision: str, is_wanted: bool
     ) -> None:
         self._flow, self._settings, self._interface, self._precision = flow, settings, interface, precision
-        self.obstacle = (settings.obstacle or _obstacle(flow, interface)) if is_wanted else "compile=False was given"
+        self.obstacle = (
+            (settings.obstacle or _obstacle(flow, interface, settings.ort_is_alone))
+            if is_wanted
+            else "compile=False was given"
+        )
         required = [] if self.obstacle else interface.required
         self.integers = [name for name in required if interface.dtypes[name].kind != "f"]
         self.open = [name for name in required if name not in interface.fixed_shapes]
@@ -94,9 +101,11 @@ class Specialiser:
         return self._found[key]
 
     def _compiled(self, shapes: Shapes, constants: Mapping[str, Array]) -> CompiledModel:
-        most = MOST_MULTIPLY_ADDS_ALONE if self._settings.ort_is_alone else MOST_MULTIPLY_ADDS
         least = sizes.least_work(self._flow, shapes)  # this is far quicker than the compiler's own count
-        TooLargeError.check("multiply-adds", least.multiply_adds, most)
+        most = MOST_MULTIPLY_ADDS_ALONE if self._settings.ort_is_alone else MOST_MULTIPLY_ADDS
+        TooLargeError.check("multiply-adds", least.multiply_adds, most)  # of the nodes that are not recurrent
+        if weight_count(self._flow.model) <= FEW_WEIGHTS:
+            most = max(most, MOST_MULTIPLY_ADDS_NARROW)
         TooLargeError.check("elements", least.elements, MOST_ELEMENTS)
         if self._replaced:
             raise ValueError(f"add_initializer replaces {self._replaced[0]!r}, in a way that only ONNX Runtime knows")
@@ -108,9 +117,9 @@ class Specialiser:
         return self._settings.replaced_initializers(self._flow.model)
 
 
-def _obstacle(flow: Dataflow, interface: Interface) -> str:
-    if not has_few_weights(flow.model):
-        return f"the model has more than {MOST_WEIGHTS:,} weights"
+def _obstacle(flow: Dataflow, interface: Interface, ort_is_alone: bool) -> str:
+    if (count := weight_count(flow.model)) > (most := MOST_WEIGHTS_ALONE if ort_is_alone else MOST_WEIGHTS):
+        return f"the model has {count:,} weights, and compiled code is faster only up to {most:,}"
     if len(set(flow.outputs)) < len(flow.outputs):
         return "the model lists an output twice"
     steps = list(every_node(flow.nodes))
