@@ -121,7 +121,7 @@ class CompiledModel:
         names = None if output_names is None else self._checked_names(output_names)
         if (results := self._try_run(input_feed)) is None:
             lacks_constants = self._constants and type(input_feed) is dict
-            if not lacks_constants or (results := self._try_run(self._constants | input_feed)) is None:
+            if not lacks_constants or (results := self._try_run({**self._constants, **input_feed})) is None:
                 results = self._checked_run(input_feed)
         return results if names is None else [results[self._names.index(name)] for name in names]
 

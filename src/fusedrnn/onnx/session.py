@@ -54,6 +54,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     compile: whether a small run is compiled whole, for its inputs' shapes and its integer inputs' values.
     """
 
+    _try_run: Callable[[Any], list[Any] | None]  # that of the latest compiled run
+
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto,
@@ -181,7 +183,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             self._why_unread = str(analysis)
             self._warn(f"no node moves: {analysis}")
         self._inputs, self._interface, self._router = inputs, interface, router
-        self._try_run: Callable[[Any], list[Any] | None] = _nothing_compiled  # that of the latest compiled run
+        self._try_run = _nothing_compiled
 
     def _bypass(self, what: str) -> None:
         """Warns or raises, as fits, before ONNX Runtime runs the whole model where nodes might have moved."""
