@@ -339,3 +339,21 @@ def test_real_models_with_their_state_fed_back(name):
     stream, kept = model.stream(), [key for key in names if key not in state.values()]
     for number, call in enumerate(calls):
         assert_same_bits(stream.step(*call.values()), [got[key][number] for key in kept])
+
+
+def test_slices_and_unpickled_arrays_skip_python_too(model, expected):
+    stream = model.stream()
+    stream.step(FEED["x"])
+    model.run(None, FEED)
+    for x in (pickle.loads(pickle.dumps(FEED["x"])), FEED["x"].repeat(2, -1)[..., ::2]):
+        stream.set_state({"h": FEED["h"]})
+        with mock.patch.object(job.Job, "run", side_effect=AssertionError("the slow path ran")):
+            assert_close(model.run(None, FEED | {"x": x})[0], expected[0])
+            assert_close(stream.step(x), expected[0])
+
+
+def test_a_concatenation_of_many_inputs():
+    feed = {f"x{n}": normal(3, 5, seed=n) for n in range(40)}
+    steps = [node("Concat", list(feed), ["all"], axis=1), node("Tanh", ["all"], ["y"])]
+    wide = built(steps, dict.fromkeys(feed, (3, 5)), ["y"])
+    assert_close(compile(wide).run(None, feed)[0], np.tanh(np.hstack(list(feed.values()))))

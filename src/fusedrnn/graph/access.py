@@ -11,7 +11,7 @@ from fusedrnn.graph.ir import CONSTANTS, External, Graph, Ids
 MOST_PATTERNS = 12  # of one kernel, each of which has its own copy of the loop
 _CYCLES_PER_PATTERN, _CYCLES_PER_SHUFFLE = 15, 1.5
 _GATHER_CYCLES, _GATHER_CYCLES_PER_VALUE = 40, 1.2
-_MOST_SEGMENTS = 8
+_MOST_STREAMS, _MOST_SEGMENTS = 32, 8
 
 
 class Stream(NamedTuple):
@@ -26,14 +26,14 @@ class Stream(NamedTuple):
 class Access(NamedTuple):
     """How one operand is read, vector by vector. A *pattern* is all of that but the base offsets."""
 
-    streams: list[Stream]
+    streams: list[Stream] | None  # None if there would be so many that the operand must be gathered
     constant_lanes: NDArray[np.bool_]
     patterns: Ids  # a number for each vector, which is equal where the same instructions will do
     values: int
 
     def cycles_by_vectors(self) -> float:
         _, examples, counts = np.unique(self.patterns, return_index=True, return_counts=True)
-        if len(examples) > MOST_PATTERNS:
+        if self.streams is None or len(examples) > MOST_PATTERNS:
             return np.inf
         total = _CYCLES_PER_PATTERN * (len(examples) - 1.0)
         for vector, count in zip(examples, counts, strict=True):
@@ -51,8 +51,10 @@ def access(graph: Graph, ids: Ids, points: Ids) -> Access:
     """`ids` has an id for each point, and `points` is as in `Vectors`."""
     is_used, own_lane = points >= 0, np.arange(points.shape[1])
     owners, offsets = np.where(is_used, graph.owners(ids[points]), -1), graph.offsets(ids[points])
-    streams = []
-    for owner in np.unique(owners[owners > CONSTANTS]).tolist():
+    streams, sources = [], np.unique(owners[owners > CONSTANTS]).tolist()
+    if len(sources) > _MOST_STREAMS:
+        return Access(None, owners == CONSTANTS, np.zeros(len(points), np.int64), int(is_used.sum()))
+    for owner in sources:
         is_own = owners == owner
         bases = np.where(is_own, offsets, 1 << 40).min(1) * is_own.any(1)
         lanes, is_whole = np.where(is_own, offsets - bases[:, None], -1), (is_own == is_used).all(1)

@@ -22,7 +22,7 @@ from fusedrnn.layers import checks
 from fusedrnn.onnx import external, loading
 from fusedrnn.onnx.compiling import TooLargeError, compilation
 from fusedrnn.onnx.model_stream import ModelStream, States
-from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, fixed_inputs
+from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, fixed_inputs, made_contiguous
 
 _PROFILED_CALLS = 200
 NOTHING_NARROWED = "every matrix is small, or would be spoilt"
@@ -142,7 +142,9 @@ class CompiledModel:
         except LookupError:
             return None
         results = [*map(empty, self._result_shapes, self._dtypes)]
-        has_run = fast_path.try_run(0, *arrays, *results)
+        has_run = fast_path.try_run(0, *arrays, *results) or fast_path.try_run(
+            0, *map(made_contiguous, arrays, self._shapes.values()), *results
+        )
         self._idle.append(fast_path)
         return None if not has_run else results if self._is_plain else self._all_outputs(results)
 

@@ -10,7 +10,7 @@ from fusedrnn.backends.protocol import Array
 from fusedrnn.kernels.parallel.fast_path import FastPath
 from fusedrnn.layers import checks
 from fusedrnn.layers.turns import REENTERED, TakesTurns
-from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, float32_array
+from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, float32_array, made_contiguous
 
 States: TypeAlias = dict[str, Array]  # by input
 
@@ -58,6 +58,8 @@ class ModelStream(TakesTurns):
     def _checked_step(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         if len(inputs) != self._count:
             raise TypeError(f"step takes the {self._count} inputs {list(self._inputs)}, got {len(inputs)}")
+        if self._try_step(self._turn, *map(made_contiguous, inputs, self._inputs.values()), *results):
+            return
         if len(results) != len(self._outputs):
             raise TypeError(f"out must be a tuple with an array for each of {list(self._outputs)}, got {len(results)}")
         read, written = dict[str, Array](), dict[str, Array]()

@@ -90,3 +90,8 @@ def float32_array(name: str, value: Any) -> Array:
 def checked_input(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """Returns the array as compiled code needs it, which is a copy unless it is C-contiguous."""
     return np.asarray(checks.array(name, float32_array(name, value), FLOAT32, shape), order="C")
+
+
+def made_contiguous(value: Any, shape: tuple[int, ...]) -> Any:
+    """Copies an array of that shape unless it is C-contiguous. Anything else is left for the checks."""
+    return np.asarray(value, order="C") if type(value) is np.ndarray and value.shape == shape else value

@@ -49,6 +49,7 @@ def _load(kernel: KernelCode, found: Access, ids: Ids, own: Ids, index: Value) -
     value, is_constant = None, found.constant_lanes[own[0]]
     if is_constant.any():
         value = _load_constants(kernel, ids, index)
+    assert found.streams is not None
     for stream in found.streams:
         lanes = tuple(stream.lanes[own[0]].tolist())
         for start in loads_for(lanes):
@@ -112,10 +113,9 @@ def emit_gather(kernel: KernelCode, node: Gather) -> None:
     graph, code = kernel.graph, kernel.code
     targets = node.destination.offsets if node.destination else graph.offsets(node.ids)
     owners = graph.owners(node.source)
-    for owner in np.unique(owners).tolist():
-        own = np.flatnonzero(owners == owner)
-        own = own[targets[own].argsort()]
-        if owner == CONSTANTS:
+    order = np.lexsort([targets, owners])
+    for own in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+        if (owner := int(owners[own[0]])) == CONSTANTS:
             base, sources = kernel.constant(graph.values(node.source[own])), np.arange(len(own))
         else:
             base, sources = kernel.buffers[owner], graph.offsets(node.source[own])

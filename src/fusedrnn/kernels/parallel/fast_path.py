@@ -145,6 +145,10 @@ def _define(module: Module) -> None:
         def field(type: Type, array: Value, place: int) -> Value:
             return code.load(type, array + (python.OBJECT_HEADER + place * size))
 
+        def type_code(dtype: Value) -> Value:
+            """A dtype's kind, character and byte order. Its address would not do, since unpickling makes a new one."""
+            return field(INT32, dtype, 1)
+
         def bounds(like: _Like) -> tuple[Value, Value]:
             data = code.load(PTR, buffers + like.buffer_number * size).address
             return data + like.start, data + like.end
@@ -158,7 +162,7 @@ def _define(module: Module) -> None:
         for index in code.range(0, guard.count):
             array, like = code.load(PTR, arguments + (index + 1) * size), guard.arrays[index]
             require(python.type_of(code, array).equal(guard.ndarray))
-            require(field(PTR, array, _DTYPE).equal(guard.dtype))
+            require(type_code(field(PTR, array, _DTYPE)).equal(type_code(guard.dtype)))
             require(field(INT32, array, _DIMENSIONS).resize(INT).equal(like.dimensions))
             for axis in code.range(0, like.dimensions * WORD, WORD):
                 length, stride = (code.load(INT, field(PTR, array, place) + axis) for place in (_SHAPE, _STRIDES))
