@@ -272,7 +272,7 @@ class RandomGraph:
             case "Lp":
                 away_from_zero = self.add("Sigmoid", self.add("Tanh", x))
                 return self.add("LpNormalization", away_from_zero, **self._some(axis=[axis], p=[1]))
-            case "Layer" if self.opset < 17:  # ONNX Runtime would take it for an operator of its own
+            case "Layer" | "Group" if self.opset < (17 if kind == "Layer" else 21):  # only ONNX Runtime has these
                 return None
             case "Layer" | "RMS":
                 inputs, options = [self.fresh(shape[axis:]) for _ in range(1 + (kind == "Layer"))], {"axis": axis}

@@ -108,7 +108,7 @@ class Exported(torch.nn.Module):
         y = self.gru(y + torch.sin(torch.arange(y.shape[0]).float())[:, None, None])[0]
         mask = torch.ones(y.shape[0], y.shape[0], dtype=torch.bool).triu(1)
         y = self.attention(y, y, y, attn_mask=mask)[0].permute(1, 2, 0)
-        return torch.nn.functional.interpolate(y, scale_factor=2, mode="linear").cumsum(-1)
+        return torch.nn.functional.interpolate(y, scale_factor=2, mode="linear").cumsum(-1).nan_to_num()
 
 
 def test_a_module_that_pytorch_exported():

@@ -41,7 +41,7 @@ def windows_of(graph: Graph, image: Ids, taps: Sequence[int], geometry: Geometry
     if any(span > size for span, size in zip(spans, image.shape[2:], strict=True)):
         raise ValueError(f"its window of {spans} is larger than its padded input, of {list(image.shape[2:])}")
     view = sliding_window_view(image, spans, tuple(range(2, image.ndim)))
-    view = view[(..., *(slice(None, None, step) for step in (*geometry.strides, *geometry.dilations)))]
+    view = view[tuple(slice(None, None, step) for step in (1, 1, *geometry.strides, *geometry.dilations))]
     graph.spend(*view.shape)
     return view
 
@@ -75,7 +75,7 @@ def transposed_convolution(graph: Graph, x: Ids, w: Ids, geometry: Geometry, gro
         raise ValueError("its strides and dilations must be positive")
     rank, outputs = x.ndim - 2, groups * w.shape[1]
     w = w.reshape(groups, len(w) // groups, *w.shape[1:]).swapaxes(1, 2).reshape(outputs, -1, *w.shape[2:])
-    pads, crops = [], []
+    pads, crops = [], [slice(None)] * 2
     for axis, (stride, dilation, (before, after)) in enumerate(zip(*geometry, strict=True), -rank):
         size, span = x.shape[axis], (w.shape[axis] - 1) * dilation + 1
         length, taps = (size - 1) * stride + span - before - after, -(-span // stride)
@@ -93,4 +93,4 @@ def transposed_convolution(graph: Graph, x: Ids, w: Ids, geometry: Geometry, gro
     sizes = y.shape[2:]
     y = y.reshape(len(y), outputs, *geometry.strides, *sizes)
     y = y.transpose(0, 1, *(2 + axis + shift for axis in range(rank) for shift in (rank, 0)))
-    return y.reshape(len(y), outputs, *np.multiply(sizes, geometry.strides))[(..., *crops)]
+    return y.reshape(len(y), outputs, *np.multiply(sizes, geometry.strides))[tuple(crops)]

@@ -22,7 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """A tensor whose numbers are known only at run time. Booleans are kept as the floats 0 and 1."""
+    """A tensor whose numbers are known only at run time. Each is kept as a float32, whatever its type is."""
 
     ids: Ids
     dtype: np.dtype[Any] = FLOAT32
@@ -56,11 +56,9 @@ class Context(NamedTuple):
     opset: int
 
     def ids(self, value: Value) -> Ids:
-        if isinstance(value, Variable):
-            return value.ids
         if value.dtype not in (FLOAT32, BOOL):
             raise ValueError(f"it computes in {value.dtype}, and only float32 is compiled")
-        return self.graph.constant(value)
+        return value.ids if isinstance(value, Variable) else self.graph.constant(value)
 
     def known(self, value: Value, what: str) -> Array:
         if isinstance(value, Variable):

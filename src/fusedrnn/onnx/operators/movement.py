@@ -132,7 +132,7 @@ def gather(context: Context, x: Value, indices: Value, axis: int = 0) -> Any:
 @operator("GatherElements")
 def gather_elements(context: Context, x: Value, indices: Value, axis: int = 0) -> Any:
     places = context.known(indices, "indices")
-    index = list(np.indices(places.shape, sparse=True))
+    index: list[Array] = list(np.indices(places.shape, sparse=True))
     index[axis] = places
     return context.move(lambda a: a[tuple(index)], x)
 

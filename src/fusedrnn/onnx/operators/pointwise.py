@@ -92,6 +92,8 @@ _LOGIC: dict[str, Callable[..., Expr]] = {
 @operator(*_ARITHMETIC, *_LOGIC)
 def pointwise(context: Context, *inputs: Value, **attributes: Any) -> Variable:
     name = context.node.op_type
+    if name in ("IsInf", "IsNaN"):  # PyTorch's exporter casts their input to float64
+        inputs = tuple(Variable(x.ids) if isinstance(x, Variable) else x for x in inputs)
     function = partial(_LOGIC.get(name) or _ARITHMETIC[name], **attributes)
     return context.apply(function, *inputs, dtype=BOOL if name in _LOGIC else FLOAT32)
 
@@ -127,7 +129,7 @@ def cast(
     context: Context, x: Value, like: Value | None = None, to: int = 0, saturate: int = 1, round_mode: str = "up"
 ) -> Variable:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(to) if like is None else like.dtype
-    if dtype not in (FLOAT32, BOOL):
+    if dtype not in (FLOAT32, BOOL, np.float64):  # these hold every value exactly
         raise ValueError(f"it casts to {dtype}, and only float32 is compiled")
     if dtype == BOOL and x.dtype != BOOL:
         return context.apply(lambda value: where_equal(value, 0, 0, 1), x, dtype=BOOL)

@@ -145,17 +145,16 @@ def group_normalization(
     context: Context, x: Value, scale: Value, bias: Value, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Variable:
     y, *_ = _standardised(context.graph, context.ids(x).reshape(x.shape[0], num_groups, -1), [2], epsilon)
-    if context.opset < 21:  # until then each group had one scale and one bias
-        return Variable(_affine(context, y, scale, bias, 1).ids.reshape(x.shape))
     return _affine(context, y.reshape(x.shape), scale, bias, x.ndim - 2)
 
 
 @operator("LpNormalization")
 def lp_normalization(context: Context, x: Value, axis: int = -1, p: int = 2) -> Variable:
-    before, after = {1: (absolute, identity), 2: (_square, sqrt)}[p]
-    graph, axes = context.graph, [normalize_axis_index(axis, x.ndim)]
-    norm = Variable(graph.pointwise(after, _kept(graph, "add", context.ids(x), axes, before)))
-    return context.apply(lambda a, b: where_equal(b, 0, 0, a / b), x, norm)
+    norm = _kept(
+        context.graph, "add", context.ids(x), [normalize_axis_index(axis, x.ndim)], {1: absolute, 2: _square}[p]
+    )
+    divisor = Variable(context.graph.pointwise(sqrt, norm) if p == 2 else norm)
+    return context.apply(lambda a, b: where_equal(b, 0, 0, a / b), x, divisor)
 
 
 @operator("BatchNormalization")

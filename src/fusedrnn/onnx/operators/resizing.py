@@ -127,7 +127,7 @@ def _coordinates(way: str, index: Array, size: float, factor: float, count: floa
     raise ValueError(f"its coordinate_transformation_mode {way!r} is not known")
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def _cubic(distance: Array, a: float) -> Any:
     """Keys's interpolation kernel."""
     near, far = ((a + 2) * distance - a - 3) * distance**2 + 1, a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, far * (distance < 2))
