@@ -13,6 +13,7 @@ from fusedrnn.torch import private
 FOLDER = Path(private.__file__).parent
 # Those of namedtuple and of fusedrnn's own layers, and the documented suffixes of pruned weights
 NOT_PYTORCHS = {"_asdict", "_fields", "_replace", "_engine", "_saved", "_stack", "_mask", "_orig"}
+NOT_PYTORCHS |= {"_infer", "_forward", "_backward", "_snapshot"}  # our operators, and our key in pickles
 
 
 def private_names(source):
