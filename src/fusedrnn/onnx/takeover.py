@@ -57,10 +57,9 @@ def _ask_for(wanted: dict[str, onnx.TensorProto], model: onnx.ModelProto, path: 
     quiet = {"optimized_model_filepath": "", "log_severity_level": ort.FATAL}
     copy, attempts = ort.copy_options(options, **quiet), [probe]
     if path:
-        # The probe has no folder of its own, so it names real paths. Files supplied in memory need the original names,
-        # so those are tried next. Versions without that feature would look for them in the working directory.
+        # The probe has no folder of its own, so it names real paths. Files supplied in memory need the original names.
         located = onnx.ModelProto.FromString(probe.SerializeToString())
-        attempts = [located, probe] if hasattr(copy, "add_external_initializers_from_files_in_memory") else [located]
+        attempts = [located, probe]
         copy.add_session_config_entry(_FOLDER, root := path.resolve().anchor)
         for tensor in located.graph.initializer:
             for entry in (entry for entry in tensor.external_data if entry.key == "location"):
@@ -161,7 +160,7 @@ def _thread_restriction(options: Any) -> str:
     rules = {
         "session.intra_op_thread_affinities": _entry(options, "session.intra_op_thread_affinities"),
         "session.intra_op.allow_spinning": _entry(options, "session.intra_op.allow_spinning") == "0",
-        "use_per_session_threads": not getattr(options, "use_per_session_threads", True),
+        "use_per_session_threads": not options.use_per_session_threads,
     }
     return next((f"{name} leaves our kernels one thread" for name, is_set in rules.items() if is_set), "")
 
