@@ -5,7 +5,6 @@ Each function converts the whole model or, after any error, nothing. That includ
 
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
@@ -27,6 +26,7 @@ _FUSED: dict[type[nn.Module], type[nn.Module]] = {
     getattr(nn, fused.__name__): fused for fused in (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell)
 }
 _PLAIN = {fused: plain for plain, fused in _FUSED.items()}
+_FROZEN: dict[type[nn.Module], type[nn.Module]] = {}  # by the fused class
 
 
 def accelerate(model: Model, backend: str | None = None) -> Model:
@@ -168,7 +168,6 @@ def _blank_instance(plain: type[nn.Module]) -> nn.Module:
     return object.__new__(_fused_class(plain))
 
 
-@cache
 def _frozen_class(live: type[nn.Module]) -> type[nn.Module]:
     if not issubclass(live, Fused):
         return _frozen_class(_fused_class(live))
@@ -176,10 +175,13 @@ def _frozen_class(live: type[nn.Module]) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank_frozen, (_PLAIN.get(live, live),), self.__getstate__()
 
-    # A class takes its memory layout from its first base, and an object can only change to a class of the same
-    # layout. An empty subclass in front gives the live class's layout, and still leaves our methods before its own.
-    layout = type(f"LayoutOf{live.__name__}", (live,), {})
-    return type(f"Frozen{live.__name__}", (layout, FrozenModule, Overrides, live), {"__reduce_ex__": reduce})
+    if live not in _FROZEN:
+        # A class takes its memory layout from its first base, and an object can only change to a class of the same
+        # layout. An empty subclass in front gives the live class's layout, and still leaves our methods before its own.
+        layout = type(f"LayoutOf{live.__name__}", (live,), {})
+        bases = (layout, FrozenModule, Overrides, live)
+        _FROZEN[live] = type(f"Frozen{live.__name__}", bases, {"__reduce_ex__": reduce})
+    return _FROZEN[live]
 
 
 def _blank_frozen(live: type[nn.Module]) -> nn.Module:
