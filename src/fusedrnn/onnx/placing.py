@@ -41,7 +41,8 @@ class Placer:
             defaults = flow.sources(flow.needed(weights), weights) & flow.inputs
             has_lengths = bool(nodes.inputs_of(found.node, ["sequence_lens"]))
             w, hidden = found.weights["W"], found.layer.hidden_size
-            shape = costs.NodeShape(found.node.op_type, *w.shape, hidden, w.dtype == np.float16, has_lengths)
+            (directions, rows, inputs), is_half = w.shape, w.dtype == np.float16
+            shape = costs.NodeShape(found.node.op_type, directions, rows, inputs, hidden, is_half, has_lengths)
             self.movable[found.name] = _Movable(number, shape, defaults)
         self.forced = everything or self.ort_lacks_nodes
         self._sizes = Sizes(flow, [] if self.forced else [node.number for node in self.movable.values()])
