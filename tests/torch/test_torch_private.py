@@ -64,7 +64,7 @@ def test_that_check_finds_each_form(source):
 def test_everything_works_without_them():
     source = f"""
         import sys
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}
         import torch_without_private_names
     """
     run_python(source)
