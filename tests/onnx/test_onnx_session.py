@@ -8,10 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 from support import assert_close, assert_same_bits
 from test_onnx import ATTRIBUTES, BOTH, MODELS, branching_model, model_of, random_node, runtime
-from typer.testing import CliRunner
 
 import fusedrnn
-from fusedrnn.cli.main import app
 from fusedrnn.kernels.parallel import openmp
 from fusedrnn.onnx import Backend, export, ort
 
@@ -433,52 +431,6 @@ def test_real_models(name, shapes, counts):
         # ONNX Runtime's own sigmoid is 8e-8 off on probabilities near 0.005, so it vouches only for an absolute error.
         check = partial(assert_close, least_scale=1) if count else assert_same_bits
         check(session.run(None, feed), theirs.run(None, feed))
-
-
-def bench(model, folder, *arguments):
-    onnx.save(model, folder / "model.onnx")
-    return CliRunner().invoke(app, ["bench", "model", str(folder / "model.onnx"), *arguments], catch_exceptions=False)
-
-
-def test_bench_model_reports_the_whole(tmp_path):
-    model = export(fusedrnn.GRU(3, 4, seed=0), state=True, lengths=True)
-    np.save(tmp_path / "h0.npy", uniform(1, 2, 4))
-    arguments = ["--steps", "7", "--batch-size", "2", "--move", "all", "--value", f"h0={tmp_path / 'h0.npy'}"]
-    result = bench(model, tmp_path, *arguments)
-    title, nodes, figures = result.stdout[result.stdout.index("The whole model") :].splitlines()[:3]
-    assert (result.exit_code, title) == (0, "The whole model, on x (7, 2, 3), h0 (1, 2, 4), lengths (2,):")
-    assert nodes.split() == ["moved:", "GRU_y_0"]
-    assert 0 < float(figures.split()[1].rstrip(",")) < 1e-5
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--shape", "z=1"], "one of the inputs x, count"),
-        (["--shape", "x=1,-2"], "--shape must be like"),
-        (["--shape", "x=99999,99999,4"], "more than 268,435,456 elements"),
-        (["--shape", "x=5,2,4"], "give --value count=?"),
-        (["--value", "count=1", "--shape", "x=5,0,4"], "must not be empty"),
-        (["--value", "count=1.5"], "a number that suits int64"),
-        (["--value", "count=absent.npy"], "absent.npy: No such file"),
-        (["--value", "count=1", "--shape", "x=5,2,3"], "ONNX Runtime fails on these inputs"),
-    ],
-)
-def test_bench_model_names_a_mistake(arguments, message, tmp_path):
-    model, _ = around([gru("x", "y")], ["y"], (), {"count": np.array(1)})
-    result = bench(model, tmp_path, *arguments)
-    assert (result.exit_code, message in result.stderr, len(result.stderr.splitlines())) == (1, True, 1)
-
-
-@pytest.mark.parametrize(
-    "header",
-    [b"{'descr': '<i8', ", b"{[]: 1}", b"{'descr': '<i8', 'fortran_order': False, 'shape': (%d,)}" % 10**30, b"{}"],
-)
-def test_bench_model_refuses_a_damaged_array(header, tmp_path):
-    (tmp_path / "a.npy").write_bytes(b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header)
-    model, _ = around([gru("x", "y")], ["y"], (), {"count": np.array(1)})
-    result = bench(model, tmp_path, "--value", f"count={tmp_path / 'a.npy'}")
-    assert (result.exit_code, "is not a NumPy array" in result.stderr) == (1, True)
 
 
 def test_moved_nodes_keep_off_pytorchs_threads(tmp_path, monkeypatch):

@@ -123,7 +123,7 @@ class _Measurement:
             self.abandon(found)
         else:
             for part, seconds in found.items():
-                self.samples[part].append(seconds)
+                self.samples[part] += seconds
 
 
 class Runner:

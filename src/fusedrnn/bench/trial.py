@@ -101,8 +101,8 @@ class Trial:
                 self._watches[part], fields[part]["calls"] = watch, watch.calls
         return fields
 
-    def sample(self) -> dict[str, float]:
-        return {part: watch.sample() for part, watch in self._watches.items()}
+    def sample(self) -> dict[str, list[float]]:
+        return {part: watch.samples() for part, watch in self._watches.items()}
 
     def release(self) -> None:
         self._prepared, self._watches = {}, {}

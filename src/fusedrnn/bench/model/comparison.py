@@ -1,7 +1,7 @@
-"""Checks and times a model's nodes, and then the whole, by the suite's method."""
+"""Checks and times a whole model, and then each of its recurrent nodes, by the suite's method."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from fusedrnn.bench.backends import Entry
+from fusedrnn.bench.backends import ENTRIES, Entry
 from fusedrnn.bench.model.extents import extents
-from fusedrnn.bench.model.feeds import CannotGuessError, FeedOptions, make_feed
+from fusedrnn.bench.model.feeds import CannotGuessError, FeedOptions, make_feed, random_inputs
 from fusedrnn.bench.model.node import MOST_ELEMENTS, alone
-from fusedrnn.bench.model.whole import Whole
-from fusedrnn.bench.problems.base import FORWARD, Problem
+from fusedrnn.bench.model.state import find_state
+from fusedrnn.bench.model.whole import RUNS, STEPS, Whole
+from fusedrnn.bench.problems.base import FORWARD
 from fusedrnn.bench.results.records import Row
 from fusedrnn.bench.results.words import one_line
 from fusedrnn.bench.rows import Settings
@@ -22,75 +23,104 @@ from fusedrnn.bench.runner import Runner
 from fusedrnn.onnx import loading
 from fusedrnn.onnx.placing import Placement
 
-_BACKENDS = "fusedrnn.bench.model.backends"
-_NODE_SECONDS, _WHOLE_SECONDS = 0.15, 1.0
+STREAM, SESSION, BASELINE, OPENVINO = "compiled stream", "InferenceSession", "ONNX Runtime", "OpenVINO"
+_PACKAGE = "fusedrnn.bench.model"
+_NODE_SECONDS, _WHOLE_SECONDS = 0.15, 1.5  # for each row
+_MOST_CALLS, _MOST_CHECKED_ELEMENTS = 100, 1 << 22
 
 
 class Outcome(NamedTuple):
+    """What became of one node, or of one way to run the whole model."""
+
     name: str
-    description: str
-    fault: str = ""
-    rows: tuple[Row, ...] = ()  # ours and ONNX Runtime's, if there is no fault
+    description: str = ""
+    fault: str = ""  # which fails the command
+    rows: tuple[Row, ...] = ()  # a node's are ours and ONNX Runtime's, and a whole model's are back to back and paced
     extent: str = ""  # a node's T and N
-    note: str = ""  # on how it was checked
+    note: str = ""  # on how it was checked, or why it was skipped
+    percentiles: tuple[Sequence[float], ...] = ()  # for each row of a whole model, the 50th and 99th of single calls
 
 
 class Comparison:
     """A user's mistake raises ValueError at once, before anything is timed."""
 
-    def __init__(self, path: Path, options: FeedOptions, backend: str, threads: int, precision: str, move: str) -> None:
+    def __init__(
+        self, path: Path, options: FeedOptions, backend: str, settings: Settings, precision: str, move: str
+    ) -> None:
         model = loading.read(path)
         self._found = list(loading.find(model, backend))
-        if not self._found:
-            raise ValueError(loading.why_no_node(path))
-        self._options, self._backend, self._threads, self._precision = options, backend, threads, precision
-        self._whole: Whole | None = None
-        self.placements: dict[str, Placement] = {}
+        self._options, self._backend, self._settings, self._precision = options, backend, settings, precision
+        self.whole: Whole | None = None
         self.left_out = ""  # why the whole model is not timed
+        self.is_shortened = False  # whether fewer calls are checked, since rounding grows from one to the next
+        self.placements: dict[str, Placement] = {}
+        self.why_not_compiled = ""  # by the session
         try:
-            self._whole = self._tried(model, Whole(path, {}, threads, precision, move))
+            self.whole = self._tried(model, Whole(path, {}, precision, move))
         except CannotGuessError as error:
-            if options.shapes or options.values:
+            if options.shapes or options.values or options.states or not self._found:
                 raise ValueError(f"cannot run the whole model: {error}") from None
             self.left_out = str(error)
-        self._extents = extents(model, self._whole.feed if self._whole else None)
+        self._extents = extents(model, self.whole.feed if self.whole else None) if self._found else []
 
     def __len__(self) -> int:
-        return len(self._found) + (self._whole is not None)
+        return len(self._found) + 1
 
-    def __iter__(self) -> Iterator[Outcome]:
-        """Yields each node's outcome, and then the whole model's, unless that is left out."""
-        ours = Entry(self._backend, f"{_BACKENDS}:Ours", variant=self._backend)
-        entries = [ours, Entry("onnxruntime", f"{_BACKENDS}:Theirs")]
-        with closing(Runner(entries, Settings("model", self._threads, seconds=_NODE_SECONDS), "float32")) as runner:
-            for name, fault in runner.absent.items():
-                raise ValueError(f"{name} cannot run: {fault.reason}")
+    def __iter__(self) -> Iterator[list[Outcome]]:
+        """Yields the whole model's outcomes, of which there are none if it is left out, and then each node's."""
+        ours = Entry(self._backend, f"{_PACKAGE}.backends:Ours", variant=self._backend)
+        entries = [ours, Entry("onnxruntime", f"{_PACKAGE}.backends:Theirs")]
+        entries += [ENTRIES["openvino"]._replace(location=f"{_PACKAGE}.openvino:Theirs", refusals=None)] * bool(
+            self.whole
+        )
+        with closing(Runner(entries, self._settings._replace(seconds=_WHOLE_SECONDS), "float32")) as runner:
+            for name in runner.absent.keys() - {"openvino"}:
+                raise ValueError(f"{name} cannot run: {runner.absent[name].reason}")
+            yield list(self._whole(runner, self.whole)) if self.whole else []
+            runner.settings = runner.settings._replace(seconds=_NODE_SECONDS)
             for item, (steps, batch) in zip(self._found, self._extents, strict=True):
-                yield self._node(runner, item, steps or self._options.steps, batch or self._options.batch)
-            if self._whole:
-                runner.settings = runner.settings._replace(seconds=_WHOLE_SECONDS)
-                shapes = ", ".join(f"{name} {array.shape}" for name, array in self._whole.feed.items())
-                outcome = _measured(runner, self._whole, "the whole model", shapes)
-                if outcome.rows and outcome.rows[0].error and (chaos := self._whole.chaos):
-                    note = f"rounding its inputs moves ONNX Runtime's own outputs by {chaos:.0e}"
-                    outcome = outcome._replace(note=f"{note}, so only its nodes alone were checked closely")
-                yield outcome
+                yield [self._node(runner, item, steps or self._options.steps, batch or self._options.batch)]
 
     def _tried(self, model: onnx.ModelProto, blank: Whole) -> Whole:
         try:
-            inputs = blank.their_session().get_inputs()
+            theirs = blank.their_session()
         except Exception as error:  # ONNX Runtime's exceptions have no base of their own
             raise CannotGuessError(f"ONNX Runtime refuses it: {one_line(error)}") from None
-        whole = replace(blank, feed=make_feed(model, inputs, self._options))
-        self.placements = whole.our_session().placements(whole.feed)
-        try:
+        feed = make_feed(model, theirs.get_inputs(), self._options)
+        outputs, random = [value.name for value in theirs.get_outputs()], random_inputs(feed, self._options)
+        with _blaming_the_inputs():
+            results = dict(zip(outputs, theirs.run(None, feed), strict=True))
+        state = find_state(feed, results, self._options.states)
+        feed |= {name: np.zeros_like(feed[name]) for name in state if name in random}
+        size = sum(getattr(value, "size", 1) for value in (*feed.values(), *results.values()))
+        calls = min(max(_MOST_CHECKED_ELEMENTS // (size or 1), 2), _MOST_CALLS) if state else 1
+        signals = [name for name in random if name not in state]
+        whole = replace(blank, feed=feed, outputs=outputs, state=state, signals=signals, calls=calls)
+        with _blaming_the_inputs():
             answers = whole.right_answers()
-        except Exception as error:
-            advice = "ONNX Runtime fails on these inputs, which --shape and --value change"
-            raise CannotGuessError(f"{advice}: {one_line(error)}") from None
         if not answers or not all(np.isfinite(array).all() for array in answers):
-            raise CannotGuessError("its outputs are not finite numbers on these inputs, which --value changes")
+            raise CannotGuessError(
+                "its outputs are not finite numbers on these inputs, which --value and --state change"
+            )
+        while whole.chaos and whole.calls > 1:
+            whole, self.is_shortened = replace(whole, calls=max(whole.calls // 4, 1)), True
+        session = whole.our_session(self._settings.threads)
+        self.placements, self.why_not_compiled = session.placements(feed), session.compile_status(feed).reason
         return whole
+
+    def _whole(self, runner: Runner, whole: Whole) -> Iterator[Outcome]:
+        ways = {STREAM: (self._backend, STEPS), SESSION: (self._backend, RUNS)}
+        ways |= {BASELINE: ("onnxruntime", RUNS), OPENVINO: ("openvino", RUNS)}
+        measured = runner.measure(whole, [(part, backend) for backend, parts in ways.values() for part in parts])
+        for name, (backend, parts) in ways.items():
+            rows = [row for row in measured if row.backend == backend and row.part in parts]
+            if not (bad := runner.absent.get(backend) or next((row for row in rows if row.status != "ok"), None)):
+                percentiles = tuple(np.percentile(row.samples, [50, 99]).tolist() for row in rows)
+                yield Outcome(name, rows=tuple(map(_by_round, rows)), percentiles=percentiles)
+            elif name == OPENVINO or (name, bad.status) == (STREAM, "skipped"):
+                yield Outcome(name, note=f"skipped: {bad.reason}")
+            else:
+                yield Outcome(name, fault=bad.reason)
 
     def _node(self, runner: Runner, item: loading.Found, steps: int, batch: int) -> Outcome:
         if (layer := item.layer) is None:
@@ -100,14 +130,24 @@ class Comparison:
             fault = f"its input or output would have more than {MOST_ELEMENTS:,} elements"
             return Outcome(item.name, description, fault)
         problem = alone(item, steps, batch, self._precision)
-        outcome = _measured(runner, problem, item.name, description)._replace(extent=f"T={steps}, N={batch}")
+        rows = runner.measure(problem, [(FORWARD, self._backend), (FORWARD, "onnxruntime")])
+        fault = next((row.reason for row in rows if row.status != "ok"), "")
+        outcome = Outcome(item.name, description, fault, () if fault else tuple(rows), f"T={steps}, N={batch}")
         if outcome.rows and (compared := problem.compared_steps) < steps:
             note = f"it amplifies rounding, in ONNX Runtime too, so only its first {compared} steps were compared"
             return outcome._replace(note=note)
         return outcome
 
 
-def _measured(runner: Runner, problem: Problem, name: str, description: str) -> Outcome:
-    rows = runner.measure(problem, [(FORWARD, entry.name) for entry in runner.entries])
-    reason = next((row.reason for row in rows if row.status != "ok"), "")
-    return Outcome(name, description, reason, () if reason else tuple(rows))
+def _by_round(row: Row) -> Row:
+    """Reduces samples of single calls to each round's median, by which speed-ups are paired and stability is judged."""
+    return replace(row, samples=tuple(np.median(np.reshape(row.samples, (-1, row.calls)), axis=1).tolist()))
+
+
+@contextmanager
+def _blaming_the_inputs() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        advice = "ONNX Runtime fails on these inputs, which --shape, --value and --state change"
+        raise CannotGuessError(f"{advice}: {one_line(error)}") from None

@@ -3,7 +3,7 @@
 import math
 import re
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,12 +27,13 @@ class FeedOptions(NamedTuple):
     batch: int
     shapes: Sequence[str] = ()  # NAME=1,576
     values: Sequence[str] = ()  # NAME=16000, or NAME=file.npy
+    states: Sequence[str] = ()  # INPUT=OUTPUT
 
 
 def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], options: FeedOptions) -> dict[str, Array]:
     """`inputs` are as ONNX Runtime describes them."""
     names = [value.name for value in inputs]
-    shapes, values = _by_name("--shape", options.shapes, names), _by_name("--value", options.values, names)
+    shapes, values = by_name("--shape", options.shapes, names), by_name("--value", options.values, names)
     recurrent = filter(nodes.is_recurrent, model.graph.node)
     lengths = {name for node in recurrent for name in nodes.inputs_of(node, ["sequence_lens"]).values()}
     values = dict.fromkeys(lengths, str(options.steps)) | values
@@ -68,7 +69,12 @@ def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], options: FeedOption
     return feed
 
 
-def _by_name(flag: str, settings: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+def random_inputs(feed: Mapping[str, Array], options: FeedOptions) -> list[str]:
+    given = by_name("--value", options.values, list(feed))
+    return [name for name, array in feed.items() if array.dtype.kind == "f" and name not in given]
+
+
+def by_name(flag: str, settings: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     found = {}
     for setting in settings:
         name, _, text = setting.partition("=")

@@ -1,30 +1,19 @@
 """`fusedrnn bench model`."""
 
-from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 from rich.progress import track
-from rich.table import Table
 
 import fusedrnn
 from fusedrnn.backends import backend_name
-from fusedrnn.bench.results.doubts import MARK
-from fusedrnn.bench.results.ratios import speed_up
 from fusedrnn.bench.results.words import printable
+from fusedrnn.bench.rows import MOST_ROUNDS, Settings
 from fusedrnn.cli.bench.table import warn
 from fusedrnn.cli.errors import plain_errors
-from fusedrnn.cli.output import compact_table, consoles
-
-if TYPE_CHECKING:
-    from fusedrnn.bench.model.comparison import Outcome
-    from fusedrnn.onnx.placing import Placement
-
-_LEGEND = """Each node ran alone, with its own weights, on random inputs and states.
-T and N are the model's own where known, and otherwise --steps and --batch-size.
-The difference is the largest, over the largest value. Ours is a frozen layer."""
+from fusedrnn.cli.output import consoles
 
 
 def model(
@@ -34,7 +23,7 @@ def model(
     precision: Annotated[Literal["float32", "float16", "int8"], typer.Option(help="Of our weights.")] = "float32",
     move: Annotated[
         Literal["auto", "all"],
-        typer.Option(help="Nodes that move in the whole model: those that pay, or all that can."),
+        typer.Option(help="Nodes that move in a session that does not compile: those that pay, or all that can."),
     ] = "auto",
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1,576", help="The shape of one of the model's inputs.")
@@ -42,62 +31,39 @@ def model(
     value: Annotated[
         list[str] | None, typer.Option(metavar="NAME=16000", help="A number that fills an input, or a .npy file.")
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT=OUTPUT",
+            help="The output that feeds an input on the next call, or 'none'. By default, a guess.",
+        ),
+    ] = None,
+    kernels: Annotated[int, typer.Option(min=1, help="The slowest fused kernels that the profile lists.")] = 10,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, max=MOST_ROUNDS, help="Rounds of timing. By default, about 12 seconds' worth.")
+    ] = None,
 ) -> None:
-    """Time each RNN, GRU and LSTM node of a model, and the whole model, beside ONNX Runtime."""
+    """Time a whole model beside ONNX Runtime and OpenVINO, and then each of its RNN, GRU and LSTM nodes."""
     console, errors = consoles()
     with plain_errors("onnx", ValueError):
         if not find_spec("onnxruntime"):
             raise ModuleNotFoundError(name="onnxruntime")
         from fusedrnn.bench.model.comparison import Comparison
         from fusedrnn.bench.model.feeds import FeedOptions
+        from fusedrnn.cli.bench.model_report import node_report, whole_report
 
-        backend, threads = backend_name(None), fusedrnn.get_num_threads()
-        options = FeedOptions(steps, batch_size, shape or (), value or ())
-        comparison = Comparison(file, options, backend, threads, precision, move)
-        outcomes = list(track(comparison, "Checking and timing", console=errors, transient=True, auto_refresh=False))
+        backend, settings = backend_name(None), Settings("model", fusedrnn.get_num_threads(), repeats)
+        options = FeedOptions(steps, batch_size, shape or (), value or (), state or ())
+        comparison = Comparison(file, options, backend, settings, precision, move)
+        ways, *rest = track(comparison, "Checking and timing", console=errors, transient=True, auto_refresh=False)
+        nodes = [outcome for outcomes in rest for outcome in outcomes]
+        report = [*whole_report(comparison, ways, kernels), *node_report(nodes, backend, precision, settings.threads)]
 
-    extents = {outcome.extent for outcome in outcomes} - {""}
-    title = ", ".join([*(extents if len(extents) == 1 else ()), precision, f"threads: {threads}"])
-    table = _table(outcomes if comparison.left_out else outcomes[:-1], backend, len(extents) > 1)
-    console.print(title, table, _LEGEND, "", sep="\n")
-    if comparison.left_out:
-        lines = [f"The whole model was not run: {comparison.left_out}"]
-    else:
-        lines = _whole(outcomes[-1], comparison.placements)
-    for line in (*lines, *(f"{outcome.name}: {outcome.note}" for outcome in outcomes if outcome.note)):
-        console.print(printable(line), soft_wrap=True)
-    warn(console, (row for outcome in outcomes for row in outcome.rows))
-    for outcome in outcomes:
-        if outcome.fault:
-            errors.print(printable(f"{outcome.name}: {outcome.fault}"), soft_wrap=True)
-    if any(outcome.fault for outcome in outcomes):
+    for item in report:
+        console.print(printable(item) if isinstance(item, str) else item, soft_wrap=isinstance(item, str))
+    warn(console, (row for outcome in ways + nodes for row in outcome.rows))
+    faults = [f"{outcome.name}: {outcome.fault}" for outcome in ways + nodes if outcome.fault]
+    for fault in faults:
+        errors.print(printable(fault), soft_wrap=True)
+    if faults:
         raise typer.Exit(1)
-
-
-def _table(outcomes: Sequence["Outcome"], backend: str, with_extents: bool) -> Table:
-    table = compact_table()
-    table.add_column("node", overflow="fold")
-    table.add_column("input>hidden", no_wrap=True)
-    for heading in ["difference", f"{backend}\nµs", "ONNX Runtime\nµs", "gain"]:
-        table.add_column(heading, justify="right", no_wrap=True)
-    for outcome in outcomes:
-        description = f"{outcome.description}\n{outcome.extent}".strip() if with_extents else outcome.description
-        table.add_row(printable(outcome.name), description, *_figures(outcome) or ["failed"])
-    return table
-
-
-def _whole(outcome: "Outcome", placements: Mapping[str, "Placement"]) -> list[str]:
-    groups: dict[str, list[str]] = {"moved": []}
-    for name, placement in placements.items():
-        groups.setdefault("moved" if placement.moved else f"stayed, as {placement.reason}", []).append(name)
-    figures = _figures(outcome)
-    result = "difference {}, ours {} µs, ONNX Runtime {} µs, gain {}".format(*figures) if figures else "failed"
-    lines = [f"{title}: {', '.join(names) or 'none'}" for title, names in groups.items()]
-    return [f"The whole model, on {outcome.description}:", *(f"  {line}" for line in (*lines, result))]
-
-
-def _figures(outcome: "Outcome") -> list[str]:
-    if not outcome.rows:
-        return []
-    times = (f"{(row.median or 0) * 1e6:,.1f}{MARK * bool(row.warning)}" for row in outcome.rows)
-    return [f"{outcome.rows[0].error:.0e}", *times, f"{speed_up(*outcome.rows):.2f}x"]
