@@ -21,9 +21,6 @@ from fusedrnn.onnx.importing import CONSTANTS_ONLY, OLDEST_OPSET, SUPPORTED
 OUT_OF_SCOPE = {
     "a sequence, an optional or text": r"no tensor of a known type|works on text",
     "arithmetic that is not in float32": r"only float32 is compiled",
-    "a shape, a condition or a quantised value that is computed at run time": (
-        r"only on constants|must be constant|condition depends"
-    ),
     "training mode": r"training mode",
     "MaxPool's indices": r"\(MaxPool\): it may have only 1 of",
     "sequences of different lengths": r"shorter than X",

@@ -373,6 +373,8 @@ class RandomGraph:
             exclude_outside=[1] * (options.get("mode") == "cubic"),
             antialias=[1] * (self.opset >= 18 and "mode" in options),
         )
+        if options.get("coordinate_transformation_mode") == "tf_crop_and_resize":  # runtimes would differ
+            options.pop("antialias", None)
         free = len(shape) - len(kept)
         roi = self.given(np.float32([0] * len(kept) + [0.13] * free + kept + self._each(free, 0.81, 1.17)[0]))
         if rng.random() < 0.5:

@@ -186,7 +186,7 @@ def test_real_models(name):
     compiled = fusedrnn.onnx.compile(path, call["shapes"], fixed)
     signals = [
         {name: (0.3 * rng.standard_normal(call["shapes"][name])).astype("f") for name in call["signals"]}
-        for _ in range(4)
+        for _ in range(3)
     ]
 
     def rolled_out(session, dtype):

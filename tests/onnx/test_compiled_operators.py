@@ -38,7 +38,7 @@ def test_a_conformance_case_of_each_operator():
 
 def test_the_table_in_the_docs():
     page = (ROOT / "docs" / "operators.md").read_text()
-    rows = [line.split("|")[1:-1] for line in page.splitlines() if line.startswith("| ")]
+    rows = [line.split("|")[1:-1] for line in page.split("## Conformance")[0].splitlines() if line.startswith("| ")]
     listed = [(name, row[1].strip()) for row in rows if len(row) == 3 for name in re.findall(r"`(\w+)`", row[0])]
     assert sorted(name for name, _ in listed) == sorted(importing.SUPPORTED)
     assert {name for name, inputs in listed if inputs == "All"} == importing.CONSTANTS_ONLY
@@ -67,6 +67,7 @@ def node_of(operator, *constants, shape=(2, 3, 7), opset=20, outputs=("y",), **a
         node_of("Resize", np.float32([]), np.float32([1, 1, 1.1]), mode="linear"),
         node_of("MaxPool", kernel_shape=[3], strides=[3], pads=[1, 2], ceil_mode=1),
         node_of("Conv", np.ones((2, 3, 1), "f"), shape=(1, 3, 8), strides=[2], auto_pad="SAME_UPPER"),
+        node_of("Resize", np.float32([]), np.float32([1, 1, 2, 1.1]), shape=(1, 1, 3, 7), mode="linear", antialias=1),
         node_of("Slice", [-2], [2**63 - 1], [2], [-1]),
         node_of("ReduceMean", [1], shape=(2, 0)),
     ],

@@ -53,6 +53,8 @@ def resize(
     is_cropped = way == "tf_crop_and_resize"
     if is_cropped and roi is None:
         raise ValueError("it has no region to crop")
+    if is_cropped and antialias:
+        raise ValueError("it both crops and antialiases, on which runtimes differ")
     regions = (
         context.known(roi, "region").astype(FLOAT32).reshape(2, -1).T
         if roi is not None and is_cropped
@@ -61,7 +63,7 @@ def resize(
 
     y, is_outside = x, np.array(False)
     for axis, size, factor, count, region in zip(chosen, old, factors, new, regions, strict=True):
-        if factor == 1:
+        if factor == 1 or (antialias and count == size):  # as in ONNX Runtime
             continue
         graph.spend(int(count), *np.delete(y.shape, axis))
         at = _coordinates(way, np.arange(count, dtype=FLOAT32), size, factor, count, region)
