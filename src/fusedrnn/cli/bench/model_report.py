@@ -60,8 +60,8 @@ def _ways_table(ways: Sequence[Outcome]) -> Table:
             columns.append(["failed" if way.fault else "skipped"])
             continue
         columns.append([str(1 if way.name == STREAM else way.rows[0].threads), f"{way.rows[0].error:.0e}"])
-        for pace, (row, (median, tail)) in enumerate(zip(way.rows, way.percentiles, strict=True)):
-            gain = f"{speed_up(row, baseline[pace]):.2f}x" if baseline else ""
+        for index, (row, (median, tail)) in enumerate(zip(way.rows, way.percentiles, strict=True)):
+            gain = f"{speed_up(row, baseline[index]):.2f}x" if baseline else ""
             columns[-1] += [_microseconds(median, row), _microseconds(tail), gain]
     table = _table([""], [way.name for way in ways])
     for cells in zip_longest(labels, *columns):
