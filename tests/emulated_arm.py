@@ -8,11 +8,13 @@ work, so the emulated process has this one do it, unless --compile-there is give
 
 import argparse
 import itertools
+import json
 import os
 import pickle
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -82,7 +84,7 @@ def threads(oracle):
     for cell, hidden, batch, both in [("gru", 64, 8, True), ("lstm", 64, 32, False), ("gru", 400, 2, False)]:
         layer = built_in(oracle, cell, "float32", 16, hidden, bidirectional=both)
         yield f"{cell} {hidden} x {batch}", "float32", both_passes(layer, 8, batch)
-    assert oracle or len(os.listdir("/proc/self/task")) > THREADS_AT_START, "no helper thread was started"
+    assert oracle or len(os.listdir("/proc/self/task")) > THREADS_AT_START, "no worker was started"
 
 
 def streams(oracle):
@@ -141,7 +143,21 @@ def extremes(oracle):
     yield "gru", "float32", (np.nan_to_num(y, nan=2), np.array([1e-40], "float32") * np.float32(1e20) * 1e20)
 
 
-PIECES = [cells, tiles, threads, streams, precisions, layer_norm, gemm, conv2d, extremes]
+def models(oracle):
+    """Whole ONNX models, against this CPU's compiled code. The real ones are used where the shared data is present."""
+    with tempfile.TemporaryDirectory() as folder:
+        fusedrnn.onnx.export(filled(fusedrnn.LSTM(70, 37, bidirectional=True)), path := f"{folder}/layer.onnx")
+        for precision in ("float32", "float16", "int8"):
+            model = fusedrnn.onnx.compile(path, {"x": (1 if precision == "int8" else 5, 3, 70)}, precision=precision)
+            yield precision, "float32", model.run(None, {"x": numbers(*model.inputs["x"])})
+    for name, call in json.loads((MODELS / "calls.json").read_text()).items() if MODELS.is_dir() else ():
+        model = fusedrnn.onnx.compile(MODELS / f"{name}.onnx", call["shapes"], call.get("constants"))
+        feed = {key: numbers(*shape) / 4 for key, shape in model.inputs.items()}
+        yield name, "float32", [model.run(None, feed) for _ in range(2)]
+
+
+MODELS = Path(__file__).resolve().parents[2] / "shared" / "data" / "models"
+PIECES = [cells, tiles, threads, streams, precisions, layer_norm, gemm, conv2d, extremes, models]
 THREADS_AT_START = len(os.listdir("/proc/self/task"))
 
 
