@@ -41,10 +41,14 @@ class Access(NamedTuple):
         return total
 
     def cycles_by_gather(self) -> float:
-        return _GATHER_CYCLES + _GATHER_CYCLES_PER_VALUE * self.values
+        return gather_cycles(self.values)
 
     def cycles(self) -> float:
         return min(self.cycles_by_vectors(), self.cycles_by_gather())
+
+
+def gather_cycles(values: int) -> float:
+    return _GATHER_CYCLES + _GATHER_CYCLES_PER_VALUE * values
 
 
 def access(graph: Graph, ids: Ids, points: Ids) -> Access:

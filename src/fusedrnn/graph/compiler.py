@@ -3,31 +3,26 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fusedrnn.graph.codegen.calls import Kernels
 from fusedrnn.graph.codegen.kernel import ConstantData
 from fusedrnn.graph.executable import Executable, define_entry_points
-from fusedrnn.graph.ir import Graph, Matmul, Scan
+from fusedrnn.graph.ir import Gather, Graph, Matmul, Scan
 from fusedrnn.graph.passes.alternation import early_nodes
 from fusedrnn.graph.passes.dead_code import remove_dead_nodes
 from fusedrnn.graph.passes.fusion import fuse_pointwise
 from fusedrnn.graph.passes.gathers import insert_gathers
 from fusedrnn.graph.passes.layout import choose_layouts, copy_operands
 from fusedrnn.graph.passes.memory import Schedule, plan_memory
+from fusedrnn.graph.passes.narrowing import Narrowing, narrow_weights
 from fusedrnn.jit.builder import Module
 from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.runtime import debug
 
-# From an (N, K) matrix of weights to that matrix in a lower precision, or to None if it should stay as it is.
-Narrowing: TypeAlias = Callable[[NDArray[np.float32]], Any]
-
 MOST_KERNELS = 2000
-_FEWEST_NARROWED = 4096  # weights; a smaller matrix gains nothing
 
 
 def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = None) -> Executable:
@@ -39,7 +34,7 @@ def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = No
 
     passes: dict[str, Callable[[Graph], None]] = {
         "remove dead nodes": remove_dead_nodes,
-        "narrow weights": partial(_narrow_weights, narrowing=narrowing),
+        "narrow weights": partial(narrow_weights, narrowing=narrowing),
         "copy operands": partial(copy_operands, lanes=format.lanes),
         "fuse pointwise": fuse_pointwise,
         "choose layouts": partial(choose_layouts, lanes=format.lanes),
@@ -67,6 +62,7 @@ def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = No
         externals=externals,
         uses_int8=any(isinstance(node, Matmul) and isinstance(node.stored, Quantised) for node in nodes),
         narrowed=sum(isinstance(node, Matmul) and node.stored is not None for node in nodes),
+        gathered=sum(node.size for node in graph.nodes if isinstance(node, Gather)),
         kernels=[f"{node.label}: {type(node).__name__} {node.describe().splitlines()[0]}" for node in graph.nodes],
     )
 
@@ -85,11 +81,3 @@ def _with_bodies(graph: Graph) -> Iterator[Graph]:
         if isinstance(node, Scan):
             yield from _with_bodies(node.body)
     yield graph
-
-
-def _narrow_weights(graph: Graph, narrowing: Narrowing | None) -> None:
-    for node in graph.nodes:
-        if not narrowing or not isinstance(node, Matmul) or node.exact:
-            continue
-        if len(node.b) == 1 and node.b.size >= _FEWEST_NARROWED and graph.is_constant(node.b):
-            node.stored = narrowing(np.ascontiguousarray(graph.values(node.b[0]).T))

@@ -13,7 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fusedrnn.graph.ir import ZERO, Graph, Ids
 from fusedrnn.graph.linear import dot, windowed_matmul
 
-_MOST_UNROLLED_TAPS = 25
+_MOST_UNROLLED_TAPS = 200
+_MOST_TAPS_ON_PADDING = 9  # with more, the padded image is stored, since each tap meets the padding in its own way
 
 
 class Geometry(NamedTuple):
@@ -31,6 +32,12 @@ def padded(graph: Graph, x: Ids, pads: Sequence[tuple[int, int]], value: int = Z
     graph.spend(*(size + sum(more) for size, more in zip(x.shape, growth, strict=True)))
     x = np.pad(x, growth, constant_values=value)
     return x[tuple(slice(max(-b, 0), max(size + min(a, 0), 0)) for size, (b, a) in zip(x.shape, pads, strict=True))]
+
+
+def for_many_taps(graph: Graph, image: Ids, taps: Sequence[int]) -> Ids:
+    """Returns a padded image in a form that pointwise kernels can read well through a window of this size."""
+    is_stored = math.prod(taps) > _MOST_TAPS_ON_PADDING and len(np.unique(graph.owners(image))) > 1
+    return graph.copy(image).ids.reshape(image.shape) if is_stored else image
 
 
 def windows_of(graph: Graph, image: Ids, taps: Sequence[int], geometry: Geometry) -> Ids:
@@ -58,6 +65,7 @@ def convolution(graph: Graph, x: Ids, w: Ids, geometry: Geometry, groups: int) -
     w = w.reshape(groups, outputs // groups, k)
     if group_channels == 1 and outputs < 4 * groups:  # it is depthwise, and has too few outputs to fill a vector
         used = (w != ZERO).any((0, 1))
+        image = for_many_taps(graph, image, taps)
         y = dot(graph, image.ravel()[windows[..., used]], w[:, :, None, used], _MOST_UNROLLED_TAPS)
         return y.reshape(batch, outputs, *sizes)
     windows = windows.transpose(1, 0, 3, 2, 4).reshape(groups, batch * math.prod(sizes), k)

@@ -61,6 +61,7 @@ class Executable(NamedTuple):
     externals: int  # the number of inputs and outputs
     uses_int8: bool
     narrowed: int  # the number of matrices that are kept in a lower precision
+    gathered: int  # the number of values that are copied one by one
     kernels: list[str]  # a description of each
 
 

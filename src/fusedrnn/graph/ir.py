@@ -158,7 +158,7 @@ class Scan(Node):
         return [self.sequence, *self.states, *self.invariants]
 
     def describe(self) -> str:
-        return f"{len(self.sequence)} steps of\n" + "\n".join(f"    {line}" for line in str(self.body).splitlines())
+        return f"{len(self.sequence)} steps\n" + "\n".join(f"    {line}" for line in str(self.body).splitlines())
 
 
 @dataclass(eq=False)
@@ -240,6 +240,12 @@ class Graph:
         if runs and ids.size:
             self.nodes.append(node)
         return ids
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Runs the new node next, and lets it define the old one's ids."""
+        new.number, new.first, new.size, new.extent = old.number, old.first, old.size, old.extent
+        self.numbered[old.number], new.label = new, old.label
+        self.nodes.append(new)
 
     def constant(self, values: ArrayLike) -> Ids:
         ids = self._new_ids(np.shape(values))

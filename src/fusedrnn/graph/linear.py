@@ -12,6 +12,7 @@ from fusedrnn.graph.ir import ZERO, Graph, Ids, Matmul
 
 IDENTITIES = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
 _MOST_UNROLLED = 4  # terms; so few are written out as one expression, which can then be fused with its consumer
+_MOST_PRODUCTS = 25  # in one expression
 
 
 def reduce_axes(
@@ -31,6 +32,9 @@ def dot(graph: Graph, a: Ids, b: Ids, most_unrolled: int = _MOST_UNROLLED) -> Id
     """The sums of products along the last axis, of arrays that are broadcast together."""
     if (count := a.shape[-1]) > most_unrolled:
         return graph.reduce("add", operator.mul, a, b)
+    if count > _MOST_PRODUCTS:
+        halves = [dot(graph, a[..., part], b[..., part], count) for part in np.array_split(np.arange(count), 2)]
+        return graph.pointwise(operator.add, *halves)
     operands = (*np.moveaxis(a, -1, 0), *np.moveaxis(b, -1, 0))
     return graph.pointwise(lambda *f: folded("add", list(map(operator.mul, f[:count], f[count:]))), *operands)
 

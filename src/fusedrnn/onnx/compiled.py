@@ -51,6 +51,8 @@ def compile(
     if isinstance(model, str | os.PathLike):
         external.load(parsed, Path(model))
     parsed = loading.normalised(parsed, b"")
+    if len({value.name for value in parsed.graph.output}) < len(parsed.graph.output):
+        raise ValueError("the model cannot be compiled: it lists an output twice")
     compiled = CompiledModel(parsed, *fixed_inputs(parsed.graph, shapes, constants), precision, state)
     if precision != "float32" and not compiled._is_narrowed:
         warnings.warn(f"precision={precision!r} has no effect, since {NOTHING_NARROWED}", stacklevel=2)

@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 import onnx
 
 from fusedrnn.onnx.constants import SIMPLE_OPERATORS
-from fusedrnn.onnx.graphs import subgraphs
+from fusedrnn.onnx.graphs import names_read, stored_names
 
 
 class Dataflow:
@@ -14,9 +14,9 @@ class Dataflow:
         self.model, graph = model, model.graph
         self.nodes: list[onnx.NodeProto] = list(graph.node)
         self.outputs = [value.name for value in graph.output]
-        self.reads = [_reads(node) for node in self.nodes]
+        self.reads = [names_read(node) for node in self.nodes]
         self.producers = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
-        self.stored = _stored(graph)
+        self.stored = stored_names(graph)
         # Before version 4 every initializer is listed as an input, and none can be overridden.
         self.inputs = {value.name for value in graph.input} - (self.stored if model.ir_version < 4 else set())
         earlier = {i: [self.producers[n] for n in names if n in self.producers] for i, names in enumerate(self.reads)}
@@ -71,16 +71,3 @@ class Dataflow:
         model.graph.input.extend(value for value in whole.input if value.name in self.inputs)
         model.graph.input.extend(value for value in whole.output if value.name not in self.inputs)
         return model
-
-
-def _stored(graph: onnx.GraphProto) -> set[str]:
-    return {tensor.name for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))}
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """The node's inputs, and the names that its subgraphs take from outside."""
-    names = set(node.input)
-    for graph in subgraphs(node):
-        own = _stored(graph).union((value.name for value in graph.input), *(step.output for step in graph.node))
-        names |= {value.name for value in graph.output}.union(*map(_reads, graph.node)) - own
-    return names - {""}

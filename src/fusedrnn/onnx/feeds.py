@@ -66,7 +66,8 @@ class Interface:
             except (ValueError, TypeError, OverflowError) as error:
                 raise ValueError(f"{label} must make an array of {dtype}: {error}") from None
         if not isinstance(value, np.ndarray):
-            raise TypeError(f"{label} must be a NumPy array of {dtype}, got {type(value).__name__}")
+            kind = "a NumPy scalar" if isinstance(value, np.generic) else type(value).__name__
+            raise TypeError(f"{label} must be a NumPy array of {dtype}, got {kind}")
         if value.dtype != dtype:
             raise TypeError(f"{label} must be of {dtype}, got {value.dtype}")
         sizes = zip(shape, value.shape, strict=False)

@@ -28,3 +28,16 @@ def as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
         for names in (node.input, node.output)
     )
     return onnx.helper.make_graph([node], "node", inputs, outputs)
+
+
+def stored_names(graph: onnx.GraphProto) -> set[str]:
+    return {tensor.name for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))}
+
+
+def names_read(node: onnx.NodeProto) -> set[str]:
+    """The node's inputs, and the names that its subgraphs take from outside."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        own = stored_names(graph).union((value.name for value in graph.input), *(step.output for step in graph.node))
+        names |= {value.name for value in graph.output}.union(*map(names_read, graph.node)) - own
+    return names - {""}

@@ -17,7 +17,7 @@ from fusedrnn.backends.protocol import Array
 from fusedrnn.graph.ir import Graph, TooLargeError, elements_of
 from fusedrnn.onnx import constants, nodes
 from fusedrnn.onnx.budget import BROADCASTING
-from fusedrnn.onnx.graphs import every_node, subgraphs
+from fusedrnn.onnx.graphs import every_node, names_read
 from fusedrnn.onnx.operators import OPERATORS
 from fusedrnn.onnx.operators.context import Context, Value, Variable
 
@@ -207,7 +207,7 @@ def _needed_in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     pending = [producers[value.name] for value in graph.output if value.name in producers]
     while pending:
         if (number := pending.pop()) not in needs:
-            needs[number] = sorted(producers[name] for name in _names_read(steps[number]) if name in producers)
+            needs[number] = sorted(producers[name] for name in names_read(steps[number]) if name in producers)
             pending += needs[number]
     if all(earlier < number for number, own in needs.items() for earlier in own):
         return [steps[number] for number in sorted(needs)]
@@ -215,12 +215,3 @@ def _needed_in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         return [steps[number] for number in TopologicalSorter(needs).static_order()]
     except CycleError:
         raise ValueError("its graph has a cycle") from None
-
-
-def _names_read(node: onnx.NodeProto) -> set[str]:
-    """Its inputs, and what its branches take from the graph around them."""
-    names = set(node.input)
-    for graph in subgraphs(node):
-        own = {tensor.name for tensor in graph.initializer}.union(*(inner.output for inner in graph.node))
-        names |= {value.name for value in graph.output}.union(*map(_names_read, graph.node)) - own
-    return names

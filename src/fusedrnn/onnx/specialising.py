@@ -31,6 +31,8 @@ MOST_WEIGHTS_ALONE, MOST_WEIGHTS = 4_000_000, 1_000_000
 MOST_MULTIPLY_ADDS_ALONE, MOST_MULTIPLY_ADDS = 16_000_000, 2_000_000
 # Threads gain little on the steps of narrow recurrent nodes, so a model of few weights may do more in those.
 FEW_WEIGHTS, MOST_MULTIPLY_ADDS_NARROW = 65_536, 8_000_000
+# Copying this many values one by one takes about ONNX Runtime's time for a node, an element and a multiply-add.
+_GATHERED_FOR = (5000, 2, 1 / 8)
 
 # For each operator, the place of the input at which integers are tokens or lengths.
 _DATA_PLACES = {"Gather": 1, "GatherElements": 1, "GatherND": 1, "OneHot": 0, "GRU": 4, "LSTM": 4, "RNN": 4}
@@ -109,7 +111,11 @@ class Specialiser:
         TooLargeError.check("elements", least.elements, MOST_ELEMENTS)
         if self._replaced:
             raise ValueError(f"add_initializer replaces {self._replaced[0]!r}, in a way that only ONNX Runtime knows")
-        return CompiledModel(self._flow.model, shapes, constants, self._precision, None, most)
+        compiled = CompiledModel(self._flow.model, shapes, constants, self._precision, None, most)
+        affordable = np.dot(_GATHERED_FOR, (len(self._flow.nodes), least.elements, least.multiply_adds))
+        if (gathered := compiled._runner.executable.gathered) > affordable:
+            raise ValueError(f"compiled code would copy {gathered:,} values one by one, and so be slower")
+        return compiled
 
     @cached_property
     def _replaced(self) -> list[str]:

@@ -30,9 +30,8 @@ def _gather_operands(graph: Graph, node: Pointwise) -> bool:
         del direct[worst]
         gather = Gather(node.operands[worst], label=node.label)
         if is_copy:
-            gather.number, gather.first, gather.size, gather.extent = node.number, node.first, node.size, node.extent
-            gather.destination, graph.numbered[node.number] = node.destination, gather
-            graph.nodes.append(gather)
+            gather.destination = node.destination
+            graph.replace(node, gather)
             return False
         node.operands[worst] = graph.add(gather, gather.source.shape)
         if node.destination:  # its vectors may overlap, and go through the points in order

@@ -58,6 +58,8 @@ def choose_layouts(graph: Graph, lanes: int) -> None:
 
 def _lay_out_matmul(graph: Graph, node: Matmul, lanes: int) -> None:
     (batch, m, _), n, is_quantised = node.windows.shape, node.b.shape[2], isinstance(node.stored, Quantised)
+    is_read = np.isin(graph.owners(node.source), graph.owners(node.a))  # the other nodes may no longer exist
+    node.source = np.where(is_read, node.source, ZERO)
     for source in (node.source, node.a):  # if a copy of the image does not suit either, one of A itself must
         if is_quantised or segments_of(graph, node.a):
             break

@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusedrnn.cells.expressions import Expr, leaf
-from fusedrnn.graph.ir import Graph, Ids, Pointwise, Vectors, leaf_for, substituted
+from fusedrnn.cells.expressions import Expr, leaf, where_greater
+from fusedrnn.graph.ir import ZERO, Graph, Ids, Pointwise, Vectors, leaf_for, substituted
 from fusedrnn.graph.linear import IDENTITIES
 from fusedrnn.graph.passes.vectorisation import NARROWEST, adopt, vectorise
 
 _MOST_TERMS = 16  # that one kernel combines
+_FEW_TERMS = 128  # for so few, a reduction across the lanes is worth avoiding
+_MOSTLY = 0.7  # vectors run along an axis if this share of its elements follow one another in memory
 
 
 def lower_reduction(graph: Graph, node: Pointwise, lanes: int) -> None:
@@ -32,20 +34,19 @@ def lower_reduction(graph: Graph, node: Pointwise, lanes: int) -> None:
     while True:
         groups = -(-terms // (width * _MOST_TERMS))
         count = -(-terms // (width * groups))
-        if padding := groups * count * width - terms:
-            if expression not in operands:  # it would not turn the padding into the identity
-                expression, ids = stored(expression, operands, (*node.shape, terms))
-                operands = {expression: ids}
-            identity = graph.constant(IDENTITIES[operation])
-            operands = {expression: np.pad(operands[expression], [(0, 0), (0, padding)], constant_values=identity)}
+        padding, identity = groups * count * width - terms, IDENTITIES[operation]
+        filler = graph.constant(identity) if expression in operands else ZERO
+        operands = {name: np.pad(ids, [(0, 0), (0, padding)], constant_values=filler) for name, ids in operands.items()}
         by_term = {name: ids.reshape(node.size, groups, count, width) for name, ids in operands.items()}
-        operands = {}
-        copies = [
-            substituted(
-                expression, {name: leaf_for(operands, ids[:, :, term].ravel()) for name, ids in by_term.items()}
-            )
-            for term in range(count)
-        ]
+        is_real = (np.arange(terms + padding) < terms).reshape(groups, count, width)
+        is_plain, operands, copies = expression in operands, {}, []
+        for term in range(count):
+            leaves = {name: leaf_for(operands, ids[:, :, term].ravel()) for name, ids in by_term.items()}
+            copy = substituted(expression, leaves)
+            if not is_plain and not is_real[:, term].all():  # the expression would not turn padding into the identity
+                mask = leaf_for(operands, np.tile(graph.constant(is_real[:, term]).ravel(), node.size))
+                copy = where_greater(mask, 0, copy, identity)
+            copies.append(copy)
         expression = _tree(lambda a, b: Expr(operation, a, b), copies)
         if groups == 1:
             break
@@ -65,9 +66,12 @@ def _lanes_along_terms(graph: Graph, operands: dict[Expr, Ids], node: Pointwise,
     varying = [ids for ids in operands.values() if not graph.is_constant(ids)]
     if not varying or node.terms < NARROWEST:
         return 1
+    first_terms = np.sort(graph.addresses(varying[0][:, 0]))
+    if node.size >= lanes and node.terms <= _FEW_TERMS and (np.diff(first_terms) == 1).mean() >= _MOSTLY:
+        return 1
     order = graph.addresses(varying[0]).argsort(axis=1, kind="stable")
     gaps = np.diff(graph.addresses(np.take_along_axis(varying[0], order, 1)))
-    if (gaps == 1).mean() < 0.7 and node.size >= NARROWEST:
+    if (gaps == 1).mean() < _MOSTLY and node.size >= NARROWEST:
         return 1
     operands.update({name: np.take_along_axis(ids, order, 1) for name, ids in operands.items()})
     return min(lanes, 1 << node.terms.bit_length() - 1)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fusedrnn.cells.expressions import leaf
 from fusedrnn.cells.registry import Cost, cost_of
-from fusedrnn.graph.access import access
+from fusedrnn.graph.access import access, gather_cycles
 from fusedrnn.graph.ir import Graph, Ids, Pointwise, Vectors
 
 NARROWEST = 4  # lanes
@@ -38,8 +39,21 @@ def vectorise(graph: Graph, node: Pointwise, lanes: int, strided: bool = False) 
     orders = list(_into_output(graph, node, lanes) if node.destination else _along_axes(node, lanes))
     if not (node.destination or strided):
         orders = [*_following_operands(graph, node, lanes), *orders]
+    adopt(graph, node, best := _cheapest(graph, node, orders))
+    if node.destination and len(node.operands) > 2 and (free := list(_following_operands(graph, node, lanes))):
+        # If the output's order suits none of the operands, it is cheaper to reorder only the results.
+        order = _cheapest(graph, node, free)
+        if _cycles(graph, node, order) + gather_cycles(node.size) < _cycles(graph, node, best):
+            ids = graph.add(earlier := Pointwise(node.shape, node.expression, node.operands), node.shape)
+            adopt(graph, earlier, order)
+            node.expression = leaf("operand")
+            node.operands = {node.expression: ids.ravel()}
+            vectorise(graph, node, lanes)
+
+
+def _cheapest(graph: Graph, node: Pointwise, orders: list[Vectors]) -> Vectors:
     distinct = list({(order.points.shape, order.points.tobytes()): order for order in orders}.values())
-    adopt(graph, node, min(distinct, key=lambda order: _cycles(graph, node, order)) if distinct[1:] else distinct[0])
+    return min(distinct, key=lambda order: _cycles(graph, node, order)) if distinct[1:] else distinct[0]
 
 
 def _cycles(graph: Graph, node: Pointwise, vectors: Vectors) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusedrnn.cells.expressions import Expr
-from fusedrnn.graph.convolution import Geometry, convolution, padded, transposed_convolution, windows_of
+from fusedrnn.graph.convolution import Geometry, convolution, for_many_taps, padded, transposed_convolution, windows_of
 from fusedrnn.graph.ir import ZERO, Ids
 from fusedrnn.graph.linear import accumulate, reduce_axes
 from fusedrnn.graph.recurrent import recurrent_layer
@@ -126,19 +126,18 @@ def pool(
         has_more = ceil_mode and slack + -slack % stride < before + size  # a window may not start in the padding
         overhang.append((0, -slack % stride if has_more else 0))
 
-    def windows(image: Ids, pad: Any, beyond: Any) -> Ids:
-        return windows_of(
-            graph, padded(graph, padded(graph, image, geometry.pads, pad), overhang, beyond), kernel_shape, geometry
-        )
+    def windows(image: Ids, pad: Any, beyond: Any, is_ids: bool = True) -> Ids:
+        image = padded(graph, padded(graph, image, geometry.pads, pad), overhang, beyond)
+        return windows_of(graph, for_many_taps(graph, image, kernel_shape) if is_ids else image, kernel_shape, geometry)
 
     taps = range(x.ndim, x.ndim + len(kernel_shape))
     inside = np.ones((1, 1, *x.shape[2:]), np.int64)
-    if not windows(inside, 0, 0).any(tuple(taps)).all():
+    if not windows(inside, 0, 0, False).any(tuple(taps)).all():
         raise ValueError("one of its windows has only padding, on which runtimes differ")
     if context.node.op_type == "MaxPool":
         lowest = graph.constant(-math.inf)
         return Variable(reduce_axes(graph, "maximum", windows(context.ids(x), lowest, lowest), taps))
-    counts = windows(inside, count_include_pad, 0).sum(tuple(taps))
+    counts = windows(inside, count_include_pad, 0, False).sum(tuple(taps))
     totals = reduce_axes(graph, "add", windows(context.ids(x), ZERO, ZERO), taps)
     return Variable(graph.pointwise(Expr.__truediv__, totals, graph.constant(counts)))
 
