@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from bench_support import FAULTY, fusedrnn_command
-from support import ROOT, linux_only
+from support import linux_only
 from typer.testing import CliRunner
 
 from fusedrnn.bench import machine, runner
@@ -213,7 +213,7 @@ def test_an_interrupted_run_loses_nothing_and_goes_on(tmp_path, ending):
     flags = ["gemm", "--backend", "faulty", "--mode", "inference", "--shapes", shapes, "--output", output, *BRIEFLY]
     program = "from bench_support import *; from fusedrnn.cli.main import *; import fusedrnn.bench.backends as b;"
     program += "b.ENTRIES['faulty'] = FAULTY; signal.signal(2, signal.default_int_handler); main()"
-    with subprocess.Popen([sys.executable, "-c", program, "bench", *flags], cwd=ROOT / "tests") as process:
+    with subprocess.Popen([sys.executable, "-c", program, "bench", *flags], cwd=Path(__file__).parent) as process:
         while process.poll() is None and not (output.exists() and '"first"' in output.read_text()):
             time.sleep(0.05)
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children")

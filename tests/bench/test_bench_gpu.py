@@ -77,6 +77,12 @@ def test_allreduce(tmp_path):
     assert read(tmp_path / "a.csv").rows[0].algorithm in ("NCCL", "RCCL")
 
 
+@pytest.fixture(autouse=True)
+def _keep_pytorchs_switches(monkeypatch):
+    """A back end normally has a process to itself, and sets them for good."""
+    monkeypatch.setattr("fusedrnn.bench.backends.torch.forbid_lower_precision", lambda: None)
+
+
 def test_the_shared_code_runs_with_the_cpu_for_a_gpu():
     entries = [PRETEND_GPU, PRETEND_GPU.with_variant("profiled")]
     with closing(Runner(entries, Settings("test", 1, repeats=1), "float32")) as runner:
@@ -89,7 +95,6 @@ def test_the_shared_code_runs_with_the_cpu_for_a_gpu():
 def test_rocm_asks_for_channels_last(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.version, "hip", "1.0")
-    monkeypatch.setattr("fusedrnn.bench.backends.torch.forbid_lower_precision", lambda: None)
     with mock.patch.dict(os.environ, PYTORCH_MIOPEN_SUGGEST_NHWC="0"):
         ENTRIES["rocm"].start(1)
         found = {name: value for name, value in os.environ.items() if name.startswith("PYTORCH_MIOPEN_SUGGEST")}

@@ -99,14 +99,14 @@ def test_no_tile_spills_a_vector(name, features, precision, instruction):
 
 
 def inner_loops(assembly):
-    """Each as its function's name and its instructions. A loop that calls anything is not an inner one."""
+    """Each as its function's name and its instructions. One that calls or returns is not an inner loop."""
     for symbol, body in re.findall(r"^(\w+):\n(.*?)^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL):
         labels = {match[1]: match.start() for match in re.finditer(r"^(\.LBB\w+):", body, re.MULTILINE)}
         jumps = [(labels[match[1]], match.end()) for match in re.finditer(r"\s(\.LBB\w+)$", body, re.MULTILINE)]
         loops = [(begin, end) for begin, end in jumps if begin < end]
         for begin, end in loops:
             is_innermost = not any(begin <= first and last < end for first, last in loops)
-            if is_innermost and not re.search(r"\t(callq|blr?)\t", body[begin:end]):
+            if is_innermost and not re.search(r"\t(callq|blr?|retq?)\b", body[begin:end]):
                 yield symbol, body[begin:end]
 
 
@@ -183,12 +183,14 @@ def test_kernels_call_nothing_outside_themselves(name):
 @pytest.mark.parametrize("triple", ["armv7-unknown-linux-gnueabihf", "wasm32-unknown-unknown"])
 def test_pointers_have_the_targets_width(triple):
     """Inference compiles for these, with its tables of buffers and micro-kernels indexed by four bytes."""
-    format = Format(Target("plain", 16, 12, triple, "generic", "+neon" if "arm" in triple else "+simd128"), "float32")
-    forward = forward_function(staged(trace(cells.rnn), Regularisers()), format).library
-    for library in (forward, matmul_kernel(format).library()):
-        ir = library.ir()
-        assert compiler.assembly(ir, format.target)
-        scaled = re.findall(
-            r"mul i64 %\w+, (\d+)\n.* = getelementptr i8, ptr [%@]\w+, .*\n(?:.*getelementptr.*\n)*.* = load ptr", ir
-        )
-        assert set(scaled) == {"4"}
+    narrow = Target("plain", 16, 12, triple, "generic", "+neon" if "arm" in triple else "+simd128")
+
+    def libraries(target):
+        format = Format(target, "float32")
+        forward = forward_function(staged(trace(cells.rnn), Regularisers()), format)
+        return forward.library, matmul_kernel(format).library()
+
+    for ours, wide in zip(libraries(narrow), libraries(narrow._replace(triple="riscv64-unknown-elf")), strict=True):
+        assert compiler.assembly(ours.ir(), narrow)
+        factors = [re.findall(r"mul i64 %\w+, (\d+)", library.ir()) for library in (ours, wide)]
+        assert {(a, b) for a, b in zip(*factors, strict=True) if a != b} == {("4", "8")}

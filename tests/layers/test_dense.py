@@ -39,7 +39,7 @@ def laid_out(array, layout, at_end=True):
 def _guarded_scratch_and_fresh_plans(monkeypatch):
     monkeypatch.setattr(job, "take_scratch", lambda size: guarded(size, np.uint8, at_end=True))
     monkeypatch.setattr(job, "return_scratch", lambda _: None)
-    monkeypatch.setattr(dense, "_checked_products", {})
+    monkeypatch.setattr(dense, "_gemm_jobs", {})
     for name in ("_gemm", "_convolution"):
         monkeypatch.setattr(dense, name, getattr(dense, name).__wrapped__)
 

@@ -66,7 +66,7 @@ def calls():
 def test_odd_arguments(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.fsync", lambda _: None)
-    monkeypatch.setattr("fusedrnn.layers.dense._convolution", lambda *_: lambda *_: None)  # it would compile
+    monkeypatch.setattr("fusedrnn.layers.dense._convolution", lambda *_: lambda **_: None)  # it would compile
     trials = Trials(ValueError, TypeError, MemoryError)
     for function, good in calls():
         parameters = inspect.signature(function).parameters.values()
