@@ -35,6 +35,12 @@ def _restore_threads():
 
 
 @pytest.fixture(autouse=True)
+def _keep_pytorchs_switches(monkeypatch):
+    """A benchmark's back end normally has a process to itself. It sets them for good, which breaks `torch.export`."""
+    monkeypatch.setattr("fusedrnn.bench.backends.torch.forbid_lower_precision", lambda: None)
+
+
+@pytest.fixture(autouse=True)
 def _poisoned_memory(monkeypatch):
     """Scratch and tapes start as NaN, so that reading what was never written always shows."""
     take, lease = job.take_scratch, memory.Lease.__init__

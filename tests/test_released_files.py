@@ -126,8 +126,9 @@ def test_results_are_reported(tmp_path):
         assert text in page
 
 
-def test_a_table_of_results_is_resumed(tmp_path):
-    """Its header lacks any column that was added since."""
+def test_a_table_of_results_is_resumed(tmp_path, monkeypatch):
+    """Its header lacks any column that was added since. It is from another machine, which `--resume` would refuse."""
+    monkeypatch.setattr("fusedrnn.cli.bench.running._check_same_machine", lambda earlier, now: None)
     copy = shutil.copyfile(RESULTS[1], tmp_path / "results.csv")
     flags = "--shape 4,4,4 --backend numpy --mode inference --repeats 1 --threads 1 --resume --output"
     observing.command("bench", "gemm", *flags.split(), copy)

@@ -77,12 +77,6 @@ def test_allreduce(tmp_path):
     assert read(tmp_path / "a.csv").rows[0].algorithm in ("NCCL", "RCCL")
 
 
-@pytest.fixture(autouse=True)
-def _keep_pytorchs_switches(monkeypatch):
-    """A back end normally has a process to itself, and sets them for good."""
-    monkeypatch.setattr("fusedrnn.bench.backends.torch.forbid_lower_precision", lambda: None)
-
-
 def test_the_shared_code_runs_with_the_cpu_for_a_gpu():
     entries = [PRETEND_GPU, PRETEND_GPU.with_variant("profiled")]
     with closing(Runner(entries, Settings("test", 1, repeats=1), "float32")) as runner:
