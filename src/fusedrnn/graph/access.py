@@ -20,7 +20,7 @@ class Stream(NamedTuple):
     owner: int
     bases: Ids  # the lowest offset that each vector reads
     lanes: Ids  # by vector and lane, the distance from that base; or -1 for a lane that comes from elsewhere
-    room: Ids  # how many floats may be read from the base, or 0 if every vector load is safe
+    room: Ids  # how many elements may be read from the base, or 0 if every vector load is safe
 
 
 class Access(NamedTuple):

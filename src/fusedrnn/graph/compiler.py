@@ -18,15 +18,15 @@ from fusedrnn.graph.passes.layout import choose_layouts, copy_operands
 from fusedrnn.graph.passes.memory import Schedule, plan_memory
 from fusedrnn.graph.passes.narrowing import Narrowing, narrow_weights
 from fusedrnn.jit.builder import Module
-from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.runtime import debug
 
 MOST_KERNELS = 2000
 
 
-def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = None) -> Executable:
-    """Runs the passes, which change the graph, and generates its code for the format's target."""
+def define_kernels(module: Module, data: ConstantData, graph: Graph, narrowing: Narrowing | None) -> Kernels:
+    """Runs the passes, which change the graph, and adds its code to the module and its constants to the data."""
+    format = Format(module.target, graph.dtype)
     schedules = {each: Schedule() for each in _with_bodies(graph)}
 
     def alternate(each: Graph) -> None:
@@ -49,18 +49,21 @@ def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = No
             debug.log(f"the graph after {name}:\n{graph}")
         if name == "fuse pointwise" and (count := sum(len(each.nodes) for each in _with_bodies(graph))) > MOST_KERNELS:
             raise ValueError(f"the model needs {count:,} kernels, and at most {MOST_KERNELS:,} are compiled")
+    return Kernels(module, format, graph, schedules, data)
 
+
+def compile_graph(graph: Graph, format: Format, narrowing: Narrowing | None = None) -> Executable:
+    """Compiles the graph for use in this process."""
     module, data = Module(format.target), ConstantData()
-    externals = len(graph.inputs) + len(graph.outputs)
-    define_entry_points(module, Kernels(module, format, graph, schedules, data).call, externals)
+    kernels, externals = define_kernels(module, data, graph, narrowing), len(graph.inputs) + len(graph.outputs)
+    define_entry_points(module, kernels.call, externals)
     nodes = [node for each in _with_bodies(graph) for node in each.nodes]
     return Executable(
         name=f"graph_{hashlib.sha256(str(module).encode()).hexdigest()[:24]}",
         ir=str(module),
         constants=np.frombuffer(data.bytes, np.uint8),
-        arena_bytes=4 * schedules[graph].arena_size,
+        arena_bytes=kernels.arena_bytes,
         externals=externals,
-        uses_int8=any(isinstance(node, Matmul) and isinstance(node.stored, Quantised) for node in nodes),
         narrowed=sum(isinstance(node, Matmul) and node.stored is not None for node in nodes),
         gathered=sum(node.size for node in graph.nodes if isinstance(node, Gather)),
         kernels=[f"{node.label}: {type(node).__name__} {node.describe().splitlines()[0]}" for node in graph.nodes],

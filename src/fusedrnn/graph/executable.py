@@ -11,7 +11,6 @@ from fusedrnn.jit.builder import Module
 from fusedrnn.jit.library import Library
 from fusedrnn.jit.processor import ticks
 from fusedrnn.jit.records import WORD, Address, Flag, Many, Pointer, Record
-from fusedrnn.kernels.matmul.precisions import matmul_kernel
 from fusedrnn.kernels.parallel.job import Job
 from fusedrnn.kernels.parallel.plan import SCRATCH, Plan, Task
 from fusedrnn.kernels.parallel.scheduler import TASK, task_arguments
@@ -59,7 +58,6 @@ class Executable(NamedTuple):
     constants: NDArray[np.uint8]
     arena_bytes: int
     externals: int  # the number of inputs and outputs
-    uses_int8: bool
     narrowed: int  # the number of matrices that are kept in a lower precision
     gathered: int  # the number of values that are copied one by one
     kernels: list[str]  # a description of each
@@ -71,10 +69,8 @@ class Runner:
     def __init__(self, executable: Executable, format: Format) -> None:
         self.buffers = {"constants": memory.allocate(len(executable.constants))}
         self.buffers["constants"][:] = executable.constants
-        int8 = matmul_kernel(format, "int8")
-        needs = (int8.library(), packer.library) if executable.uses_int8 and (packer := int8.a_packer()) else ()
         ir = executable.ir.replace(f"@{_ENTRY}(", f"@{executable.name}(")
-        self._function = Library(executable.name, format.target, ir, needs).function()
+        self._function = Library(executable.name, format.target, ir).function()
         self.executable = executable._replace(ir="", constants=self.buffers["constants"])
         self.job = self._job(profiles=False)
 

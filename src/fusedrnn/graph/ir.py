@@ -4,7 +4,7 @@ Every number in a model has an integer *id*, and a tensor is a NumPy array of id
 such as a slice, a transpose or a concatenation, is therefore just NumPy on those arrays, and makes no node. Only
 arithmetic makes nodes. A node reads arrays of ids, and defines a run of new ones.
 
-Each id has an *address*: the number of the node that defines it, and an offset in floats within that node's buffer.
+Each id has an *address*: the number of the node that defines it, and an offset in elements within that node's buffer.
 Constants belong to node 0. The offsets start in row-major order, and the layout pass rearranges them.
 """
 
@@ -45,7 +45,7 @@ class Node:
     number: int = 0
     first: int = 0  # id
     size: int = 0  # the number of ids that it defines
-    extent: int = 0  # the floats in its buffer
+    extent: int = 0  # the elements in its buffer
 
     @property
     def ids(self) -> Ids:
@@ -168,10 +168,11 @@ class Graph:
     outputs: list[External] = field(default_factory=list)
     label: str = ""  # for the nodes that are added next
     outer: Graph | None = None  # a scan's body counts against the limits of the graph around it
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         self.numbered: list[Node] = [Node(label="constants")]
-        self._addresses, self._values = np.zeros(1024, np.int64), np.zeros(1024, np.float32)
+        self._addresses, self._values = np.zeros(1024, np.int64), np.zeros(1024, self.dtype)
         self._count, self._elements, self._operations = 1, 0.0, 0
 
     def __str__(self) -> str:
@@ -180,6 +181,10 @@ class Graph:
             return f"%{node.number} = {type(node).__name__}({sources}) [{node.label}] {node.describe()}"
 
         return "\n".join(map(line, self.nodes))
+
+    @property
+    def id_count(self) -> int:
+        return self._count
 
     # Addresses
 
@@ -193,7 +198,7 @@ class Graph:
         """Each holds the owner above the offset, so neighbours in memory differ by 1."""
         return self._addresses[ids]
 
-    def values(self, ids: Ids) -> NDArray[np.float32]:
+    def values(self, ids: Ids) -> NDArray[Any]:
         """Those of constants. Any other id gives 0."""
         return self._values[ids]
 

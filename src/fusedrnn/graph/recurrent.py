@@ -68,7 +68,10 @@ class _Cell:
         """From (D, rows, K) to (gates, D, rows, units)."""
         _, name, gates, *_ = self._program.linears[number]
         first = sum(other.gates for n, other in self._program.linears.items() if n < number and other.name == name)
-        result = matmul(self._graph, operand, self._rows(f"weight_{name}", first, gates).swapaxes(1, 2))
+        if f"weight_{name}" in self._parameters:
+            result = matmul(self._graph, operand, self._rows(f"weight_{name}", first, gates).swapaxes(1, 2))
+        else:  # a layer with `skip_input` adds x to every gate
+            result = np.tile(operand, gates)
         if f"bias_{name}" in self._parameters:
             result = self._graph.pointwise(Expr.__add__, result, self._rows(f"bias_{name}", first, gates)[:, None])
         return np.moveaxis(result.reshape(*result.shape[:2], gates, -1), 2, 0)
@@ -89,23 +92,29 @@ class _Cell:
                     values.append(from_x if number == self.input_linear else self.linear(number, values[operand]))
                 case ("gate", linear, gate):
                     values.append(values[linear][gate])
+                case ("mean", operand) if not np.ndim(values[operand]):
+                    values.append(values[operand])
                 case ("mean", operand):
                     total, units = reduce_axes(graph, "add", values[operand], [-1]), values[operand].shape[-1]
                     values.append(graph.pointwise(Expr.__truediv__, total, float(units))[..., None].repeat(units, -1))
                 case (operation, *operands):
                     values.append(graph.pointwise(partial(Expr, operation), *(values[operand] for operand in operands)))
-        return [np.broadcast_to(values[n], state.shape) for n, state in zip(self._program.results, states, strict=True)]
+        results = [graph.constant(v) if isinstance(v := values[n], float) else v for n in self._program.results]
+        return [np.broadcast_to(result, state.shape) for result, state in zip(results, states, strict=True)]
 
     def scan(self, from_x: Ids, states: Sequence[Ids]) -> list[Ids]:
         """Returns each state after every step."""
-        graph, body, steps = self._graph, Graph(label=self._graph.label, outer=self._graph), len(from_x)
+        graph, steps = self._graph, len(from_x)
+        body = Graph(label=graph.label, outer=graph, dtype=graph.dtype)
         step_of_x, old = body.input(from_x.shape[1:], padded=True), [body.input(s.shape, padded=True) for s in states]
         input_name = self._program.linears[self.input_linear].name
         invariants, inside = [], {}
         for kind, ids in self._parameters.items():
+            if kind in (f"weight_{input_name}", f"bias_{input_name}"):
+                continue
             if graph.is_constant(ids):
                 inside[kind] = body.constant(graph.values(ids))
-            elif kind not in (f"weight_{input_name}", f"bias_{input_name}"):
+            else:
                 invariants.append(ids)
                 inside[kind] = body.input(ids.shape, padded=True)
         for new in _Cell(body, self._program, inside).step(step_of_x, old):

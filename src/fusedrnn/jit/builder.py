@@ -27,17 +27,18 @@ class Signature(NamedTuple):
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, attributes: str = "") -> None:
+        """Every function gets the attributes, each of which follows a space."""
+        self.target, self.attributes = target, attributes
         self.definitions: dict[str, str] = {}
         self.declarations: dict[str, Signature] = {}
         self._shared: dict[str, str] = {}
 
     @contextmanager
-    def function(self, signature: Signature) -> Iterator[Code]:
+    def function(self, signature: Signature, attributes: str = "") -> Iterator[Code]:
         code = Code(self, signature)
         yield code
-        self.definitions[signature.name] = code.finish()
+        self.definitions[signature.name] = code.finish(attributes)
 
     def shared_function(self, parameters: tuple[Type, ...], emit: Callable[[Code], None]) -> Signature:
         """Defines a function that is private to this module, unless one with the same code already exists."""
@@ -58,6 +59,11 @@ class Module:
     def function_table(self, name: str, entries: Sequence[Signature | None]) -> None:
         """Defines a constant array of function pointers."""
         self._array(name, "ptr", [f"@{entry.name}" if entry else "null" for entry in entries])
+
+    def data(self, name: str, contents: bytes | bytearray) -> None:
+        """Defines constant bytes, of which there must be some."""
+        escaped = "\\" + contents.hex("\\")
+        self.definitions[name] = f'@{name} = internal constant [{len(contents)} x i8] c"{escaped}", align 64'
 
     def _array(self, name: str, element: str, entries: Sequence[str]) -> None:
         contents = ", ".join(f"{element} {entry}" for entry in entries)
@@ -99,12 +105,13 @@ class Code:
         self._stack: list[str] = []
         self._lines: list[str] = []
 
-    def finish(self) -> str:
+    def finish(self, attributes: str = "") -> str:
         self.do("ret void" if self.signature.result == VOID else "unreachable")
         parameters = ", ".join(map(str, self.arguments))
-        attributes = 'nounwind noinline "no-builtins" "min-legal-vector-width"="512"'
+        attributes += ' nounwind noinline "no-builtins" "min-legal-vector-width"="512"'
         attributes += f' "tune-cpu"="{self.target.cpu}"' * self.target.tune_only
-        head = f"define {self.signature.result} @{self.signature.name}({parameters}) {attributes} {{"
+        attributes += self.module.attributes
+        head = f"define {self.signature.result} @{self.signature.name}({parameters}){attributes} {{"
         return "\n".join([head, *self._stack, *self._lines, "}"])
 
     # Instructions
@@ -131,6 +138,8 @@ class Code:
 
     def opaque(self, value: Value) -> Value:
         """Hides a value from strength reduction, which is slow to compile on loops with many addresses."""
+        if self.target.architecture == "wasm32" or (value.type == INT and self.target.pointer_bytes < INT.size):
+            return value  # no register holds it
         return self.emit(value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)')
 
     def scheduling_barrier(self, vector: Value) -> Value:
@@ -144,8 +153,10 @@ class Code:
     def iota(self, lanes: int) -> Value:
         return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
 
-    def lane_mask(self, count: Value, lanes: int) -> Value:
+    def lane_mask(self, count: Value | int, lanes: int) -> Value:
         """A mask of the lanes below `count`, which may be negative or past the end."""
+        if isinstance(count, int):
+            return Value(self, Type("i1", lanes), f"<{', '.join(f'i1 {int(lane < count)}' for lane in range(lanes))}>")
         return self.iota(lanes) < count.minimum(lanes).resize(INT32).broadcast(lanes)
 
     # Calls
@@ -216,7 +227,11 @@ class Code:
         self.do("ret void" if result is None else f"ret {self.constant(result, self.signature.result)}")
         self._enter(self._label())
 
-    # Memory. Plain accesses assume no alignment.
+    # Memory
+
+    def _alignment(self, type: Type) -> int:
+        """None is assumed, except on 32-bit Arm, where an unaligned float would go through an integer register."""
+        return type.scalar.size if type.is_float and self.target.architecture == "armv7" else 1
 
     def stack(self, type: Type, count: int = 1) -> Value:
         name = f"%s{next(self._numbers)}"
@@ -226,13 +241,13 @@ class Code:
     def load(self, type: Type, address: Value, mask: Value | None = None) -> Value:
         """Lanes outside `mask` are 0, and their memory is not touched."""
         if mask is None:
-            return self.emit(type, f"load {type}, {address}, align 1")
+            return self.emit(type, f"load {type}, {address}, align {self._alignment(type)}")
         alignment, zero = self.constant(1, INT32), self.constant(0, type)
         return self.intrinsic(f"masked.load.{type.suffix}.p0", type, address, alignment, mask, zero)
 
     def store(self, value: Value, address: Value, mask: Value | None = None) -> None:
         if mask is None:
-            self.do(f"store {value}, {address}, align 1")
+            self.do(f"store {value}, {address}, align {self._alignment(value.type)}")
         else:
             self.intrinsic(f"masked.store.{value.type.suffix}.p0", VOID, value, address, self.constant(1, INT32), mask)
 

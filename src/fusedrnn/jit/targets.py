@@ -34,6 +34,15 @@ class Target(NamedTuple):
     def pointer_bytes(self) -> int:
         return 4 if self.architecture.startswith(("wasm32", "arm", "thumb", "i386", "i686", "riscv32")) else 8
 
+    @property
+    def system(self) -> str:
+        names = {"-linux": "linux", "-windows": "windows", "-apple": "macos"}
+        return next((name for part, name in names.items() if part in self.triple), "")
+
+    @property
+    def enabled(self) -> list[str]:
+        return [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

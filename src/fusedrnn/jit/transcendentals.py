@@ -91,8 +91,9 @@ def log(x: Value) -> Value:
         series = series.fma(z * z, 2 / (2 * term + 1))
     n = power.resize(Type("i32", integer.lanes)).to_float(x.type.element)
     ordinary = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, z * series))
-    special = x.equal(0).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
-    return ((x > 0) & (x < math.inf)).select(ordinary, special)
+    least = 2.0 ** (1 - form.exponent_bias)  # a denormal counts as 0, also where the CPU does not flush it
+    special = (x.abs() < least).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
+    return ((x >= least) & (x < math.inf)).select(ordinary, special)
 
 
 def relu(x: Value) -> Value:

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+from fusedrnn.jit.targets import Target
+
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 
 
@@ -58,6 +60,8 @@ FLOATS = {"float32": Type("float"), "float64": Type("double")}
 
 
 class Emitter(Protocol):
+    target: Target
+
     def emit(self, result: Type, instruction: str) -> Value: ...
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value: ...
@@ -93,6 +97,7 @@ class Value:
         return self._binary(f"f{operation}" if self.type.is_float else operation, other)
 
     def _compare(self, integer: str, floating: str, other: Operand) -> Value:
+        integer = integer.replace("s", "u") if self.type == PTR else integer  # addresses have no sign
         operation = f"fcmp {floating}" if self.type.is_float else f"icmp {integer}"
         return self.code.emit(Type("i1", self.type.lanes), f"{operation} {self}, {self.like(other).name}")
 
@@ -101,7 +106,9 @@ class Value:
             return self._arithmetic("add", other)
         if isinstance(other, Value):
             return self.code.emit(PTR, f"getelementptr i8, {self}, {other}")
-        return self.code.emit(PTR, f"getelementptr i8, {self}, i64 {other}") if other else self
+        # WebAssembly's loads can add a constant only if the sum is known not to wrap around.
+        flag = " nuw" * (other > 0 and self.code.target.architecture == "wasm32")
+        return self.code.emit(PTR, f"getelementptr{flag} i8, {self}, i64 {other}") if other else self
 
     def __sub__(self, other: Operand) -> Value:
         return self._arithmetic("sub", other)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import safetensors.numpy
 from fusedrnn.backends.protocol import Array
 from fusedrnn.graph.compiler import compile_graph, multiply_adds
 from fusedrnn.graph.executable import Executable
+from fusedrnn.graph.passes.narrowing import Narrowing
 from fusedrnn.jit import cache
 from fusedrnn.jit.library import digest_of_sources
 from fusedrnn.kernels.primitives.panels import Format
@@ -22,6 +22,7 @@ from fusedrnn.onnx.operators.context import Variable
 from fusedrnn.runtime import debug
 
 _GENERATOR = digest_of_sources("jit", "cells", "kernels", "graph", "backends", "layers", "onnx")
+_FEWEST_NARROWED = 4096  # weights; a smaller matrix gains nothing
 
 
 class Output(NamedTuple):
@@ -69,12 +70,17 @@ def compilation(
         name: Output(value.shape, value.dtype.name, None if isinstance(value, Variable) else np.array(value, order="C"))
         for name, value in results.items()
     }
-    narrowing = None if precision == "float32" else partial(narrowed, precision=precision)
-    compiled = Compilation(compile_graph(graph, format, narrowing), outputs, work)
+    compiled = Compilation(compile_graph(graph, format, narrowing_to(precision)), outputs, work)
     dtypes = [output.value.dtype for output in outputs.values() if output.value is not None]
     if _GENERATOR and all(dtype.kind in "biuf" and dtype.isbuiltin == 1 for dtype in dtypes):  # as safetensors needs
         cache.write(entry, _encoded(compiled))
     return compiled
+
+
+def narrowing_to(precision: str) -> Narrowing | None:
+    if precision == "float32":
+        return None
+    return lambda matrix: narrowed(matrix, precision) if matrix.size >= _FEWEST_NARROWED else None
 
 
 def _encoded(compiled: Compilation) -> bytes:

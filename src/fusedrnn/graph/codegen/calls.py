@@ -24,7 +24,8 @@ class Kernels:
     def __init__(
         self, module: Module, format: Format, graph: Graph, schedules: Mapping[Graph, Schedule], data: ConstantData
     ) -> None:
-        self._schedule = schedules[graph]
+        self._schedule, self._itemsize = schedules[graph], format.scalar.size
+        self.arena_bytes = self._itemsize * self._schedule.arena_size
         self._graph, self._sources = graph, {node: graph.sources(node) for node in graph.nodes}
         self._functions: dict[Node, tuple[Signature, int]] = {}  # each with the offset of its constant data
         self._bodies: dict[Node, Kernels] = {}
@@ -34,7 +35,10 @@ class Kernels:
                 continue
             start = len(data.bytes)
             emit = partial(_emit, graph=graph, format=format, data=data, node=node, sources=sources)
-            self._functions[node] = (module.shared_function((BOOL, *[PTR] * (2 + len(sources))), emit), start)
+            self._functions[node] = (
+                module.shared_function((BOOL, *[PTR] * (2 + len(sources))), emit),
+                data.share(start),
+            )
 
     def call(
         self,
@@ -55,7 +59,7 @@ class Kernels:
         def buffer(number: int) -> Value:
             if destination := getattr(graph.numbered[number], "destination", None):
                 return buffers[destination.output.number]
-            return buffers[number] if number in buffers else arena + 4 * schedule.places[number]
+            return buffers[number] if number in buffers else arena + self._itemsize * schedule.places[number]
 
         def run(node: Node) -> None:
             if isinstance(node, Scan):
@@ -73,15 +77,15 @@ class Kernels:
                 run(node)
 
     def _call_scan(self, code: Code, constants: Value, node: Scan, buffer: Callable[[int], Value]) -> None:
-        graph, steps, history = self._graph, len(node.sequence), buffer(node.number)
+        graph, steps, history, size = self._graph, len(node.sequence), buffer(node.number), self._itemsize
         sequence, *others = (buffer(int(graph.owners(ids).flat[0])) for ids in node.reads())
         states, invariants = [code.variable(at) for at in others[: len(node.states)]], others[len(node.states) :]
-        sequence_stride = int(graph.offsets(node.sequence)[1, 0])
+        sequence_stride = size * int(graph.offsets(node.sequence)[1, 0])
         offsets = graph.offsets(node.first + np.cumsum([0, *(state.size for state in node.states[:-1])])).tolist()
         for step in code.do_range(0, steps, 1):
-            new = [history + step * (4 * node.extent // steps) + 4 * offset for offset in offsets]
-            externals = [sequence + step * (4 * sequence_stride), *(state.value for state in states), *invariants, *new]
-            self._bodies[node].call(code, constants, history + 4 * workspace_offset(node), externals)
+            new = [history + step * (size * node.extent // steps) + size * offset for offset in offsets]
+            externals = [sequence + step * sequence_stride, *(state.value for state in states), *invariants, *new]
+            self._bodies[node].call(code, constants, history + size * workspace_offset(node), externals)
             for state, address in zip(states, new, strict=True):
                 state.value = address
 

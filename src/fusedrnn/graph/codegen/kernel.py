@@ -1,5 +1,6 @@
 """What the code of every kind of kernel needs: its buffers, its constant data, and loops over lists of offsets."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,10 +9,8 @@ from numpy.typing import NDArray
 
 from fusedrnn.graph.ir import Graph, Ids
 from fusedrnn.jit.builder import Code
-from fusedrnn.jit.values import INT, INT32, Type, Value
+from fusedrnn.jit.values import INT, INT32, Value
 from fusedrnn.kernels.primitives.panels import CACHE_LINE, Format
-
-FLOAT = Type("float")
 
 
 class ConstantData:
@@ -19,11 +18,18 @@ class ConstantData:
 
     def __init__(self) -> None:
         self.bytes = bytearray()
+        self._starts: dict[bytes, int] = {}
 
     def add(self, array: NDArray[Any]) -> int:
         offset = len(self.bytes)
         self.bytes += array.tobytes() + bytes(-array.nbytes % CACHE_LINE)
         return offset
+
+    def share(self, start: int) -> int:
+        """Returns where one kernel's data, which was added last, now starts. It is dropped if an equal copy exists."""
+        if (first := self._starts.setdefault(hashlib.sha256(self.bytes[start:]).digest(), start)) < start:
+            del self.bytes[start:]
+        return first
 
 
 class KernelCode:
@@ -37,7 +43,7 @@ class KernelCode:
         self.code, self.graph, self.format, self._data, self._start = code, graph, format, data, len(data.bytes)
         self.backwards, self._constants, self.result, *buffers = code.arguments
         self.buffers: Mapping[int, Value] = dict(zip(sources, buffers, strict=True))
-        self._known: dict[bytes, int] = {}
+        self.scalar, self._known = format.scalar, dict[bytes, int]()
 
     def constant(self, array: NDArray[Any]) -> Value:
         """The address of a copy of the array."""
@@ -49,8 +55,8 @@ class KernelCode:
         return self.code.do_range(0, count, 1) if count > 1 else [self.code.constant(0)][:count]
 
     def at(self, base: Value, offsets: Ids, index: Value) -> Value:
-        """The address of the float at `offsets[index]`. It is computed if the offsets are evenly spaced."""
-        first, distances = base + 4 * int(offsets[0]), 4 * (offsets - offsets[0])
+        """The address of the element at `offsets[index]`. It is computed if the offsets are evenly spaced."""
+        first, distances = base + self.scalar.size * int(offsets[0]), self.scalar.size * (offsets - offsets[0])
         if (step := even_step(distances)) is not None:
             return first + index * step if step else first
         return first + self.code.load(INT32, self.constant(distances.astype(np.int32)) + index * 4).resize(INT)

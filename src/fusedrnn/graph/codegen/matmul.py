@@ -9,16 +9,21 @@ A's elements are broadcast one by one from wherever they lie, so it needs no pac
 the order in which it is read.
 """
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
 import numpy as np
 
 from fusedrnn.graph.access import Segment, segments_of
-from fusedrnn.graph.codegen.kernel import FLOAT, KernelCode, even_step, period_of
+from fusedrnn.graph.codegen.kernel import KernelCode, even_step, period_of
 from fusedrnn.graph.ir import CONSTANTS, Ids, Matmul
 from fusedrnn.graph.passes.memory import workspace_offset
 from fusedrnn.jit.builder import Variable
 from fusedrnn.jit.values import Value
 from fusedrnn.kernels.matmul.floats import FloatKernel
-from fusedrnn.kernels.matmul.kernel import PACK_A, Size
+from fusedrnn.kernels.matmul.int8 import Int8Kernel
+from fusedrnn.kernels.matmul.kernel import MICRO_KERNEL, PACK_A
 from fusedrnn.kernels.matmul.precisions import matmul_kernel
 from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.kernels.matmul.tiles import Tile, add_outer_product
@@ -38,24 +43,51 @@ def emit_matmul(kernel: KernelCode, node: Matmul) -> None:
 
 
 def _emit_quantised(kernel: KernelCode, node: Matmul) -> None:
-    """The layers' own int8 kernel does this, on an A and a C that the layout pass has put in panels."""
-    code, int8 = kernel.code, matmul_kernel(kernel.format, "int8")
+    """The layers' own int8 micro-kernels do this, on an A and a C that the layout pass has put in panels."""
+    code, int8, vector = kernel.code, Int8Kernel(kernel.format), kernel.format.vector
     (_, m, k), n = node.windows.shape, node.b.shape[2]
-    lanes, packer = kernel.format.lanes, int8.a_packer()
-    assert packer
-    columns = np.pad(int8.pack_b(node.stored), [(0, -n % lanes), (0, 0)])
-    packed = columns.reshape(-1, lanes, columns.shape[1]).swapaxes(1, 2)
-    (source,), stride = kernel.buffers.values(), code.constant(m * lanes * 4)
-    a = Panels(kernel.result + 4 * workspace_offset(node), code.constant(m * int8.a_row_bytes))
-    code.call(PACK_A._replace(name=packer.name), a.base, source, stride, m, k)
+    columns = np.pad(int8.pack_b(node.stored), [(0, -n % vector.lanes), (0, 0)])
+    packed = columns.reshape(-1, vector.lanes, columns.shape[1]).swapaxes(1, 2)
+    (source,), panels = kernel.buffers.values(), len(packed)
+    a = Panels(kernel.result + kernel.scalar.size * workspace_offset(node), code.constant(m * int8.a_row_bytes))
     b = Panels(kernel.constant(packed), code.constant(packed[0].nbytes))
-    int8.multiply(code, Panels(kernel.result, stride), a, b, Size(m, len(packed), k))
+    c = Panels(kernel.result, code.constant(m * vector.size))
+    code.call(code.module.shared_function(PACK_A.parameters, int8.emit_quantiser), a.base, source, c.stride, m, k)
+
+    def cycles(tile: Tile) -> float:
+        pieces = product(_pieces(m, tile.rows), _pieces(panels, tile.panels))
+        return sum(
+            down * across * int8.tile_cycles(Tile(rows, width)) for (_, down, rows), (_, across, width) in pieces
+        )
+
+    tile = min((Tile(rows, width) for width, most in int8.max_mr.items() for rows in range(1, most + 1)), key=cycles)
+    for first, groups, width in _pieces(panels, tile.panels):
+        for group in _either_way(kernel, groups):
+            own_b, own_c = (matrix.from_panel(group * width + first) for matrix in (b, c))
+            for row, count, rows in _pieces(m, tile.rows):
+                emit = partial(int8.emit_micro_kernel, tile=Tile(rows, width))
+                operands = (*own_c.plus(row * vector.size), *a.plus(row * int8.a_row_bytes), *own_b)
+                micro_kernel = code.module.shared_function(MICRO_KERNEL.parameters, emit)
+                code.call(micro_kernel, *operands, 0, k, False, count, own_b.base, 0)
+
+
+def _pieces(total: int, size: int) -> list[tuple[int, int, int]]:
+    """Returns the start, the number and the size of the whole pieces, and then those of the rest."""
+    count, rest = divmod(total, size)
+    return [piece for piece in [(0, count, size), (count * size, 1, rest)] if piece[1] and piece[2]]
+
+
+def _either_way(kernel: KernelCode, count: int) -> Iterator[Value]:
+    """A loop that runs from the last to the first if the call goes backwards."""
+    for turn in kernel.loop(count):
+        yield kernel.backwards.select(count - 1 - turn, turn) if count > 1 else turn
 
 
 class _FloatMatmul:
     def __init__(self, kernel: KernelCode, node: Matmul) -> None:
         self._kernel, self._code, self._node, graph = kernel, kernel.code, node, kernel.graph
-        format = kernel.format._replace(target=kernel.format.target._replace(vector_bytes=4 * node.lanes))
+        target = kernel.format.target._replace(vector_bytes=kernel.scalar.size * node.lanes)
+        format = kernel.format._replace(target=target)
         micro_kernel = matmul_kernel(format, "" if node.stored is None else "float16")
         segments = segments_of(graph, node.a)
         assert isinstance(micro_kernel, FloatKernel) and segments  # noqa: PT018
@@ -66,19 +98,16 @@ class _FloatMatmul:
         self._tile = min((tile for tile in tiles if tile.registers <= format.target.registers), key=self._cycles)
 
     def _cycles(self, tile: Tile) -> float:
-        groups, rest = divmod(self._panels, tile.panels)
-        across = groups * self._micro_kernel.tile_cycles(tile)
-        across += self._micro_kernel.tile_cycles(Tile(tile.rows, rest)) if rest else 0
+        pieces = _pieces(self._panels, tile.panels)
+        across = sum(count * self._micro_kernel.tile_cycles(Tile(tile.rows, width)) for _, count, width in pieces)
         return float(across * -(-self._m // tile.rows))
 
     def emit(self) -> None:
         kernel, tile = self._kernel, self._tile
-        groups, rest = divmod(self._panels, tile.panels)
-        for first, count, width in [(0, groups, tile.panels), (groups * tile.panels, 1, rest)][: 1 + bool(rest)]:
+        for first, count, width in _pieces(self._panels, tile.panels):
             b, (batch_stride, group_stride, k_stride) = self._b(first, count, width)
             for matrix in kernel.loop(self._batch):
-                for turn in kernel.loop(count):
-                    group = kernel.backwards.select(count - 1 - turn, turn) if count > 1 else turn
+                for group in _either_way(kernel, count):
                     for number in kernel.loop(-(-self._m // tile.rows)):
                         row = (number * tile.rows).minimum(self._m - tile.rows)
                         panel = (matrix * self._m + row) * self._panels + group * width + first
@@ -122,7 +151,7 @@ class _FloatMatmul:
         for segment in self._segments:
             rows, count = self._rows_of_a(segment, matrix, row, tile.rows), len(segment.ks)
             b_rows = np.arange(done, done + count) if self._kernel.graph.is_constant(self._node.b) else segment.ks
-            for a_offsets, b_offsets in _runs(segment.k_offsets, b_rows * k_stride // 4, size):
+            for a_offsets, b_offsets in _runs(segment.k_offsets, b_rows * k_stride // self._kernel.scalar.size, size):
                 steps, block = len(a_offsets), max(1, _LONGEST_SUM // a_offsets.shape[1])
                 for begin in code.do_range(0, steps, block) if in_blocks else [None]:
                     for step in (
@@ -145,8 +174,8 @@ class _FloatMatmul:
             base = kernel.buffers[segment.owner]
         if (step := even_step(offsets)) is None:
             return [kernel.at(base, offsets.ravel(), matrix * self._m + row + r) for r in range(count)]
-        first = kernel.at(base, offsets[:, 0], matrix) + row * (4 * step)
-        return [first + 4 * step * r for r in range(count)]
+        first = kernel.at(base, offsets[:, 0], matrix) + row * (stride := kernel.scalar.size * step)
+        return [first + stride * r for r in range(count)]
 
     def _emit_step(
         self, sets: list[list[list[Variable]]], rows: list[Value], a_offsets: Ids, b: Value, b_offsets: Ids, step: Value
@@ -154,11 +183,11 @@ class _FloatMatmul:
         """Adds the outer products of one unrolled run of k."""
         kernel, lanes, micro_kernel = self._kernel, self._vector.lanes, self._micro_kernel
         lefts, right = [kernel.at(row, a_offsets[:, 0], step) for row in rows], kernel.at(b, b_offsets[:, 0], step)
-        in_a, in_b = ((4 * (offsets[0] - offsets[0, 0])).tolist() for offsets in (a_offsets, b_offsets))
+        in_a, in_b = ((kernel.scalar.size * (each[0] - each[0, 0])).tolist() for each in (a_offsets, b_offsets))
         for number, (to_a, to_b) in enumerate(zip(in_a, in_b, strict=True)):
             add_outer_product(
                 sets[number % len(sets)],
-                lambda r: self._code.load(FLOAT, lefts[r] + to_a).broadcast(lanes),  # noqa: B023
+                lambda r: self._code.load(kernel.scalar, lefts[r] + to_a).broadcast(lanes),  # noqa: B023
                 lambda j: micro_kernel.load_b(self._code, right + (to_b + j * micro_kernel.b_row_bytes)),  # noqa: B023
             )
 

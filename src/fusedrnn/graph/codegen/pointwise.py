@@ -5,9 +5,9 @@ import numpy as np
 from fusedrnn.cells.expressions import Expr, topological_order
 from fusedrnn.cells.registry import OPERATIONS
 from fusedrnn.graph.access import Access, Stream, access, loads_for, row_numbers
-from fusedrnn.graph.codegen.kernel import FLOAT, KernelCode, period_of
+from fusedrnn.graph.codegen.kernel import KernelCode, period_of
 from fusedrnn.graph.ir import CONSTANTS, Gather, Ids, Pointwise
-from fusedrnn.jit.values import Type, Value
+from fusedrnn.jit.values import Value
 from fusedrnn.kernels.elementwise.evaluation import emit_operation
 
 _MOST_UNROLLED_COPIES = 16
@@ -17,7 +17,7 @@ def emit_pointwise(kernel: KernelCode, node: Pointwise) -> None:
     """Vectors that have the same pattern in every operand share a loop."""
     assert node.vectors
     code, (points, stores) = kernel.code, node.vectors
-    vector = Type("float", points.shape[1])
+    vector = kernel.scalar._replace(lanes=points.shape[1])
     accesses = {leaf: access(kernel.graph, ids, points) for leaf, ids in node.operands.items()}
     counts = np.full(len(points), vector.lanes)  # of the lanes that are stored
     if node.destination:
@@ -65,18 +65,19 @@ def _load_piece(
 ) -> tuple[Value, list[int | None]]:
     """Returns a vector from memory, and for each of the operand's lanes, which of its lanes that takes."""
     code, lanes, room = kernel.code, stream.lanes[own[0]].tolist(), int(stream.room[own[0]])
-    width, address = len(lanes), kernel.at(kernel.buffers[stream.owner], stream.bases[own], index) + 4 * start
+    width, scalar = len(lanes), kernel.scalar
+    address = kernel.at(kernel.buffers[stream.owner], stream.bases[own], index) + scalar.size * start
     picks = [distance - start if start <= distance < start + width else None for distance in lanes]
     if not any(picks):
-        return code.load(FLOAT, address).broadcast(width), [None if p is None else lane for lane, p in enumerate(picks)]
-    mask = code.lane_mask(code.constant(room - start), width) if 0 < room < start + width else None
-    return code.load(Type("float", width), address, mask), picks
+        return code.load(scalar, address).broadcast(width), [None if p is None else n for n, p in enumerate(picks)]
+    mask = code.lane_mask(room - start, width) if 0 < room < start + width else None
+    return code.load(scalar._replace(lanes=width), address, mask), picks
 
 
 def _load_constants(kernel: KernelCode, ids: Ids, index: Value) -> Value:
     """Constants are laid out to suit the loop: as scalars where they can be, and each distinct vector once."""
-    values, vector = kernel.graph.values(ids), Type("float", ids.shape[1])
-    bits = values.view(np.int32)
+    values, vector = kernel.graph.values(ids), kernel.scalar._replace(lanes=ids.shape[1])
+    bits = values.view(f"i{values.itemsize}")
     if not bits.any():
         return kernel.code.constant(0, vector)
     if (bits == bits[:, :1]).all():
@@ -88,7 +89,7 @@ def _load_constants(kernel: KernelCode, ids: Ids, index: Value) -> Value:
     return (
         kernel.code.load(vector, address)
         if values.shape[1] > 1
-        else kernel.code.load(FLOAT, address).broadcast(vector.lanes)
+        else kernel.code.load(kernel.scalar, address).broadcast(vector.lanes)
     )
 
 
@@ -106,11 +107,11 @@ def _store_first_lanes(kernel: KernelCode, vector: Value, count: int, address: V
         if count & size:
             start = count & -2 * size
             piece = vector.shuffle(vector, range(start, start + size)) if size > 1 else vector.lane(start)
-            kernel.code.store(piece, address + 4 * start)
+            kernel.code.store(piece, address + kernel.scalar.size * start)
 
 
 def emit_gather(kernel: KernelCode, node: Gather) -> None:
-    graph, code = kernel.graph, kernel.code
+    graph, code, scalar = kernel.graph, kernel.code, kernel.scalar
     targets = node.destination.offsets if node.destination else graph.offsets(node.ids)
     owners = graph.owners(node.source)
     order = np.lexsort([targets, owners])
@@ -124,4 +125,4 @@ def emit_gather(kernel: KernelCode, node: Gather) -> None:
         for index in kernel.loop(len(reads)):
             source, target = kernel.at(base, reads[:, 0], index), kernel.at(kernel.result, writes[:, 0], index)
             for read, write in zip((reads[0] - reads[0, 0]).tolist(), (writes[0] - writes[0, 0]).tolist(), strict=True):
-                code.store(code.load(FLOAT, source + 4 * read), target + 4 * write)
+                code.store(code.load(scalar, source + scalar.size * read), target + scalar.size * write)

@@ -8,7 +8,7 @@ from fusedrnn.kernels.matmul.precisions import matmul_kernel
 from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.kernels.primitives.panels import CACHE_LINE, Format
 
-_LINE = CACHE_LINE // 4  # in floats
+_LINE = CACHE_LINE // 4  # in elements, which makes two lines of float64
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Schedule:
     """What the last passes decide, which changes no node."""
 
     early: list[Node] = field(default_factory=list)  # see alternation.py
-    places: dict[int, int] = field(default_factory=dict)  # each node's offset in the arena, in floats
+    places: dict[int, int] = field(default_factory=dict)  # each node's offset in the arena, in elements
     arena_size: int = _LINE  # the first line says which way the next call goes
 
 
@@ -37,11 +37,11 @@ def plan_memory(graph: Graph, format: Format, schedules: Mapping[Graph, Schedule
             begin = other_end
         live.append((begin, begin + size, last_use.get(node.number, len(graph.nodes))))
         schedule.places[node.number] = begin
-        schedule.arena_size = max(schedule.arena_size, begin + size + _LINE)  # a vector may start at the last float
+        schedule.arena_size = max(schedule.arena_size, begin + size + _LINE)  # a vector may start at the last element
 
 
 def workspace_offset(node: Node) -> int:
-    """Where a kernel's own temporary memory begins, in floats from the start of its buffer."""
+    """Where a kernel's own temporary memory begins, in elements from the start of its buffer."""
     return _rounded(node.extent)
 
 
@@ -51,5 +51,5 @@ def _workspace(node: Node, format: Format, schedules: Mapping[Graph, Schedule]) 
     return schedules[node.body].arena_size if isinstance(node, Scan) else 0
 
 
-def _rounded(floats: int) -> int:
-    return floats + -floats % _LINE
+def _rounded(elements: int) -> int:
+    return elements + -elements % _LINE

@@ -12,19 +12,16 @@ from fusedrnn.graph.ir import Graph, Matmul, Pointwise
 # From an (N, K) matrix of weights to that matrix in a lower precision, or to None if it should stay as it is.
 Narrowing: TypeAlias = Callable[[NDArray[np.float32]], Any]
 
-_FEWEST_WEIGHTS = 4096  # a smaller matrix gains nothing
-
 
 def narrow_weights(graph: Graph, narrowing: Narrowing | None) -> None:
     """A batch of matrices, such as those of a layer's two directions, becomes a matmul for each."""
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        has_weights = isinstance(node, Matmul) and not node.exact and graph.is_constant(node.b)
-        if not (narrowing and isinstance(node, Matmul) and has_weights and node.b[0].size >= _FEWEST_WEIGHTS):
+        if not (narrowing and isinstance(node, Matmul) and not node.exact and graph.is_constant(node.b)):
             graph.nodes.append(node)
             continue
         stored = [narrowing(np.ascontiguousarray(graph.values(b).T)) for b in node.b]
-        if len(stored) == 1:
+        if len(stored) == 1 or all(own is None for own in stored):
             node.stored = stored[0]
             graph.nodes.append(node)
             continue

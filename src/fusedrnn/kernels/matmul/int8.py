@@ -115,10 +115,9 @@ class Int8Kernel(MatmulKernel):
             a_scale = load_a(row, _SCALE_OFFSET).reinterpret("float")
             code.store(scaled.fma(a_scale, code.load(format.vector, address)), address)
 
-
-def _define_quantiser(module: Module, format: Format) -> None:
-    lanes, vector = format.lanes, format.vector
-    with module.function(PACK_A._replace(name=f"quantise_{format.suffix}")) as code:
+    def emit_quantiser(self, code: Code) -> None:
+        """Emits the body of a function of type PACK_A."""
+        lanes, vector = self.format.lanes, self.format.vector
         first_result, a, stride, rows, k = code.arguments
         zeros, panels, result = code.stack(vector), k.ceil_div(lanes), code.variable(first_result)
         code.store(code.constant(0, vector), zeros)
@@ -135,6 +134,11 @@ def _define_quantiser(module: Module, format: Format) -> None:
                 integers, scale = quantised_group(parts[0])
                 code.store(integers.resize(Type("i8", GROUP)), result.value)
                 code.store(scale, result.value + _SCALE_OFFSET)
-                correction = byte_dot(format.target).correction(*sums_of_halves(integers))
+                correction = self._dot.correction(*sums_of_halves(integers))
                 code.store(correction, result.value + _CORRECTION_OFFSET)
                 result.value += _A_ROW_BYTES
+
+
+def _define_quantiser(module: Module, format: Format) -> None:
+    with module.function(PACK_A._replace(name=f"quantise_{format.suffix}")) as code:
+        Int8Kernel(format).emit_quantiser(code)
