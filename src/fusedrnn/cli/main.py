@@ -12,6 +12,7 @@ import fusedrnn
 from fusedrnn.backends import backend_name
 from fusedrnn.cli import bench, lm
 from fusedrnn.cli.compare import compare
+from fusedrnn.cli.export import export
 from fusedrnn.cli.info import info
 from fusedrnn.cli.report import report
 from fusedrnn.cli.top import top
@@ -22,6 +23,7 @@ _FLUSH_FAILED = 120  # the status with which Python exits in that case
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(info)
+app.command()(export)
 app.command()(top)
 app.command()(report)
 app.command()(compare)

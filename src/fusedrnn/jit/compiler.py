@@ -10,7 +10,7 @@ from fusedrnn.jit.targets import Target, host_target
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Target, for_linker: bool = False) -> Any:
     if target.triple == host_target().triple:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -18,7 +18,8 @@ def _machine(target: Target) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     cpu = "generic" if target.tune_only else target.cpu
-    return llvm.Target.from_triple(target.triple).create_target_machine(cpu, target.features, opt=2, jit=True)
+    model = {"reloc": "pic", "codemodel": "small"} if for_linker else {"jit": True}
+    return llvm.Target.from_triple(target.triple).create_target_machine(cpu, target.features, opt=2, **model)
 
 
 def _optimised(ir: str, machine: Any) -> Any:
@@ -33,13 +34,14 @@ def _optimised(ir: str, machine: Any) -> Any:
     return module
 
 
-def object_code(ir: str, target: Target) -> bytes:
-    machine = _machine(target)
+def object_code(ir: str, target: Target, for_linker: bool = False) -> bytes:
+    """The code is for `load`, or else is a position-independent file that the target's linker takes."""
+    machine = _machine(target, for_linker)
     return bytes(machine.emit_object(_optimised(ir, machine)))
 
 
-def assembly(ir: str, target: Target) -> str:
-    machine = _machine(target)
+def assembly(ir: str, target: Target, for_linker: bool = False) -> str:
+    machine = _machine(target, for_linker)
     return str(machine.emit_assembly(_optimised(ir, machine)))
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusedrnn.jit.builder import VOID, Code
-from fusedrnn.jit.values import INT, INT32, Type, Value
+from fusedrnn.jit.values import INT, INT32, PTR, Type, Value
 
+PAGE = 4096
 _MXCSR = 0x9FC0  # exceptions masked, round to nearest, denormals flushed on the way in and out
-_FPCR = 1 << 24  # the same on AArch64
+_FPCR = 1 << 24  # the same on Arm
 
 
 def spin_hint(code: Code) -> None:
@@ -22,6 +23,12 @@ def ticks(code: Code) -> Value:
     """Reads a fine clock of unknown rate, for profiles. It is 0 where the architecture has none that we know."""
     name = {"x86_64": "readcyclecounter", "aarch64": "readsteadycounter"}.get(code.target.architecture)
     return code.intrinsic(name, INT) if name else code.constant(0)
+
+
+def touch_stack(code: Code, size: int) -> None:
+    """Reads each page of that many bytes below this frame, in order, since only that grows Windows' stack."""
+    for depth in code.range(PAGE, size + PAGE, PAGE) if size else ():
+        code.emit(INT32, f"load volatile i32, {code.intrinsic('stacksave.p0', PTR) + -depth}")
 
 
 def half_to_float(bits: Value, code: Code) -> Value:
@@ -54,5 +61,10 @@ def denormals_flushed(code: Code) -> Iterator[None]:
         yield
         code.intrinsic("aarch64.set.fpcr", VOID, mode)
         code.intrinsic("aarch64.set.fpsr", VOID, flags)
-    else:
+    elif code.target.architecture == "armv7":
+        saved = code.intrinsic("arm.get.fpscr", INT32)
+        code.intrinsic("arm.set.fpscr", VOID, code.constant(_FPCR, INT32))
+        yield
+        code.intrinsic("arm.set.fpscr", VOID, saved)
+    else:  # WebAssembly has neither modes nor flags
         yield

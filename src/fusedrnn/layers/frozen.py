@@ -9,9 +9,9 @@ from fusedrnn.backends import BACKENDS, backend_name
 from fusedrnn.backends.protocol import Stored
 from fusedrnn.backends.stack import Stack
 from fusedrnn.kernels.rnn.packed_weights import precision_of
-from fusedrnn.layers import storage
+from fusedrnn.layers import checks, storage
 from fusedrnn.layers.base import Recurrent, State, constructor_call
-from fusedrnn.layers.stream import Stream
+from fusedrnn.layers.stream import Stream, check_streams
 
 _PICKLE_VERSION = 1
 
@@ -46,6 +46,20 @@ class Frozen(Recurrent[State]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, in their own precision, to a safetensors file that `fusedrnn.load` reads on any CPU."""
         storage.write(path, self._saved())
+
+    def export_c(
+        self, path: str | os.PathLike[str], batch_size: int = 1, target: str | None = None, blocks: bool = False
+    ) -> None:
+        """Write a C library with a stream's step: `path` with ".h", and with ".o". The default target is this CPU.
+
+        With `blocks`, the library also has a function that takes any number of steps, as a stream's `feed` does.
+        """
+        from fusedrnn.graph.export.library import checked_files  # importing the compiler would slow every start
+        from fusedrnn.layers.exporting import export_layer
+
+        files, batch = checked_files(checks.path(path), target), checks.integer("batch_size", batch_size, 1)
+        check_streams(self._stack)
+        export_layer(files, self._saved(), batch, checks.flag("blocks", blocks))
 
     def _saved(self) -> storage.Saved:
         names = (parameter.name for parameter in self._stack.parameters())

@@ -8,12 +8,21 @@ from numpy import empty
 from numpy.typing import ArrayLike
 
 from fusedrnn.backends.protocol import Array, Stepper, no_fast_path
+from fusedrnn.backends.stack import Stack
 from fusedrnn.layers import checks
 from fusedrnn.layers.base import Recurrent, State
 from fusedrnn.layers.turns import REENTERED, TakesTurns
 from fusedrnn.runtime.threads import get_num_threads
 
 _LAYOUTS_KEPT = 4  # steppers, one for each set of strides of x and out
+
+
+def check_streams(stack: Stack) -> None:
+    if stack.directions == 2 or stack.reverse:
+        raise ValueError(
+            f"a {'reversed' if stack.reverse else 'bidirectional'} layer cannot stream: "
+            "it starts from the end of the sequence, which has not come yet"
+        )
 
 
 class Stream(TakesTurns, Generic[State]):
@@ -30,11 +39,7 @@ class Stream(TakesTurns, Generic[State]):
         if not hasattr(frozen, "stream"):
             raise TypeError(f"a stream needs a frozen layer, got {frozen!r:.80}: use layer.freeze().stream()")
         stack = frozen._stack
-        if stack.directions == 2 or stack.reverse:
-            raise ValueError(
-                f"a {'reversed' if stack.reverse else 'bidirectional'} layer cannot stream: "
-                "it starts from the end of the sequence, which has not come yet"
-            )
+        check_streams(stack)
         batch = checks.integer("batch_size", batch_size, 1)
         self._frozen: Recurrent[State] = frozen
         self._dtype = frozen.dtype

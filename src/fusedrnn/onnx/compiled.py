@@ -15,11 +15,13 @@ from numpy import empty, ndarray
 
 from fusedrnn.backends.protocol import Array
 from fusedrnn.graph.executable import Runner, buffer_name
+from fusedrnn.graph.export.library import checked_files
 from fusedrnn.jit.targets import host_target
 from fusedrnn.kernels.parallel.fast_path import FastPath
 from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.layers import checks
 from fusedrnn.onnx import external, loading
+from fusedrnn.onnx.c_export import export_model
 from fusedrnn.onnx.compiling import TooLargeError, compilation
 from fusedrnn.onnx.model_stream import ModelStream, States
 from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, fixed_inputs, made_contiguous
@@ -96,7 +98,7 @@ class CompiledModel:
         if len(set(state.values())) < len(state):
             raise ValueError(f"state must have each output only once, got {state}")
         self._runner, self._is_narrowed = Runner(executable, format), executable.narrowed > 0
-        self._model = model if precision != "float32" else None  # for `precision_error`
+        self._model = model
         self._idle: list[FastPath] = []  # each has scratch memory, and serves one call at a time
         self._pick_inputs = itemgetter(*shapes) if len(shapes) > 1 else partial(_values, list(shapes))
         self._feed_size, self._result_shapes = len(shapes) + len(constants), list(self._computed.values())
@@ -214,10 +216,22 @@ class CompiledModel:
         """Returns a new stream, whose state starts at zero. It shares this model's weights."""
         inputs = {name: shape for name, shape in self._shapes.items() if name not in self._state}
         outputs = {name: shape for name, shape in self.outputs.items() if name not in self._state.values()}
-        for name in (name for name in outputs if name not in self._computed or self._outputs[name].dtype != "float32"):
-            raise ValueError(f"a stream's outputs must be computed float32 arrays, which {name!r} is not: use run")
+        self._check_outputs("a stream's", ": use run")
         states = {name: shape for name, shape in self._shapes.items() if name in self._state}
         return ModelStream(inputs, outputs, states, partial(self._fast_path, inputs, outputs))
+
+    def _check_outputs(self, whose: str, advice: str = "") -> None:
+        for name in (name for name, y in self._outputs.items() if y.value is not None or y.dtype != "float32"):
+            raise ValueError(f"{whose} outputs must be computed float32 arrays, which {name!r} is not{advice}")
+
+    def export_c(self, path: str | os.PathLike[str], target: str | None = None, blocks: bool = False) -> None:
+        """Writes a C library with a stream's step: `path` with ".h", and with ".o". The default target is this CPU.
+
+        With `blocks`, the library also has a function that takes any number of steps along the model's time axis.
+        """
+        files, blocks = checked_files(checks.path(path), target), checks.flag("blocks", blocks)
+        self._check_outputs("an exported model's")
+        export_model(files, self._model, self._shapes, self._constants, self._state, self._precision, blocks)
 
     def precision_error(self, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> dict[str, float]:
         """Returns each output's relative RMS error against float32, on one feed or over a sequence of them.
@@ -228,7 +242,7 @@ class CompiledModel:
         if not feeds:
             raise ValueError("feeds must have at least one feed, got none")
         rough = exact = self._rolled_out(feeds)
-        if self._model:
+        if self._precision != "float32":
             exact = CompiledModel(self._model, self._shapes, self._constants, "float32", self._state)._rolled_out(feeds)
         with np.errstate(all="ignore"):
             differences = {name: np.linalg.norm(rough[name] - exact[name]) for name in exact}

@@ -49,7 +49,7 @@ def make_feed(model: onnx.ModelProto, inputs: Sequence[Any], options: FeedOption
                 raise ValueError(f"{name!r} has its shape from {text}, so it takes no --shape")
             feed[name] = _read(Path(text))
             continue
-        shape = _parsed(name, shapes[name]) if name in shapes else [_guessed(size, options) for size in value.shape]
+        shape = parsed_shape(name, shapes[name]) if name in shapes else [_guessed(n, options) for n in value.shape]
         sizes = [size for size in shape if size is not None]
         if len(sizes) < len(shape):
             wanted.append(f"--shape {name}={','.join('?' if size is None else str(size) for size in shape)}")
@@ -90,11 +90,18 @@ def _guessed(size: int | str | None, options: FeedOptions) -> int | None:
     return options.batch if _BATCH.search(size) else options.steps if _STEPS.search(size) else None
 
 
-def _parsed(name: str, text: str) -> list[int | None]:
+def parsed_shape(name: str, text: str) -> list[int]:
     sizes = [size.strip() for size in re.split("[,x]", text)]
     if not all(size.isdecimal() for size in sizes):
         raise ValueError(f"--shape must be like {name}=1,576, got {f'{name}={text}'!r}")
     return list(map(int, sizes))
+
+
+def parsed_value(name: str, text: str) -> Array:
+    """Reads the text of `--value`, for an input whose type is not known yet."""
+    if text.endswith(".npy"):
+        return _read(Path(text))
+    return _number(name, text, np.dtype(int if re.fullmatch(r"[-+]?\d+", text) else float))
 
 
 def _number(name: str, text: str, dtype: np.dtype[Any]) -> Array:
