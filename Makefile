@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test conformance lint
+.PHONY: run test test-targets conformance lint
 
 run: $(VENV)/installed
 	$(BIN)/fusedrnn bench
@@ -10,6 +10,10 @@ run: $(VENV)/installed
 # Two test processes may share two cores, where idle threads that spin would slow each other.
 test: lint
 	GOMP_SPINCOUNT=1000 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Exported code on every target, under QEMU, Wine, Node, valgrind and Chromium. It takes minutes.
+test-targets: $(VENV)/installed
+	$(BIN)/pytest --numprocesses 2 tests/export/outside_targets.py tests/export/outside_examples.py
 
 # Every case of ONNX's for the compiler's operators, and then hundreds of random graphs. It takes minutes.
 conformance: $(VENV)/installed

@@ -183,3 +183,56 @@ def assert_matches_loop(function, layer, steps=5, batch=3, ragged=False, resets=
         else:
             grads = layer.backward(tape, dy, dstate, dhistory=dhistory)
         assert_close(flat(grads.x, grads.state, [grads.params[name] for name in layer.params]), gradients)
+
+
+def random_source(rng):
+    """A cell's text. Its values stay moderate, and each product and state is used."""
+    count, projects = rng.randint(1, 3), rng.random() < 0.3
+    states, lines = [f"s{index}" for index in range(count)], []
+    pools = {False: states[projects:], True: states[:projects]}  # by whether they have the projection's width
+    unused = {False: [], True: []}
+
+    def define(text, narrow=False, gates=None):
+        names = [f"v{len(lines)}_{gate}" for gate in range(gates or 1)]
+        lines.append(f"{', '.join(names)}{',' * bool(gates)} = {text}")
+        pools[narrow] += names
+        unused[narrow].append(names[0])
+
+    def pick(narrow):
+        return unused[narrow].pop(0) if unused[narrow] and rng.random() < 0.7 else rng.choice(pools[narrow])
+
+    def product(narrow, projection, name):
+        gates = rng.choice([None, 1, 2, 3])
+        define(
+            f"linear({pick(narrow)}, {name!r}, {gates}, bias={len(name) < 3}, projection={projection})",
+            projection,
+            gates,
+        )
+
+    define(f"linear(x, 'ih', {(gates := rng.randint(1, 4))})", gates=gates)
+    if rng.random() < 0.8:
+        define(f"linear({rng.choice(['s0', 's0', 'tanh(s0)'])}, 'hh', {(gates := rng.randint(1, 4))})", gates=gates)
+    templates = """{a} + {b} ; {a} - 0.5 * {b} ; tanh({a} * {b}) ; {a} / (1.5 + {b} ** 2) ; exp(-abs({a}))
+        ; 1 - sigmoid({a}) ; log(0.5 + {a} * {a}) ; sqrt(0.3 + softplus({a})) ; relu({a}) ; minimum({a}, {b})
+        ; maximum({a}, 0.1) ; layer_norm({a}, eps=0.1) ; where({a} > {b}, {c}, 0.5) ; where({a} <= 0.2, {b}, -{c})
+        ; 2 / (2 + exp(tanh({a}))) ; {a} * sqrt(0.5)"""
+    for step in range(rng.randint(4, 10)):
+        narrow, choice = projects and rng.random() < 0.3, rng.random()
+        if choice < 0.15:
+            product(narrow, projects and rng.random() < 0.5, f"w{step}" + "_" * rng.randint(0, 1))
+        elif choice < 0.25:
+            define(f"{pick(False)} * vector('p{step}', 2)[{rng.randint(0, 1)}]")
+        else:
+            define(rng.choice(templates.split(";")).strip().format(**{k: pick(narrow) for k in "abc"}), narrow)
+    if projects:
+        product(False, True, "hr")
+    results = [pick(projects and not index) for index in range(count)]
+    for narrow in (True, False):  # so that nothing is left unused
+        everything = " + ".join(name for name in pools[narrow] if name.endswith("_0"))
+        if narrow and projects:
+            tail = f"linear({' + '.join(n for n in pools[False] if n.endswith('_0'))}, 'last', projection=True)"
+            results[0] = f"tanh({everything} + {tail})"
+        elif not projects and not narrow:
+            results[rng.randrange(count)] = f"tanh(0.3 * ({everything}))"
+    body = "".join(f"    {line}\n" for line in [*lines, f"return {', '.join(results)}"])
+    return f"def cell(x, {', '.join(states)}):\n{body}", projects
