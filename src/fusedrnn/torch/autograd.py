@@ -27,10 +27,18 @@ def _saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
     try:
         return tuple(ctx.saved_tensors)
     except RuntimeError:
-        if needs_x or not private.CAN_UNPACK_SINGLY or not is_valid((saved := private.saved_singly(ctx))[0]()):
+        if needs_x or not private.CAN_UNPACK_SINGLY:
+            raise
+        handle = (saved := private.saved_singly(ctx))[0]()
+        if not (handle.is_floating_point() or is_valid(handle)):  # a loop's step saves the tape itself
             raise
     handle, lengths, seed, *rest = (unpack() for unpack in (*saved[:3], *saved[4:]))
     return handle, lengths, seed, rest[0].new_empty(()).expand(ctx.x_shape), *rest
+
+
+def resolved(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Autograd may pass a tensor whose negation, or whose zeros, are only noted and not stored."""
+    return [g.clone() if g is not None and (g.is_neg() or private.is_zero_tensor(g)) else g for g in grads]
 
 
 def gradients(
@@ -94,6 +102,5 @@ class Eager(torch.autograd.Function):
     @staticmethod
     @private.never_traced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        resolved = [g.clone() if g is not None and (g.is_neg() or private.is_zero_tensor(g)) else g for g in grads]
-        found = gradients(ctx, ctx.bridge.options, ctx.bridge.backward, resolved, ctx.needs_input_grad[4:])
+        found = gradients(ctx, ctx.bridge.options, ctx.bridge.backward, resolved(grads), ctx.needs_input_grad[4:])
         return None, None, None, None, *found

@@ -69,6 +69,9 @@ CAN_UNPACK_SINGLY = bool(
     _find("torch:_C._autograd.SavedTensor.unpack")
     and _find("torch:autograd.function.BackwardCFunction._raw_saved_tensors")
 )
+# Without these, each step of a loop computes its own gradients of the weights.
+backward_pass_id, will_run = _find("torch:_C._current_graph_task_id"), _find("torch:_C._will_engine_execute_node")
+CAN_SHARE_A_NODE = bool(backward_pass_id and will_run)
 _set_strategy = _find("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _find("torch:_C._dynamo.eval_frame._FrameExecStrategy")
 _SKIP = _find("torch:_C._dynamo.eval_frame._FrameAction.SKIP")

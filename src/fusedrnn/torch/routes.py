@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, fast_path, private, unrolled
+from fusedrnn.torch import autograd, fast_path, loops, private, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.modes import EAGER, OBSERVED, PLAIN, TRACED
 from fusedrnn.torch.operators import needs_gradient
@@ -19,7 +19,7 @@ Route = Callable[[Options, list[Tensor], Tensor | None, float], Sequence[Tensor]
 
 def choose(options: Options, inputs: Sequence[Any], simple: bool, mode: str) -> Route | None:
     """Returns None for torch.nn's `forward`. A `simple` call has no lengths or dropout; `mode` is from modes.py."""
-    if simple and mode == EAGER and (found := fast_path.find(options, inputs)):
+    if simple and mode == EAGER and (found := loops.find(options, inputs) or fast_path.find(options, inputs)):
         return found
     x = inputs[0]
     if unrolled.is_needed(inputs):
@@ -65,6 +65,8 @@ def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, drop
         # Autograd cannot save an inference tensor, and the caller may change x in place before backward.
         if inputs[0].is_inference() or not private.CAN_UNPACK_SINGLY:
             inputs[0] = inputs[0].clone()
+        if needs_gradient(inputs) and loops.covers(bridge, inputs, lengths):
+            return loops.run(bridge, inputs, dropout)
         seed = _seed(options, dropout)
         return autograd.Eager.apply(bridge, lengths, seed, dropout, *inputs)  # type: ignore[no-untyped-call]
     return fast_path.infer_and_cache(bridge, inputs, lengths)

@@ -5,7 +5,7 @@ has one piece of rows, and small pieces of B, each of which is fetched while the
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from fusedrnn.kernels.matmul.precisions import matmul_kernel
 from fusedrnn.kernels.parallel.costs import Machine
 from fusedrnn.kernels.parallel.job import Job
 from fusedrnn.kernels.parallel.parallel_for import parallel_for, threads_for
-from fusedrnn.kernels.parallel.plan import LONG_CYCLES, SCRATCH, Plan
+from fusedrnn.kernels.parallel.plan import LONG_CYCLES, SCRATCH, Plan, Task
 from fusedrnn.kernels.primitives.panels import Format, panel_buffer, workspace_panels
 from fusedrnn.runtime import debug
 from fusedrnn.runtime.memory import Arena
@@ -69,10 +69,20 @@ def gemm_job(format: Format, call: GemmCall, machine: Machine) -> Callable[..., 
 
 
 def _plan(format: Format, call: GemmCall, machine: Machine) -> Plan:
-    if swapped := _better_transposed(format, call):
+    scratch, workspace = Buffer(SCRATCH), Arena()
+    regions = gemm_regions(format, call, machine, list(map(Address, "abc")), scratch, workspace)
+    return Plan(regions, regions[0][0].partitions, scratch.size, workspace.size)
+
+
+def gemm_regions(
+    format: Format, call: GemmCall, machine: Machine, addresses: Sequence[Address], scratch: Buffer, workspace: Arena
+) -> list[list[Task]]:
+    """The parallel regions of one GEMM, as a part of any plan. `addresses` are those of A, B and C."""
+    if _better_transposed(format, call):
+        addresses = [addresses[index] for index in (1, 0, 2)]
         strides = tuple(call.strides[index][::-1] for index in (1, 0, 2))
         call = call._replace(rows=call.columns, columns=call.rows, strides=strides)
-    cycles, scratch, workspace = _cycles(format, call), Buffer(SCRATCH), Arena()
+    cycles = _cycles(format, call)
     threads = threads_for(cycles, machine.threads)
     parts = threads if _splits_k(format, call, threads) else 1
     sizes = _blocking(format, call._replace(k=math.ceil(call.k / parts)), machine._replace(threads=threads // parts))
@@ -84,8 +94,8 @@ def _plan(format: Format, call: GemmCall, machine: Machine) -> Plan:
     place = partial(workspace_panels, format, workspace, compact=is_gemv)
 
     fields = sizes._asdict() | call._asdict()
-    for name, buffer, (row_stride, column_stride) in zip("abc", "bac" if swapped else "abc", call.strides, strict=True):
-        fields[name] = StridedMatrix.of(base=Address(buffer), row_stride=row_stride, column_stride=column_stride)
+    for name, address, (row_stride, column_stride) in zip("abc", addresses, call.strides, strict=True):
+        fields[name] = StridedMatrix.of(base=address, row_stride=row_stride, column_stride=column_stride)
     arguments = partial(
         Gemm.of,
         **{name: value for name, value in fields.items() if name not in ("strides", "run_bytes")},
@@ -106,7 +116,7 @@ def _plan(format: Format, call: GemmCall, machine: Machine) -> Plan:
     regions = [[parallel_for(gemm_function(format), arguments, blocks, cycles, threads)]]
     if parts > 1:
         regions.append([parallel_for(sum_of_parts_function(format), arguments, 1, parts * rows * panels, 1)])
-    return Plan(regions, threads, scratch.size, workspace.size)
+    return regions
 
 
 def _better_transposed(format: Format, call: GemmCall) -> bool:
