@@ -75,7 +75,8 @@ def assert_matches_torch(case, form, batch_first=False, backend="native"):
             inferred = flat(call(ours, *inputs))
     with torch.no_grad():
         torch.testing.assert_close(flat(call(ours, *inputs)), inferred, rtol=0, atol=0)  # perhaps by a fast path
-    assert calls == (["forward", "backward", "infer"] if backend == "native" else [])
+    is_step = case.steps == case.directions == 1 and form in ("full", "unbatched") and case.cell != "lstm_projected"
+    assert calls == (["forward", "backward"] * (not is_step) + ["infer"] if backend == "native" else [])
     expected = expected + expected[: len(inferred)]
     assert_close([t.numpy() for t in got + inferred], [t.numpy() for t in expected], case.dtype, case.least_scale)
 

@@ -21,6 +21,7 @@ from fusedrnn.backends.loop_steps import CELLS, LoopSteps, WeightGradients
 from fusedrnn.runtime.memory import Lease
 from fusedrnn.torch import autograd, private
 from fusedrnn.torch.bridge import Bridge, bridge_for, new_result, threads
+from fusedrnn.torch.operators import needs_gradient
 from fusedrnn.torch.options import Options
 from fusedrnn.torch.shapes import InputError
 
@@ -43,7 +44,10 @@ def find(options: Options, inputs: Sequence[Tensor]) -> "_Route | None":
 
 
 def covers(bridge: Bridge, inputs: Sequence[Tensor], lengths: Tensor | None) -> bool:
-    """The inputs are plain CPU tensors, of which one needs a gradient."""
+    """The inputs are plain CPU tensors, and the call needs a gradient or has dropout.
+
+    A checkpoint repeats a call with gradients that it first made without, so both must draw their masks here.
+    """
     x, stack, options = inputs[0], bridge.stack, bridge.options
     if lengths is not None or options.cell not in CELLS or stack.directions > 1 or not private.CAN_SHARE_A_NODE:
         return False
@@ -75,9 +79,14 @@ def _run_stack(bridge: Bridge, inputs: list[Tensor], dropout: float) -> Sequence
         options = bridge.options._replace(sizes=(hidden if layer else width, hidden, hidden, 1, 1))
         x = dropped(x, dropout) if layer and dropout else x
         own = [x, *(state[layer] for state in states), *inputs[first + layer * each :][:each]]
-        route = find(options, own)
-        finals.append((route(options, own) if route else run(bridge_for(options, x.dtype), own, 0.0))[1:])
-        x = finals[-1][0]
+        if route := find(options, own):
+            results = route(options, own)
+        elif needs_gradient(own):
+            results = run(bridge_for(options, x.dtype), own, 0.0)
+        else:
+            results = bridge_for(options, x.dtype).infer(own, None)
+        x = results[1]
+        finals.append(results[1:])
     return [x.unsqueeze(0), *map(torch.stack, zip(*finals, strict=True))]
 
 

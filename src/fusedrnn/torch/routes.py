@@ -65,7 +65,7 @@ def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, drop
         # Autograd cannot save an inference tensor, and the caller may change x in place before backward.
         if inputs[0].is_inference() or not private.CAN_UNPACK_SINGLY:
             inputs[0] = inputs[0].clone()
-        if needs_gradient(inputs) and loops.covers(bridge, inputs, lengths):
+        if loops.covers(bridge, inputs, lengths):
             return loops.run(bridge, inputs, dropout)
         seed = _seed(options, dropout)
         return autograd.Eager.apply(bridge, lengths, seed, dropout, *inputs)  # type: ignore[no-untyped-call]
