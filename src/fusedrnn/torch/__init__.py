@@ -11,9 +11,10 @@ from fusedrnn.torch.cell_layer import CellLayer
 from fusedrnn.torch.dynamo import allow_compile
 from fusedrnn.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from fusedrnn.torch.swapping import _blank_frozen, _blank_instance, accelerate, freeze, restore
+from fusedrnn.torch.switches import disable, enable, explain
 
 __all__ = ["GRU", "LSTM", "RNN", "CellLayer", "GRUCell", "LSTMCell", "RNNCell"]
-__all__ += ["accelerate", "allow_compile", "freeze", "restore"]
+__all__ += ["accelerate", "allow_compile", "disable", "enable", "explain", "freeze", "restore"]
 
 # Pickles name these, and must not depend on how the package is laid out.
 for _pickled in (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, CellLayer, _blank_instance, _blank_frozen):

@@ -32,12 +32,12 @@ class FrozenModule(Overrides, Fused):
     def _options(self, biased: bool = False) -> Options:
         return self._frozen_weights.options
 
-    def _choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:
+    def _choose(self, options: Options, inputs: Sequence[Tensor], ragged: bool, dropout: float, mode: str) -> Route:
         if self._fused_regularisers and self.training:
             raise RuntimeError(
                 f"a frozen module cannot apply {' or '.join(self._fused_regularisers)}: call eval() on it"
             )
-        return self._frozen_weights.choose(options, inputs, simple, mode)
+        return self._frozen_weights.choose(options, inputs, not (ragged or dropout), mode)
 
     def _torch_nn_can_run(self, x: Any, hx: Any) -> bool:
         return False

@@ -1,6 +1,7 @@
 """torch.nn's recurrent modules with a new `forward`, which normalises its arguments and calls a route."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,12 +12,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn.backends import backend_name
 from fusedrnn.layers import checks
-from fusedrnn.torch import modes, padding, private, routes
-from fusedrnn.torch.modes import OBSERVED
+from fusedrnn.torch import modes, padding, private, routes, timing
+from fusedrnn.torch.modes import OBSERVED, TRACED
 from fusedrnn.torch.options import HISTORY, REGULARISERS, RESETS, Options
 from fusedrnn.torch.regularisers import Regulariser
 from fusedrnn.torch.rollback import all_or_nothing
-from fusedrnn.torch.shapes import InputError
+from fusedrnn.torch.shapes import InputError, lengths_of
 
 _CELLS = {"GRU": "gru", "LSTM": "lstm", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
 _SCALARS = ("input_size", "hidden_size", "proj_size", "num_layers", "bias", "batch_first", "bidirectional")
@@ -155,8 +156,10 @@ class Layer(Fused):
             options = options.adding(RESETS)
         if history:
             options = options.adding(HISTORY)
-        route = self._choose(options, inputs, lengths is None and not dropout, mode)
+        route = self._choose(options, inputs, lengths is not None, dropout, mode)
         if route is not None:
+            if mode != TRACED and timing.reports:
+                route = partial(routes.run_timed, route, mode)
             y, *states = route(options, inputs, lengths, dropout)
         elif lengths is not None:
             y, *states = padding.through_packing(super().forward, x, state, lengths)
@@ -176,7 +179,8 @@ class Layer(Fused):
         if lengths is not None:
             raise InputError("lengths must be None for a PackedSequence, which has its own")
         state, parameters = self._tensors(x, hx, layer_weights(self))
-        route = self._choose(self._options(), [x, *state, *parameters], simple=False, mode=mode)
+        options, dropout = self._options(), self._dropout()
+        route = self._choose(options, [x, *state, *parameters], True, dropout, mode)
         if route is None:
             return super().forward(input, hx)  # type: ignore[no-any-return]
         if x.dim() != 2:
@@ -185,9 +189,10 @@ class Layer(Fused):
         batch = int(batch_sizes[0]) if order is None else order.shape[0]
         if any(tensor.dim() != 3 or tensor.shape[1] != batch for tensor in state):
             raise InputError(f"hx must have shape (layers * directions, {batch}, width), got {tuple(state[0].shape)}")
-        lengths = torch.searchsorted(-batch_sizes, -torch.arange(batch, device="cpu"))
         inputs = [x, *_reordered(state, order), *parameters]
-        y, *final = route(self._options(), inputs, lengths, self._dropout())
+        if mode != TRACED and timing.reports:
+            route = partial(routes.run_timed, route, mode)
+        y, *final = route(options, inputs, lengths_of(batch_sizes, batch), dropout)
         final = _reordered(final, inverse)
         return PackedSequence(y, batch_sizes, order, inverse), tuple(final) if self._state_count > 1 else final[0]
 
@@ -277,9 +282,11 @@ class _Cell(Fused, nn.RNNCellBase):
             inputs[: 1 + len(state)] = [tensor.unsqueeze(0) for tensor in (input, *state)]
         elif dimensions != 2:
             raise InputError(f"input must have 1 or 2 dimensions, got shape {tuple(input.shape)}")
-        route = self._choose(options, inputs, simple=True, mode=mode)
+        route = self._choose(options, inputs, False, 0.0, mode)
         if route is None:
             return super().forward(input, hx)
+        if mode != TRACED and timing.reports:
+            route = partial(routes.run_timed, route, mode)
         _, *final = route(options, inputs, None, 0.0)
         if dimensions == 1:
             final = [tensor.squeeze(0) for tensor in final]

@@ -5,12 +5,13 @@ unrolled loop. Exported programs hold these operators, so their schemas are fixe
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, modes, shapes, unrolled
+from fusedrnn.torch import autograd, mixed_precision, modes, shapes, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.options import RANDOM, Options
 from fusedrnn.torch.private import never_traced
@@ -36,14 +37,18 @@ def needs_gradient(inputs: Sequence[Tensor]) -> bool:
 @torch.library.impl("fusedrnn::rnn", "CompositeImplicitAutograd", lib=_library)
 @never_traced
 def _rnn(inputs: list[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, *options: Any) -> Any:
-    if (
-        unrolled.is_needed(inputs)
-        or not inputs[0].is_cpu
-        or inputs[0].dtype not in DTYPES
-        or modes.dispatch_is_observed()
-    ):
-        return unrolled.route(_options(options), inputs, lengths, dropout)
-    if dropout or _options(options).has(RANDOM) or needs_gradient(inputs):
+    x, given = inputs[0], _options(options)
+    mixed = mixed_precision.applies(x)
+    has_kernel = mixed_precision.types_agree(given, inputs) if mixed else x.dtype in DTYPES
+    if unrolled.is_needed(inputs) or not x.is_cpu or not has_kernel or modes.dispatch_is_observed():
+        return unrolled.route(given, inputs, lengths, dropout)
+    if mixed:
+        return mixed_precision.run(partial(_fused, seed), given, inputs, lengths, dropout)
+    return _fused(seed, given, inputs, lengths, dropout)
+
+
+def _fused(seed: Tensor | None, options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
+    if dropout or options.has(RANDOM) or needs_gradient(inputs):
         return torch.ops.fusedrnn._forward(inputs, lengths, seed, dropout, *options)[:-1]
     return torch.ops.fusedrnn._infer(inputs, lengths, *options)
 

@@ -6,7 +6,7 @@ A private name may go in any release, so no other module uses one.
 import pkgutil
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -72,6 +72,11 @@ CAN_UNPACK_SINGLY = bool(
 # Without these, each step of a loop computes its own gradients of the weights.
 backward_pass_id, will_run = _find("torch:_C._current_graph_task_id"), _find("torch:_C._will_engine_execute_node")
 CAN_SHARE_A_NODE = bool(backward_pass_id and will_run)
+# PyTorch's compilers turn on a dispatcher in Python, which prefers decompositions in Python to the kernels in C++.
+_is_included = _find("torch:_C._dispatch_tls_is_dispatch_key_included")
+in_python_dispatcher: Callable[[], bool] = (
+    partial(_is_included, torch.DispatchKey.PythonDispatcher) if _is_included else torch.compiler.is_compiling
+)
 _set_strategy = _find("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _find("torch:_C._dynamo.eval_frame._FrameExecStrategy")
 _SKIP = _find("torch:_C._dynamo.eval_frame._FrameAction.SKIP")
@@ -90,6 +95,20 @@ def never_traced(function: Function) -> Function:
     return function
 
 
+def kernel_of(operator: Any, key: Any) -> Callable[..., Any]:
+    """Returns the kernel that a composite operator has for a dispatch key. It takes a key set and the arguments."""
+    if hasattr(torch.library, "get_kernel"):  # from PyTorch 2.9 on
+        return cast(Callable[..., Any], torch.library.get_kernel(operator, key).call_boxed)
+    if hasattr(operator, "_op_dk"):
+        return lambda _, *arguments: operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *arguments)
+    return lambda _, *arguments: operator.decompose(*arguments)
+
+
+def forget_kernels(operator: Any) -> None:
+    """The dispatcher in Python remembers which keys had kernels. Without this, compiled graphs may differ."""
+    getattr(operator, "_dispatch_cache", {}).clear()
+
+
 def allow_rnn_in_all_threads() -> bool:
     """Returns whether there is such a setting."""
     if (setting := getattr(dynamo_config, "_config", {}).get("allow_rnn")) is not None:
@@ -97,6 +116,7 @@ def allow_rnn_in_all_threads() -> bool:
     return setting is not None
 
 
+@cache
 def onednn_has(dtype: str) -> bool:
     """Whether this CPU can run oneDNN's "bf16" or "fp16". In doubt it cannot."""
     return bool(_find(f"torch:ops.mkldnn._is_mkldnn_{dtype}_supported", bool)())

@@ -1,49 +1,74 @@
 """Chooses what runs a call: the kernels, directly or through the dispatcher, or PyTorch's own operators."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, fast_path, loops, private, unrolled
+from fusedrnn.torch import autograd, fast_path, loops, mixed_precision, private, timing, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.modes import EAGER, OBSERVED, PLAIN, TRACED
 from fusedrnn.torch.operators import needs_gradient
 from fusedrnn.torch.options import RANDOM, Options
 from fusedrnn.torch.private import never_traced
+from fusedrnn.torch.report import PYTHON_LOOP
 
 # A route takes the options, the inputs (see shapes.py), lengths and the dropout probability, and returns the results.
 Route = Callable[[Options, list[Tensor], Tensor | None, float], Sequence[Tensor]]
 
 
-def choose(options: Options, inputs: Sequence[Any], simple: bool, mode: str) -> Route | None:
-    """Returns None for torch.nn's `forward`. A `simple` call has no lengths or dropout; `mode` is from modes.py."""
-    if simple and mode == EAGER and (found := loops.find(options, inputs) or fast_path.find(options, inputs)):
+def choose(options: Options, inputs: Sequence[Any], ragged: bool, dropout: float, mode: str) -> Route | None:
+    """Returns None for torch.nn's `forward`. A `ragged` call is packed or has lengths; `mode` is from modes.py."""
+    simple = mode == EAGER and not (ragged or dropout)
+    if simple and (found := loops.find(options, inputs) or fast_path.find(options, inputs)):
         return found
+    if obstacle(options, inputs, ragged, mode) is not None:
+        return None if options.is_plain and not torch_nn_would_fail(inputs) else unrolled.route
+    if mode == TRACED:
+        return _dispatched
+    return _widened if mixed_precision.applies(inputs[0]) else _direct
+
+
+def obstacle(options: Options, inputs: Sequence[Any], ragged: bool, mode: str) -> str | None:
+    """Says why the kernels should not run this call, or returns None if they should."""
     x = inputs[0]
     if unrolled.is_needed(inputs):
-        return unrolled.route
-    if not x.is_cpu or x.dtype not in DTYPES:
-        return _fallback(options)
-    if torch.is_autocast_enabled("cpu"):
-        return _fallback(options) if _onednn_can_autocast() else unrolled.route
+        return "a torch.func transform or forward-mode differentiation is active"
+    if mode == OBSERVED:
+        return "a mode or a tensor subclass expects PyTorch's operators"
+    if not x.is_cpu:
+        return "the input is not on the CPU"
+    if not (mixed := mixed_precision.applies(x)) and x.dtype not in DTYPES:
+        return "the kernels do not take the input's dtype"
+    if mixed and not mixed_precision.types_agree(options, inputs):
+        return "the tensors' dtypes differ"
     if mode == TRACED:
-        return _fallback(options) if torch.onnx.is_in_onnx_export() else _dispatched
-    if mode == OBSERVED or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-        return _fallback(options)
+        return "it is being exported to ONNX" if torch.onnx.is_in_onnx_export() else None
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        return "torch.jit.trace is recording it"
     for tensor in inputs:
-        if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg():
-            return _fallback(options)
-    return _direct
+        if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg() or tensor.layout is not torch.strided:
+            return "a tensor is not a plain dense one on the CPU"
+    return mixed_precision.why_pytorch_is_faster(options, inputs, ragged) if mixed else None
+
+
+@never_traced
+def run_timed(
+    route: Route, mode: str, options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float
+) -> Sequence[Tensor]:
+    """Runs a route, and records it for `explain`."""
+    call = timing.describe(options, inputs, lengths is not None, lengths)
+    if route is unrolled.route:
+        call = call._replace(ran_by=PYTHON_LOOP, reason=obstacle(options, inputs, lengths is not None, mode) or "")
+    return timing.run(call, partial(route, options, inputs, lengths, dropout), inputs)  # type: ignore[no-any-return]
 
 
 def torch_nn_would_fail(tensors: Sequence[Tensor]) -> bool:
-    return unrolled.is_needed(tensors) or (torch.is_autocast_enabled("cpu") and not _onednn_can_autocast())
-
-
-def _fallback(options: Options) -> Route | None:
-    return None if options.is_plain else unrolled.route
+    if unrolled.is_needed(tensors):
+        return True
+    return torch.is_autocast_enabled("cpu") and not _onednn_can_autocast() and all(t.is_cpu for t in tensors)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -70,6 +95,16 @@ def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, drop
         seed = _seed(options, dropout)
         return autograd.Eager.apply(bridge, lengths, seed, dropout, *inputs)  # type: ignore[no-untyped-call]
     return fast_path.infer_and_cache(bridge, inputs, lengths)
+
+
+@never_traced
+def _widened(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
+    return mixed_precision.run(_in_float32, options, inputs, lengths, dropout)
+
+
+def _in_float32(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
+    found = lengths is None and not dropout and (loops.find(options, inputs) or fast_path.find(options, inputs))
+    return (found or _direct)(options, inputs, lengths, dropout)
 
 
 def _dispatched(options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:

@@ -50,6 +50,11 @@ def result_shapes(stack: Stack, x: Sequence[int], batch: int | None) -> list[Sha
     return [(*x[:-1], stack.directions * stack.output_size), *((*leading, width) for width in stack.state_widths)]
 
 
+def lengths_of(batch_sizes: Tensor, batch: int) -> Tensor:
+    """The lengths of the sequences in a PackedSequence, longest first."""
+    return torch.searchsorted(-batch_sizes, -torch.arange(batch, device="cpu"))
+
+
 def checked_lengths(lengths: Tensor, x: Tensor) -> Lengths:
     checked = checks.lengths(lengths.tolist(), len(x), x.shape[1] if x.dim() == 3 else len(lengths))
     if x.dim() == 2 and (checked.sum() != len(x) or not checked.all() or (np.diff(checked) > 0).any()):
