@@ -10,7 +10,7 @@ import typer
 
 import fusedrnn
 from fusedrnn.backends import backend_name
-from fusedrnn.cli import bench, lm
+from fusedrnn.cli import bench, lm, run
 from fusedrnn.cli.compare import compare
 from fusedrnn.cli.export import export
 from fusedrnn.cli.info import info
@@ -23,6 +23,7 @@ _FLUSH_FAILED = 120  # the status with which Python exits in that case
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(info)
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(export)
 app.command()(top)
 app.command()(report)
