@@ -360,10 +360,39 @@ def test_the_repr_tells_what_was_kept_wider():
 def test_compiling(allow_rnn, x):
     torch.compiler.reset()
     model = freeze(Tagger())
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=allow_rnn)
     with torch._dynamo.config.patch(allow_rnn=allow_rnn):
         for seed in (0, 1):
             model.load_state_dict((live := Tagger(seed)).state_dict())
             assert_close([compiled(x), compiled(x[1:])], [live(x), live(x[1:])])
         with pytest.raises(RuntimeError, match="no gradient can pass"):
             compiled(x).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_one_graph_serves_every_shape_and_all_weights():
+    def call(module, x, lengths, resets):
+        return module(x, lengths=lengths, resets=resets, history=True)
+
+    torch.compiler.reset()
+    graphs, module = [], freeze(nn.LSTM(4, 6, 2, batch_first=True), "int8")
+    compiled = torch.compile(call, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(allow_rnn=True), torch.no_grad():
+        for batch, steps in [(3, 5), (7, 9)]:
+            module.load_state_dict(nn.LSTM(4, 6, 2).state_dict())
+            arguments = torch.randn(batch, steps, 4), torch.arange(batch), torch.rand(batch, steps) < 0.3
+            assert_equal(compiled(module, *arguments), call(module, *arguments))
+        assert len(graphs) == 1
+        with torch.autocast("cpu"):
+            arguments = arguments[0].bfloat16(), *arguments[1:]
+            assert_equal(compiled(module, *arguments), call(module, *arguments))
+
+
+def test_what_follows_a_compiled_frozen_module_can_be_trained(x):
+    torch.compiler.reset()
+    model, live = freeze(Tagger()), Tagger()
+    model.embed.requires_grad_(False)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    live(x).sum().backward()
+    assert_close(model.head.weight.grad, live.head.weight.grad)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fusedrnn.backends.protocol import Array, Stored
 from fusedrnn.kernels.matmul.quantisation import Quantised, groups_in
-from fusedrnn.torch.frozen_weights import RESTORE_FIRST, FrozenWeights
+from fusedrnn.torch.frozen_operator import RESTORE_FIRST
+from fusedrnn.torch.frozen_weights import FrozenWeights
 from fusedrnn.torch.modules import Fused
 from fusedrnn.torch.options import REGULARISERS, Options
 from fusedrnn.torch.private import Overrides
@@ -37,7 +38,7 @@ class FrozenModule(Overrides, Fused):
             raise RuntimeError(
                 f"a frozen module cannot apply {' or '.join(self._fused_regularisers)}: call eval() on it"
             )
-        return self._frozen_weights.choose(options, inputs, not (ragged or dropout), mode)
+        return self._frozen_weights.choose(options, inputs, ragged, dropout, mode)
 
     def _torch_nn_can_run(self, x: Any, hx: Any) -> bool:
         return False

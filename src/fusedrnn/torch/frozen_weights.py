@@ -13,14 +13,14 @@ from fusedrnn.layers.frozen import Frozen
 from fusedrnn.layers.precisions import check_stored, checked_precision, lowered
 from fusedrnn.torch import fast_path, unrolled
 from fusedrnn.torch.bridge import Bridge
+from fusedrnn.torch.frozen_operator import RESTORE_FIRST, handle_of, refuse_gradient
+from fusedrnn.torch.mixed_precision import HALVES
 from fusedrnn.torch.modes import EAGER, PLAIN, in_dispatch_mode
 from fusedrnn.torch.operators import needs_gradient
 from fusedrnn.torch.options import Options
 from fusedrnn.torch.private import never_traced
 from fusedrnn.torch.routes import Route
 from fusedrnn.torch.shapes import InputError, split_resets
-
-RESTORE_FIRST = "call fusedrnn.torch.restore(model) first"
 
 
 class FrozenWeights:
@@ -32,6 +32,7 @@ class FrozenWeights:
         self.options = Options.of(self.stack, frozen.backend)
         self._bridge_for = cache(partial(Bridge, dtype=self.dtype, frozen=frozen._engine))  # calls may add options
         self._fast_paths: fast_path.Cache = {}
+        self._handle = handle_of(self)
 
     @classmethod
     def of(cls, options: Options, dtype: str, precision: str, parameters: Mapping[str, Stored]) -> "FrozenWeights":
@@ -49,10 +50,16 @@ class FrozenWeights:
         """Returns the parameters by the stack's names. The caller must not change them."""
         return dict(self.frozen._saved().parameters)
 
-    def choose(self, options: Options, inputs: Sequence[Tensor], simple: bool, mode: str) -> Route:
-        if simple and mode == EAGER:
+    def choose(self, options: Options, inputs: Sequence[Tensor], ragged: bool, dropout: float, mode: str) -> Route:
+        if mode == EAGER and not (ragged or dropout):
             return fast_path.find(options, inputs, self._fast_paths) or self._run
-        return self._outside_the_graph if torch.compiler.is_compiling() else self._run
+        if not torch.compiler.is_compiling():
+            return self._run
+        will_raise = dropout or torch.compiler.is_exporting() or unrolled.is_needed(inputs)
+        return self._outside_the_graph if will_raise else self._in_the_graph
+
+    def _in_the_graph(self, options: Options, inputs: list[Tensor], lengths: Tensor | None, dropout: float) -> Any:
+        return torch.ops.fusedrnn.frozen(self._usable_inputs(options, inputs), lengths, self._handle, *options)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _outside_the_graph(self, *arguments: Any) -> Any:
@@ -65,17 +72,20 @@ class FrozenWeights:
         if in_dispatch_mode() or torch.jit.is_tracing() or unrolled.is_needed(inputs):  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
             tools = "traced, exported, transformed or run under a dispatch mode"
             raise RuntimeError(f"a frozen module cannot be {tools}: {RESTORE_FIRST}")
-        others, resets = split_resets(options, inputs)
-        given = [self._usable("hx" if index else "input", tensor) for index, tensor in enumerate(others)]
-        given += [] if resets is None else [resets]
+        given = self._usable_inputs(options, inputs)
         if needs_gradient(given):
             return _WithoutGradient.apply(self, options, lengths, *given)  # type: ignore[no-untyped-call]
         return self.infer(options, given, lengths)
 
+    def _usable_inputs(self, options: Options, inputs: Sequence[Tensor]) -> list[Tensor]:
+        others, resets = split_resets(options, inputs)
+        given = [self._usable("hx" if index else "input", tensor) for index, tensor in enumerate(others)]
+        return given if resets is None else [*given, resets]
+
     def _usable(self, name: str, tensor: Tensor) -> Tensor:
         if type(tensor) not in PLAIN or tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a plain dense tensor for a frozen module, got {tensor!r:.80}")
-        if torch.is_autocast_enabled("cpu") and tensor.dtype in (torch.float16, torch.bfloat16):
+        if torch.is_autocast_enabled("cpu") and tensor.dtype in HALVES:
             tensor = tensor.float()
         if not tensor.is_cpu or tensor.dtype != self.dtype:
             found = f"{tensor.dtype} on {tensor.device}"
@@ -97,7 +107,7 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError(f"no gradient can pass through a frozen module: detach its input, or {RESTORE_FIRST}")
+        refuse_gradient()
 
 
 def widened(parameter: Stored, dtype: str) -> Array:

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.torch import autograd, mixed_precision, modes, shapes, unrolled
+from fusedrnn.torch import autograd, mixed_precision, modes, shapes, timing, unrolled
 from fusedrnn.torch.bridge import DTYPES, bridge_for
 from fusedrnn.torch.options import RANDOM, Options
 from fusedrnn.torch.private import never_traced
 
-_OPTIONS = "str cell, int[] sizes, bool bias, str backend"
+OPTIONS = "str cell, int[] sizes, bool bias, str backend"
 _FIRST_OPTION = -len(Options._fields)  # they end every operator's arguments
 _CALL = "Tensor[] inputs, Tensor? lengths, Tensor? seed, float dropout"
 
 _library = torch.library.Library("fusedrnn", "DEF")
 for _schema in [
-    f"rnn({_CALL}, {_OPTIONS})",
-    f"_infer(Tensor[] inputs, Tensor? lengths, {_OPTIONS})",
-    f"_forward({_CALL}, {_OPTIONS})",
-    f"_backward({_CALL}, Tensor ticket, Tensor?[] arriving, bool[] wanted, {_OPTIONS})",
+    f"rnn({_CALL}, {OPTIONS})",
+    f"_infer(Tensor[] inputs, Tensor? lengths, {OPTIONS})",
+    f"_forward({_CALL}, {OPTIONS})",
+    f"_backward({_CALL}, Tensor ticket, Tensor?[] arriving, bool[] wanted, {OPTIONS})",
 ]:
     _library.define(f"{_schema} -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
 
@@ -37,7 +37,7 @@ def needs_gradient(inputs: Sequence[Tensor]) -> bool:
 @torch.library.impl("fusedrnn::rnn", "CompositeImplicitAutograd", lib=_library)
 @never_traced
 def _rnn(inputs: list[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, *options: Any) -> Any:
-    x, given = inputs[0], _options(options)
+    x, given = inputs[0], options_in(options)
     mixed = mixed_precision.applies(x)
     has_kernel = mixed_precision.types_agree(given, inputs) if mixed else x.dtype in DTYPES
     if unrolled.is_needed(inputs) or not x.is_cpu or not has_kernel or modes.dispatch_is_observed():
@@ -53,9 +53,18 @@ def _fused(seed: Tensor | None, options: Options, inputs: list[Tensor], lengths:
     return torch.ops.fusedrnn._infer(inputs, lengths, *options)
 
 
-def _options(arguments: Sequence[Any]) -> Options:
+def options_in(arguments: Sequence[Any]) -> Options:
     cell, sizes, bias, backend = arguments[_FIRST_OPTION:]
     return Options(cell, tuple(sizes), bias, backend)
+
+
+def run_kernel(function: Callable[..., Any], options: Options, arguments: Sequence[Any], method: str = "infer") -> Any:
+    """Records the call for `explain`. The arguments begin with the inputs and the lengths."""
+    if not timing.reports:
+        return function(*arguments)
+    inputs, lengths, *_ = arguments
+    call = timing.describe(options, inputs, lengths is not None, lengths)._replace(training=method != "infer")
+    return timing.run(call, partial(function, *arguments), backward=method == "backward")
 
 
 def _register(method: str, fake: Callable[..., list[Tensor]]) -> None:
@@ -64,13 +73,15 @@ def _register(method: str, fake: Callable[..., list[Tensor]]) -> None:
     @torch.library.impl(f"fusedrnn::_{method}", "cpu", lib=_library)
     @never_traced
     def kernel(*arguments: Any) -> Any:
-        return getattr(bridge_for(_options(arguments), arguments[0][0].dtype), method)(*arguments[:_FIRST_OPTION])
+        options = options_in(arguments)
+        function = getattr(bridge_for(options, arguments[0][0].dtype), method)
+        return run_kernel(function, options, arguments[:_FIRST_OPTION], method)
 
     torch.library.register_fake(f"fusedrnn::_{method}", fake, lib=_library)
 
 
 def _fake_results(inputs: list[Tensor], lengths: Tensor | None, *rest: Any) -> list[Tensor]:
-    return [inputs[0].new_empty(shape) for shape in shapes.check(_options(rest), inputs, lengths)]
+    return [inputs[0].new_empty(shape) for shape in shapes.check(options_in(rest), inputs, lengths)]
 
 
 def _fake_results_and_handle(inputs: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -90,7 +101,7 @@ def _save_without_a_tape(ctx: Any, inputs: Sequence[Any], output: Sequence[Tenso
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     tensors, lengths, seed, dropout = inputs[:4]
     autograd.save(ctx, tensors, lengths, seed, dropout, handle=output[-1])
-    ctx.options, ctx.results = _options(inputs), len(output) - 1
+    ctx.options, ctx.results = options_in(inputs), len(output) - 1
 
 
 @never_traced

@@ -15,7 +15,8 @@ from fusedrnn.layers import checks
 from fusedrnn.torch import weights
 from fusedrnn.torch.cell_layer import CellLayer
 from fusedrnn.torch.frozen import FrozenModule
-from fusedrnn.torch.frozen_weights import RESTORE_FIRST, FrozenWeights
+from fusedrnn.torch.frozen_operator import RESTORE_FIRST
+from fusedrnn.torch.frozen_weights import FrozenWeights
 from fusedrnn.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell, use_builtin_scalars
 from fusedrnn.torch.private import Overrides
 from fusedrnn.torch.rollback import all_or_nothing
@@ -27,16 +28,20 @@ _FUSED: dict[type[nn.Module], type[nn.Module]] = {
 }
 _PLAIN = {fused: plain for plain, fused in _FUSED.items()}
 _FROZEN: dict[type[nn.Module], type[nn.Module]] = {}  # by the fused class
+_NONE_FOUND = "the model has none of torch.nn's recurrent modules"
+_TRY_ENABLE = "fusedrnn.torch.enable() also reaches subclasses, TorchScript and exported programs"
 
 
 def accelerate(model: Model, backend: str | None = None) -> Model:
     """Make every GRU, LSTM and RNN in `model`, and their cells, run on fused kernels. Returns the same model.
 
     A module with a `forward` of its own is left alone, with a warning. A frozen one stays frozen.
-    A `CellLayer` is left as it is.
+    A `CellLayer` is left as it is. There is also a warning if the model has no recurrent module.
     """
-    chosen, skipped = backend_name(backend), []
-    modules = [(name, module) for name, module in _recurrent_modules(model) if not isinstance(module, CellLayer)]
+    chosen, skipped, found = backend_name(backend), [], _recurrent_modules(model)
+    if not found:
+        warnings.warn(f"nothing was accelerated, since {_NONE_FOUND}. {_TRY_ENABLE}", stacklevel=2)
+    modules = [(name, module) for name, module in found if not isinstance(module, CellLayer)]
     for name, module in modules:
         if isinstance(module, FrozenModule) and backend not in (None, module._fused_backend):
             raise ValueError(f"{name} is frozen on the {module._fused_backend} back end: {RESTORE_FIRST}")
@@ -52,7 +57,8 @@ def accelerate(model: Model, backend: str | None = None) -> Model:
                 continue
             vars(module)["_fused_backend"] = chosen
         if skipped:
-            warnings.warn(f"not accelerated, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
+            names = ", ".join(skipped)
+            warnings.warn(f"not accelerated, for having a forward of their own: {names}. {_TRY_ENABLE}", stacklevel=2)
     return model
 
 
@@ -77,7 +83,7 @@ def freeze(model: Model, precision: str = "float32") -> Model:
     if skipped:
         warnings.warn(f"not frozen, for having a forward of their own: {', '.join(skipped)}", stacklevel=2)
     elif not frozen:
-        warnings.warn("nothing was frozen, since the model has none of torch.nn's recurrent modules", stacklevel=2)
+        warnings.warn(f"nothing was frozen, since {_NONE_FOUND}", stacklevel=2)
     with all_or_nothing(frozen):
         for module, packed in frozen.items():
             if not isinstance(module, FrozenModule):
