@@ -233,6 +233,8 @@ def test_calls_are_compared_only_until_rounding_has_grown(tmp_path):
         ("x prev_a b_in", "y b_out next_a", [], {"prev_a": "next_a", "b_in": "b_out"}),
         ("input_1 input_2 input_3", "output_0 output_1 output_2", [], {"input_2": "output_1", "input_3": "output_2"}),
         ("audio_in far", "audio_out", [], {}),
+        ("mic far", "clean echo", [], {}),
+        ("h x", "h_out y", [], {"h": "h_out"}),
         ("x h", "hn", [], {"h": "hn"}),
         ("x h", "y hn", ["none"], {}),
         ("h x", "y z", ["h=y"], {"h": "y"}),
@@ -240,6 +242,7 @@ def test_calls_are_compared_only_until_rounding_has_grown(tmp_path):
 )
 def test_state_is_paired_by_name_and_then_in_order(inputs, outputs, given, expected):
     feed, results = (dict.fromkeys(names.split(), uniform(1, 4)) for names in (inputs, outputs))
+    feed |= {"input_1": uniform(1, 5)} if "input_1" in feed else {}  # an input shaped like the signal is no state
     assert find_state(feed, results, given) == expected
 
 

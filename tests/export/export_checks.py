@@ -31,7 +31,7 @@ def check_layer(frozen, folder, target, batch=3, steps=BLOCKS, in_place=False):
     got = called(folder, target, [[x] for x in xs], expected, steps, in_place)
     if frozen.precision != "int8":
         return assert_close(got, expected, frozen.dtype.name, least_scale=1)
-    # A sum that differs in its last bit may round to another byte. That is rare, and int8's own error is 100 times this.
+    # A sum that differs in its last bit may round to another byte. That is rare, and int8 errs 100 times more.
     errors = np.concatenate([np.abs(a - b).ravel() for (a,), (b,) in zip(got, expected, strict=True)])
     assert np.median(errors) < 2e-5
     assert errors.max() < 1e-2

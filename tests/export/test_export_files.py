@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sys
+from pathlib import Path
 
 import onnx
 import pytest
@@ -177,7 +178,7 @@ def command(tmp_path, monkeypatch):
             lambda path: GRU.freeze("float16").export_c(path, 2, blocks=True),
         ),
         (
-            "cell.onnx --shape x=2,8",
+            "cell.onnx --shape x=2,8 --state h=new",
             lambda path: compile("cell.onnx", {"x": (2, 8)}, state={"h": "new"}).export_c(path),
         ),
         ("cell.onnx --shape x=2,8 --state none", lambda path: compile("cell.onnx", {"x": (2, 8)}).export_c(path)),
@@ -191,8 +192,18 @@ def test_the_command_writes_what_the_methods_do(command, line, export, tmp_path)
 
 
 def test_the_command_says_what_it_chose(command):
+    onnx.save(
+        built([node("Add", ["h", "x"], ["h_out"]), node("Neg", ["x"], ["y"])], {"h": (2,), "x": (2,)}, ["h_out", "y"]),
+        "a.onnx",
+    )
+    onnx.save(
+        built([node("Add", ["a", "b"], ["c"]), node("Neg", ["b"], ["d"])], {"a": (2,), "b": (2,)}, ["c", "d"]), "b.onnx"
+    )
+    assert "guessed: h=h_out." in command("a.onnx")
+    assert "guessed: there is none" in command("b.onnx --time a=0 --time b=0")
+    assert "in_b: of shape (steps)" in Path("b.h").read_text()
     printed = command("cell.onnx --shape x=1,8 --precision int8")
-    assert re.search(r"(?s)'int8' has no effect.*Wrote cell.h and cell.o, for .*guessed: h=new", printed)
+    assert re.search(r"(?s)'int8' has no effect.*Wrote cell.h and cell.o, with cell_step for .*guessed", printed)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +221,9 @@ def test_the_command_says_what_it_chose(command):
         ("gru.safetensors --shape x=1", "--shape is not for a saved layer"),
         ("gru.safetensors --target riscv", "aarch64-linux, .*got 'riscv'"),
         ("gru.safetensors -o taken", "taken.h: Is a directory"),
-        ("gru.safetensors -o notes.txt/gru", "notes.txt"),
+        ("gru.safetensors -o notes.txt/gru", "notes.txt: Not a directory"),
+        ("gru.safetensors -o build/", "must end in the library's name"),
+        ("scale.onnx --time x=last", "--time must be like x=1"),
         ("gru.safetensors -o .", "must end in the library's name"),
         ("frozen.safetensors --precision float32", "--precision must be int8"),
     ],

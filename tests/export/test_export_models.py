@@ -67,9 +67,9 @@ def causal(time="T", kept=2, pads=(0, 0)):
 STATE = {"cache": "new_cache", "h": "new_h"}
 
 
-@pytest.mark.parametrize(("length", "declared"), [(1, "T"), (8, None), (7, 7)])
-def test_blocks(length, declared, tmp_path):
-    compile(causal(declared), {"x": (2, 3, length)}, state=STATE).export_c(tmp_path / "model", blocks=True)
+@pytest.mark.parametrize(("length", "declared", "blocks"), [(1, "T", True), (8, None, True), (7, 7, {"x": 2})])
+def test_blocks(length, declared, blocks, tmp_path):
+    compile(causal(declared), {"x": (2, 3, length)}, state=STATE).export_c(tmp_path / "model", None, blocks)
     session, state = theirs(causal()), {"cache": np.zeros((2, 3, 2), "f"), "h": np.zeros((1, 2, 6), "f")}
     steps, feeds, expected = [n for n in BLOCKS if n != 0], [], []
     for seed, count in enumerate(steps):
@@ -79,10 +79,46 @@ def test_blocks(length, declared, tmp_path):
     assert_close(called(tmp_path, HOST, feeds, expected, steps), expected, least_scale=1)
 
 
+def test_time_in_a_model_of_fixed_sizes(tmp_path):
+    steps = [node("GRU", ["x", "W", "R", "", "", "h"], ["y", "new"], hidden_size=6)]
+    source = built(
+        steps, {"x": (1, 1, 5), "h": (1, 1, 6)}, ["y", "new"], {"W": normal(1, 18, 5), "R": normal(1, 18, 6)}
+    )
+    (model := compile(source, state={"h": "new"})).export_c(tmp_path / "model", blocks=True)
+    x, stream = normal(21, 1, 5), model.stream()
+    expected = [[np.concatenate([stream.step(frame[None]) for frame in x])]]
+    assert_close(called(tmp_path, HOST, [[x]], expected, [21]), expected)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "state", "blocks", "error", "message"),
+    [
+        ({"x": ("P", "Q"), "z": (1, 1)}, {}, True, ValueError, "does not say which dimension is time"),
+        ({"x": ("P", 1), "z": ("Q", 1)}, {}, True, ValueError, "does not say"),
+        ({"x": ("batch", 1), "z": (1, 1)}, {}, True, ValueError, "does not say"),
+        ({"x": (1, 1), "z": (1, 1), "h": (1, 1)}, {"h": "new"}, True, ValueError, "does not say"),
+        ({"x": (1, 1), "z": (1, 1)}, {}, {"x": 2}, ValueError, r"must be an axis of the shape \(1, 1\)"),
+        ({"x": (1, 1), "z": (1, 1)}, {}, {"y": 0}, ValueError, "must name inputs among"),
+        ({"x": (1, 1), "z": (1, 1)}, {}, {}, ValueError, "each input's time axis"),
+        ({"x": (1, 1), "z": (1, 1)}, {}, 1, TypeError, "blocks must be True or False"),
+    ],
+)
+def test_time_is_never_a_guess(inputs, state, blocks, error, message, tmp_path):
+    source = built([node("Sub", ["x", "z"], ["y"]), node("Neg", [list(inputs)[-1]], ["new"])], inputs, ["y", "new"])
+    with pytest.raises(error, match=message):
+        compile(source, dict.fromkeys(inputs, (1, 1)), state=state).export_c(tmp_path / "model", blocks=blocks)
+
+
+def delayed(steps):
+    nodes = [node("Pad", ["x", "pads"], ["padded"]), node("Slice", ["padded", "from", "to", "axis"], ["late"])]
+    constants = {"pads": [0, 0, steps, 0, 0, 0], "from": [0], "to": [-steps], "axis": [2]}
+    return built([*nodes, node("Add", ["late", "x"], ["y"])], {"x": (1, 2, "T")}, ["y"], constants)
+
+
 def along_time(operator, *more, **attributes):
     steps = [node(operator, ["x", *(f"c{n}" for n in range(len(more)))], ["found"], **attributes)]
     constants = {f"c{n}": value for n, value in enumerate(more)}
-    return built([*steps, node("Add", ["found", "x"], ["y"])], {"x": (1, 2, "T")}, ["y"], constants)
+    return built([*steps, node("Add", ["found", "x"], ["y"])], {"x": ("batch", 2, "T")}, ["y"], constants)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +134,8 @@ def along_time(operator, *more, **attributes):
         (along_time("Slice", [-1], [-99], [2], [-1]), {}, "depends on how"),
         (along_time("Conv", 1e-30 * normal(2, 2, 3), pads=[2, 0]), {}, "depends on how"),
         (along_time("Conv", normal(2, 2, 9)), {}, "cannot be compiled for a size of 1: .*Conv"),
-        (built([node("Neg", ["x"], ["y"])], {"x": (1, "A", "B")}, ["y"]), {}, "time could be 'A' or 'B'"),
+        (along_time("Conv", normal(2, 2, 2), dilations=[40], pads=[40, 0]), {}, "depends on how"),
+        (delayed(30), {}, "depends on how"),
     ],
 )
 def test_a_model_that_blocks_would_change_is_refused(source, state, message, tmp_path):
@@ -112,6 +149,12 @@ def test_an_output_that_c_could_not_get_is_refused(tmp_path):
     steps = [node("Cast", ["x"], ["y"], to=onnx.TensorProto.BOOL)]
     with pytest.raises(ValueError, match="outputs must be computed float32 arrays, which 'y' is not"):
         compile(built(steps, {"x": (3,)}, ["y"])).export_c(tmp_path / "model")
+
+
+def test_a_model_whose_only_output_is_its_state_is_refused(tmp_path):
+    source = built([node("Add", ["x", "h"], ["new"])], {"x": (3,), "h": (3,)}, ["new"])
+    with pytest.raises(ValueError, match="every output of the model is a state"):
+        compile(source, state={"h": "new"}).export_c(tmp_path / "model")
 
 
 def test_later_edits_to_the_source_do_not_show(tmp_path):

@@ -24,8 +24,13 @@ _FLAGS = {"shapes": "--shape", "constants": "--value"}  # for the arguments that
 def export(
     file: Annotated[Path, typer.Argument(help="An ONNX model, or a saved layer.")],
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="Where to write, such as build/vad. By default, the file's name, here."),
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="Where to write, such as build/vad. By default, the file's name, here.",
+        ),
     ] = None,
     target: Annotated[
         str | None, typer.Option(help="Such as x86_64-avx2-windows, aarch64-linux or wasm32. By default, this CPU.")
@@ -34,6 +39,9 @@ def export(
         Literal["float32", "float16", "int8"] | None, typer.Option(help="Of the weights. By default, the file's.")
     ] = None,
     blocks: Annotated[bool, typer.Option("--blocks", help="Add a function that takes any number of steps.")] = False,
+    time: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT=1", help="An input's time axis. It implies --blocks.")
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="A layer's sequences in a call. By default, 1.")] = None,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1,576", help="The shape of an input that the model leaves open.")
@@ -50,30 +58,42 @@ def export(
     ] = None,
 ) -> None:
     """Export a model as a C library: a header, and an object file with the code and the weights."""
+    from fusedrnn.graph.export.interface import prefix_of
     from fusedrnn.graph.export.library import checked_files
 
     with plain_errors("onnx", ValueError), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        path, notes = output or Path(file.stem), []
+        path, notes = file.stem if output is None else output, []
         files = checked_files(path, target)
         checks.file_size(file)
         for written in (written for written in files[:2] if written.exists() and written.samefile(file)):
             raise ValueError(f"{written} is the model itself: give another --output")
         with file.open("rb") as opened:
             is_layer = _SAFETENSORS.match(opened.read(9))
-        unused = {"--shape": shape, "--value": value, "--state": state} if is_layer else {"--batch-size": batch_size}
+        for_models = {"--shape": shape, "--value": value, "--state": state, "--time": time}
+        unused = for_models if is_layer else {"--batch-size": batch_size}
         for flag in (flag for flag, given in unused.items() if given):
             raise ValueError(f"{flag} is not for {'a saved layer' if is_layer else 'an ONNX model'}, which {file} is")
         if is_layer:
             _frozen(file, precision).export_c(path, batch_size or 1, files.target, blocks)
         else:
             model, fed_back = _compiled(file, shape or (), value or (), state or (), precision or "float32")
-            model.export_c(path, files.target, blocks)
+            model.export_c(path, files.target, _time_axes(time, list(model.inputs)) if time else blocks)
             pairs = ", ".join(f"{name}={source}" for name, source in fed_back.items())
             notes += [f"The state was guessed: {pairs or 'there is none'}. --state overrides that."] * (not state)
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         typer.echo(f"fusedrnn: {harmless(message)}", err=True)
-    typer.echo(harmless("\n".join([f"Wrote {files.header} and {files.object}, for {files.target}.", *notes])))
+    wrote = f"Wrote {files.header} and {files.object}, with {prefix_of(files.header.stem)}_step for {files.target}."
+    typer.echo(harmless("\n".join([wrote, *notes])))
+
+
+def _time_axes(settings: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    from fusedrnn.bench.model.feeds import by_name
+
+    given = by_name("--time", settings, names)
+    for name in (name for name, text in given.items() if not text.isdecimal()):
+        raise ValueError(f"--time must be like {name}=1, got {f'{name}={given[name]}'!r}")
+    return {name: int(text) for name, text in given.items()}
 
 
 def _frozen(file: Path, precision: str | None) -> fusedrnn.Frozen[Any]:

@@ -57,7 +57,8 @@ class Frozen(Recurrent[State]):
         from fusedrnn.graph.export.library import checked_files  # importing the compiler would slow every start
         from fusedrnn.layers.exporting import export_layer
 
-        files, batch = checked_files(checks.path(path), target), checks.integer("batch_size", batch_size, 1)
+        checks.path(path)
+        files, batch = checked_files(os.fspath(path), target), checks.integer("batch_size", batch_size, 1)
         check_streams(self._stack)
         export_layer(files, self._saved(), batch, checks.flag("blocks", blocks))
 

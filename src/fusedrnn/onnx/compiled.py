@@ -21,7 +21,7 @@ from fusedrnn.kernels.parallel.fast_path import FastPath
 from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.layers import checks
 from fusedrnn.onnx import external, loading
-from fusedrnn.onnx.c_export import export_model
+from fusedrnn.onnx.c_export import Exporter
 from fusedrnn.onnx.compiling import TooLargeError, compilation
 from fusedrnn.onnx.model_stream import ModelStream, States
 from fusedrnn.onnx.signature import FLOAT32, Shapes, by_name, checked_input, fixed_inputs, made_contiguous
@@ -224,14 +224,18 @@ class CompiledModel:
         for name in (name for name, y in self._outputs.items() if y.value is not None or y.dtype != "float32"):
             raise ValueError(f"{whose} outputs must be computed float32 arrays, which {name!r} is not{advice}")
 
-    def export_c(self, path: str | os.PathLike[str], target: str | None = None, blocks: bool = False) -> None:
+    def export_c(
+        self, path: str | os.PathLike[str], target: str | None = None, blocks: bool | Mapping[str, int] = False
+    ) -> None:
         """Writes a C library with a stream's step: `path` with ".h", and with ".o". The default target is this CPU.
 
         With `blocks`, the library also has a function that takes any number of steps along the model's time axis.
+        In place of True it may give that axis, for each input that has it.
         """
-        files, blocks = checked_files(checks.path(path), target), checks.flag("blocks", blocks)
+        checks.path(path)
+        files = checked_files(os.fspath(path), target)
         self._check_outputs("an exported model's")
-        export_model(files, self._model, self._shapes, self._constants, self._state, self._precision, blocks)
+        Exporter(self._model, self._shapes, self._constants, self._state).export(files, self._precision, blocks)
 
     def precision_error(self, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> dict[str, float]:
         """Returns each output's relative RMS error against float32, on one feed or over a sequence of them.

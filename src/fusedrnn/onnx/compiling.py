@@ -64,7 +64,7 @@ def compilation(
         debug.log(f"loaded {entry} from the cache")
         return found
 
-    graph, results = imported(model, shapes, fixed)
+    graph, results, _ = imported(model, shapes, fixed)
     TooLargeError.check("multiply-adds", work := multiply_adds(graph), most_multiply_adds)
     outputs = {
         name: Output(value.shape, value.dtype.name, None if isinstance(value, Variable) else np.array(value, order="C"))

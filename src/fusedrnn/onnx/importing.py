@@ -59,6 +59,7 @@ Scope = ChainMap[str, Value | _Unknown | onnx.TensorProto]  # an initializer is 
 class Imported(NamedTuple):
     graph: Graph  # its inputs are in the order of the given shapes, and its outputs in that of the variables below
     outputs: dict[str, Value]
+    reach: int  # the longest padding or dilation
 
 
 def imported(model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]], fixed: Mapping[str, Array]) -> Imported:
@@ -79,12 +80,13 @@ def imported(model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]], fixe
         else:
             graph.spend(*result.shape)
         outputs[name] = result
-    return Imported(graph, outputs)
+    return Imported(graph, outputs, importer.reach)
 
 
 class _Importer:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph, self.faults, self._read, self._is_too_large = Graph(), list[str](), 0.0, False
+        self.reach = 0
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         opset, newest = self._opsets.get("", 0), onnx.defs.onnx_opset_version()
         if not OLDEST_OPSET <= opset <= newest:
@@ -143,6 +145,8 @@ class _Importer:
         self.graph.label, attributes = kind, {a.name: _attribute(a) for a in node.attribute}
         with np.errstate(all="ignore"):
             results = OPERATORS[kind](Context(self.graph, node, self._opsets[""]), *inputs, **attributes)
+        pads = inputs[1] if kind == "Pad" and inputs[1:] else attributes.get("pads", ())
+        self.reach = int(max([self.reach, *np.ravel(pads), *attributes.get("dilations", ())]))  # type: ignore[arg-type]
         results = results if isinstance(results, list) else [results]
         if any(node.output[len(results) :]):
             raise ValueError(f"it may have only {len(results)} of its outputs")

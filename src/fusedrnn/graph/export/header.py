@@ -80,7 +80,7 @@ def _block_comment(blocks: Blocks, names: Sequence[str]) -> Iterator[str]:
         lines.append(f"  {name}: of shape {shape}{note}")
     return _comment(
         f"Runs any number of time steps, and none changes nothing. A multiple of {blocks.length} is fastest.",
-        "An output may be the very array of an input of the same shape, and may overlap an input in no other way.",
+        "An output may be the very array of an input, if both have one shape with steps. No other overlap is allowed.",
         *lines,
     )
 

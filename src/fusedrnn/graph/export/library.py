@@ -32,15 +32,19 @@ class Files(NamedTuple):
     target: str
 
 
-def checked_files(path: Path, target: object) -> Files:
+def checked_files(path: str, target: object) -> Files:
     """`path` has no suffix, or that of either file. Nothing is written yet."""
     if target is not None and (not isinstance(target, str) or target not in EXPORT_TARGETS):
         raise ValueError(f"target must be one of {', '.join(EXPORT_TARGETS)}; got {target!r:.80}")
-    if (stem := re.sub(r"\.[ho]$", "", path.name)) in ("", ".."):
-        raise ValueError(f"path must end in the library's name, as build/vad does, got {str(path)!r}")
-    files = Files(path.with_name(f"{stem}.h"), path.with_name(f"{stem}.o"), str(target or host_export_target()))
+    if (stem := re.sub(r"\.[ho]$", "", os.path.basename(path))) in ("", ".", ".."):
+        raise ValueError(f"path must end in the library's name, as build/vad does, got {path!r}")
+    files = Files(
+        Path(path).with_name(f"{stem}.h"), Path(path).with_name(f"{stem}.o"), str(target or host_export_target())
+    )
     for file in (file for file in files[:2] if file.is_dir()):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(file))
+    for folder in (folder for folder in files.header.parents if folder.is_file()):
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder))
     return files
 
 
