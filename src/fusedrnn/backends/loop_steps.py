@@ -6,6 +6,7 @@ leaves its terms of the weights' gradients in a `WeightGradients`, where many st
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,24 +20,40 @@ from fusedrnn.kernels.primitives.panels import Format
 from fusedrnn.kernels.rnn.loop_step_plan import LoopStepPlanner
 from fusedrnn.runtime.memory import Lease
 
+Run: TypeAlias = Callable[[Sequence[Any]], None]
+
 CELLS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 _JOBS_KEPT = 512
 _MOST_TOKENS = 1024  # of one GEMM, unless a single step has more. A longer one would be no faster.
 
 
 class LoopSteps:
-    """`forward`, `backward` and `weights` take the planner's arguments, and return a function of the plan's buffers."""
+    """`forward`, `backward` and `weights` take the planner's arguments, and return a function of a list of buffers."""
 
     def __init__(self, stack: Stack, threads: int) -> None:
         cell, format = staged(stack.program(), Regularisers()), Format(host_target(), stack.dtype)
         planner = LoopStepPlanner(cell, format, stack.input_size, stack.hidden_size, stack.bias, this_machine(threads))
-        self.forward, self.backward = _jobs(planner.forward), _jobs(planner.backward)
-        self.weights = _jobs(planner.weights)
         self.tape_width, self.term_row_bytes, self.dtype = planner.tape_width, planner.term_row_bytes, stack.dtype
+        self._planner, self._states, self._parameters = planner, len(cell.states), 4 if stack.bias else 2
+        self.forward, self.backward = lru_cache(_JOBS_KEPT)(self._forward), lru_cache(_JOBS_KEPT)(self._backward)
+        self.weights = lru_cache(_JOBS_KEPT)(self._weights)
+
+    def _forward(self, batch: int, has_state: bool) -> Run:
+        counts = {"parameters": self._parameters, "x": None, "old": self._states * has_state, "tape": None}
+        return _runner(self._planner.forward(batch, has_state), **counts, new=self._states, y=None)
+
+    def _backward(self, batch: int, wants_x: bool, wants_state: bool) -> Run:
+        counts = {"tape": None, "parameters": 2, "terms": None, "dx": None, "dold": self._states * wants_state}
+        return _runner(self._planner.backward(batch, wants_x, wants_state), **counts, dnew=self._states, dy=None)
+
+    def _weights(self, tokens: int, wanted: tuple[bool, ...], add: bool) -> Run:
+        return _runner(self._planner.weights(tokens, wanted, add), terms=None, ones=None, gradients=len(wanted))
 
 
-def _jobs(plan: Callable[..., Plan]) -> Callable[..., Callable[..., None]]:
-    return lru_cache(_JOBS_KEPT)(lambda *arguments: Job(plan(*arguments)).run)
+def _runner(plan: Plan, **counts: int | None) -> Run:
+    """`counts` has the buffers in the caller's order, with the length of each that is a list."""
+    order = [(name, index) for name, count in counts.items() for index in ([None] if count is None else range(count))]
+    return Job(plan).by_position(order)
 
 
 class WeightGradients:
@@ -61,5 +78,5 @@ class WeightGradients:
     def flush(self) -> None:
         """After this, the gradients hold the sums of all the terms so far."""
         run = self._steps.weights(self._tokens, tuple(map(bool, self._gradients)), self._has_begun)
-        run(terms=self._address, ones=np.ones(self._tokens, self._steps.dtype), gradients=self._gradients)
+        run([self._address, np.ones(self._tokens, self._steps.dtype), *self._gradients])
         self._tokens, self._has_begun = 0, True

@@ -22,23 +22,36 @@ def save(
     ctx.dropout, ctx.x_shape = dropout, inputs[0].shape
 
 
-def _saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
+def saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
     """A tape has its own copy of x, so that `x += layer(x)[0]` need not be an error."""
     try:
         return tuple(ctx.saved_tensors)
     except RuntimeError:
         if needs_x or not private.CAN_UNPACK_SINGLY:
             raise
-        handle = (saved := private.saved_singly(ctx))[0]()
+        handle = (singly := private.saved_singly(ctx))[0]()
         if not (handle.is_floating_point() or is_valid(handle)):  # a loop's step saves the tape itself
             raise
-    handle, lengths, seed, *rest = (unpack() for unpack in (*saved[:3], *saved[4:]))
+    handle, lengths, seed, *rest = (unpack() for unpack in (*singly[:3], *singly[4:]))
     return handle, lengths, seed, rest[0].new_empty(()).expand(ctx.x_shape), *rest
 
 
 def resolved(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Autograd may pass a tensor whose negation, or whose zeros, are only noted and not stored."""
     return [g.clone() if g is not None and (g.is_neg() or private.is_zero_tensor(g)) else g for g in grads]
+
+
+def is_ordinary(grads: Sequence[Tensor | None]) -> bool:
+    """A quick way to know that `resolved` would change nothing, and that `gradients` would take the fused pass."""
+    has_any = False
+    for gradient in grads:
+        if gradient is not None:
+            if type(gradient) is not Tensor or not private.has_storage(gradient):
+                return False
+            if gradient.is_neg() or private.is_zero_tensor(gradient):
+                return False
+            has_any = True
+    return has_any and not torch.is_grad_enabled() and not private.any_dispatch_mode()
 
 
 def gradients(
@@ -54,7 +67,7 @@ def gradients(
         return [None] * len(wanted)
     transformed = torch.is_grad_enabled() or not all(map(private.has_storage, given))  # double backward, or batched
     unfused = transformed or modes.dispatch_is_observed()
-    handle, lengths, seed, *inputs = _saved(ctx, needs_x=unfused)
+    handle, lengths, seed, *inputs = saved(ctx, needs_x=unfused)
     if unfused:
         masks = Replayed(options.stack(), recording(options, seed, ctx.dropout))
         found = iter(_unrolled_gradients(options, inputs, lengths, masks, grads, wanted))

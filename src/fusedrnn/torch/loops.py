@@ -7,10 +7,12 @@ passes it no gradient, but leaves its terms with the `_Sums` of that backward pa
 alive, so an abandoned graph frees everything.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import compress, starmap
+from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -18,7 +20,6 @@ from torch.nn.functional import dropout as dropped
 
 from fusedrnn.backends import backend_name
 from fusedrnn.backends.loop_steps import CELLS, LoopSteps, WeightGradients
-from fusedrnn.runtime.memory import Lease
 from fusedrnn.torch import autograd, private
 from fusedrnn.torch.bridge import Bridge, bridge_for, new_result, threads
 from fusedrnn.torch.operators import needs_gradient
@@ -26,7 +27,8 @@ from fusedrnn.torch.options import Options
 from fusedrnn.torch.shapes import InputError
 
 _MOST_KEPT, _MOST_GUARDS = 1024, 8
-_address = Tensor.data_ptr
+_FREED = "a tensor has no memory: its storage was freed"
+_address, _contiguous, _origin = Tensor.data_ptr, Tensor.contiguous, attrgetter("grad_fn", "requires_grad")
 
 _steps_for = lru_cache(256)(LoopSteps)
 _routes: dict[tuple[object, ...], "_Route"] = {}
@@ -53,7 +55,8 @@ def covers(bridge: Bridge, inputs: Sequence[Tensor], lengths: Tensor | None) -> 
         return False
     if not (x.dim() == 2 or x.shape[:1] == (1,)) or not x.numel() or backend_name(options.backend) != "native":
         return False
-    return all(tensor.is_contiguous() for tensor in inputs[bridge.check(inputs, None).first_parameter :])
+    weights = inputs[bridge.check(inputs, None).first_parameter :]
+    return all(map(Tensor.is_contiguous, weights)) and all(map(private.has_storage, inputs))
 
 
 def run(bridge: Bridge, inputs: list[Tensor], dropout: float) -> Sequence[Any]:
@@ -95,26 +98,24 @@ class _Route:
 
     def __init__(self, bridge: Bridge, inputs: Sequence[Tensor]) -> None:
         call, self.bridge, self.guards = bridge.check(inputs, None), bridge, list[Any]()
-        self.steps, self.batch, self.has_y = (
-            _steps_for(bridge.stack, threads()),
-            inputs[0].shape[-2],
-            inputs[0].dim() > 2,
-        )
-        self.first, self.shapes, self.state_shape = call.first_parameter, call.inputs, call.results[1]
-        self.result_count, self.tape_shape = len(call.results) - (not self.has_y), (self.batch, self.steps.tape_width)
+        self.steps, self.batch = _steps_for(bridge.stack, threads()), inputs[0].shape[-2]
+        self.first, self.x_shape, self.state_shape = call.first_parameter, call.inputs[0], call.results[1]
+        self.has_y, self.tape_shape = len(self.x_shape) > 2, (self.batch, self.steps.tape_width)
+        self.results = call.results[not self.has_y :]
         self.forward = self.steps.forward(self.batch, self.first > 1)
+        self._last_loop: Callable[[], _Loop | None] = lambda: None
 
     @private.never_traced
     def __call__(self, options: Options, inputs: list[Tensor], *_: Any) -> Sequence[Any]:
         weights = inputs[self.first :]
-        addresses = list(map(_address, weights))
-        key = (self.steps, *addresses, *map(id, weights), *[w.grad_fn or w.requires_grad for w in weights])
-        if (loop := _loops.get(key)) is None or loop.has_ended:
-            _loops[key] = loop = _Loop(self.steps, weights)
+        key = (*map(_address, weights), *map(id, weights), *map(_origin, weights))
+        if (loop := self._last_loop()) is None or loop.key != key or loop.has_ended:
+            if (loop := _loops.get((self.steps, key))) is None or loop.has_ended:
+                _loops[self.steps, key] = loop = _Loop(self.steps, key, weights)
+            loop.largest_batch, self._last_loop = max(loop.largest_batch, self.batch), ref(loop)
         loop.tokens += self.batch
-        loop.largest_batch = max(loop.largest_batch, self.batch)
-        results = _Step.apply(self, loop, addresses, *inputs[: self.first], *loop.aliases)  # type: ignore[no-untyped-call]
-        return results if self.has_y else (None, *results)
+        results: Sequence[Tensor] = _apply_step((self, loop), *inputs[: self.first], *loop.aliases)
+        return (results[-1], *results[:-1]) if self.has_y else (None, *results)
 
 
 class _Sums:
@@ -129,7 +130,8 @@ class _Sums:
 class _Loop:
     """It holds the weights, so that their ids stay theirs. Steps join it until its first backward pass."""
 
-    def __init__(self, steps: LoopSteps, weights: Sequence[Tensor]) -> None:
+    def __init__(self, steps: LoopSteps, key: tuple[Any, ...], weights: Sequence[Tensor]) -> None:
+        self.key, self.addresses, self.dtype = key, key[: len(weights)], weights[0].dtype
         self.steps, self._weights, self.tokens, self.largest_batch, self.has_ended = steps, weights, 0, 0, False
         self._sums: dict[int, _Sums] = {}  # by backward pass, since threads and checkpoints may run several at once
         self.aliases: Sequence[Tensor] = _Weights.apply(self._sums, *weights)  # type: ignore[no-untyped-call]
@@ -166,59 +168,61 @@ class _Weights(torch.autograd.Function):
 
 
 class _Step(torch.autograd.Function):
+    """Its results are the new states, and then y if there is one. Every line here shows in a small cell's time."""
+
     @staticmethod
-    def forward(ctx: Any, route: _Route, loop: _Loop, parameters: list[int], *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, new_empty = inputs[0].contiguous(), inputs[0].new_empty
-        old, tape = list(map(Tensor.contiguous, inputs[1 : route.first])), new_empty(route.tape_shape)
-        results = tuple(map(new_empty, [route.state_shape] * route.result_count))
-        given, made = [x.data_ptr(), *map(_address, old)], list(map(_address, results))
-        if 0 in given or 0 in parameters:
-            raise InputError("a tensor has no memory: its storage was freed")
-        y, new = (made[0], made[1:]) if route.has_y else (0, made)
-        route.forward(x=given[0], old=given[1:], parameters=parameters, y=y, new=new, tape=tape.data_ptr())
+    def forward(ctx: Any, step: tuple[_Route, _Loop], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.step = route, loop = step
+        given, new_empty = [*map(_contiguous, inputs[: route.first])], inputs[0].new_empty
+        tape, results = new_empty(*route.tape_shape), (*starmap(new_empty, route.results),)
+        if 0 in (addresses := [*loop.addresses, *map(_address, given)]):
+            raise InputError(_FREED)
+        route.forward([*addresses, tape.data_ptr(), *map(_address, results), 0])
         autograd.save(ctx, inputs, None, None, 0.0, tape)
-        ctx.route, ctx.loop = route, loop
         return results
 
     @staticmethod
     @private.never_traced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        route = ctx.route
-        arriving = autograd.resolved(grads if route.has_y else (None, *grads))
-        fused = partial(_backward, route, ctx.loop)
-        found = autograd.gradients(ctx, route.bridge.options, fused, arriving, ctx.needs_input_grad[3:])
-        return None, None, None, *found
+        (route, loop), wanted = ctx.step, ctx.needs_input_grad[1:]
+        if autograd.is_ordinary(grads):
+            tape, _, _, *inputs = autograd.saved(ctx, needs_x=False)
+            return None, *_backward(route, loop, inputs, tape, grads, wanted)
+
+        def fused(inputs: Sequence[Tensor], *rest: Any) -> list[Any]:
+            return [*compress(_backward(route, loop, inputs, rest[3], grads, wanted), wanted)]
+
+        grads = (*autograd.resolved(grads),)
+        in_order = (grads[-1], *grads[:-1]) if route.has_y else (None, *grads)
+        return None, *autograd.gradients(ctx, route.bridge.options, fused, in_order, wanted)
 
 
-def _backward(route: _Route, loop: _Loop, inputs: Sequence[Tensor], *rest: Any) -> list[Any]:
-    """This is called like `Bridge.backward`. The weights' gradients are None."""
-    *_, tape, grads, wanted = rest
-    first, steps, new_empty = route.first, route.steps, inputs[0].new_empty
-    weights = inputs[first : first + 2]
-    if weights[0] is not loop.aliases[0] or weights[1] is not loop.aliases[1] or not tape.is_contiguous():
-        route.bridge.check(inputs, None)  # saved-tensor hooks may give back anything
-        weights, tape = [weight.contiguous() for weight in weights], tape.contiguous()
-    if tape.shape != route.tape_shape or tape.dtype != loop.aliases[0].dtype or inputs[0].dtype != tape.dtype:
+# `Function.apply` spends a fifth of a small step on `torch.func`, under which no call comes here.
+_apply_step: Any = super(torch.autograd.Function, _Step).apply
+
+
+def _backward(
+    route: _Route, loop: _Loop, inputs: Sequence[Tensor], tape: Tensor, grads: Sequence[Any], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """Returns a gradient for each input. Those of the weights are None."""
+    first, new_empty = route.first, tape.new_empty
+    saved = [tape.contiguous(), inputs[first], inputs[first + 1]]
+    if saved[1] is not loop.aliases[0] or saved[2] is not loop.aliases[1]:  # saved-tensor hooks may give back anything
+        route.bridge.check(inputs, None)
+        saved = [*map(_contiguous, saved)]
+    if tape.shape != route.tape_shape or not (tape.is_cpu and tape.dtype is saved[1].dtype is loop.dtype):
         raise InputError(f"a saved tensor came back as {tape.dtype} {tuple(tape.shape)}, which it was not")
-    grads = [gradient if gradient is None else gradient.contiguous() for gradient in grads]
-    dy, *dnew = [0 if gradient is None else gradient.data_ptr() for gradient in grads]
-    saved = [tape.data_ptr(), *map(_address, weights)]
-    if 0 in saved:
-        raise InputError("a tensor has no memory: its storage was freed")
+    if 0 in (addresses := [*map(_address, saved)]):
+        raise InputError(_FREED)
 
-    wants_x, wants_state = wanted[0], any(wanted[1:first])
-    dx = new_empty(route.shapes[0]) if wants_x else None
-    dold: list[Any] = list(map(new_empty, route.shapes[1:first])) if wants_state else [None] * (first - 1)
-    sums = loop.terms()
-    unwanted = None if sums else Lease(route.batch * steps.term_row_bytes)
-    steps.backward(route.batch, wants_x, wants_state)(
-        tape=saved[0],
-        parameters=saved[1:],
-        dy=dy,
-        dnew=dnew,
-        terms=sums.room_for(route.batch) if sums else unwanted and unwanted.memory,
-        dx=dx is not None and dx.data_ptr(),
-        dold=wants_state and list(map(_address, dold)),
-    )
-    found = [dx, *dold, *[None] * (len(inputs) - first)]
-    return [gradient for gradient, is_wanted in zip(found, wanted, strict=True) if is_wanted]
+    wants_x, wants_state = wanted[0], True in wanted[1:first]
+    dx = new_empty(*route.x_shape) if wants_x else None
+    dold = [*starmap(new_empty, [route.state_shape] * (first - 1))] if wants_state else []
+    sums = loop.terms() or WeightGradients(route.steps, (), 0, route.batch)
+    addresses += [sums.room_for(route.batch), 0 if dx is None else dx.data_ptr(), *map(_address, dold)]
+    for gradient in grads:
+        if gradient is not None:
+            saved.append(gradient := gradient.contiguous())  # which keeps it alive
+        addresses.append(0 if gradient is None else gradient.data_ptr())
+    route.steps.backward(route.batch, wants_x, wants_state)([*addresses, 0])
+    return [dx, *dold, *[None] * (len(inputs) - 1 - len(dold))]

@@ -1,12 +1,15 @@
 """A linked plan, which Python can run any number of times, from any thread."""
 
 import time
+from collections.abc import Callable, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
+from fusedrnn.jit.records import BufferName
 from fusedrnn.kernels.parallel.autotuner import Autotuner
 from fusedrnn.kernels.parallel.openmp import borrowed_pool
-from fusedrnn.kernels.parallel.plan import SCRATCH, Plan
+from fusedrnn.kernels.parallel.plan import Plan
 from fusedrnn.kernels.parallel.pool import Pool
 from fusedrnn.kernels.parallel.python_entry import python_entry
 from fusedrnn.runtime import system
@@ -22,17 +25,25 @@ class Job:
         With `trusted_cycles` of 0 there is none.
         """
         self.threads, self.linked, self._entry = plan.threads, plan.link(), python_entry()
+        self._names = self.linked.buffers[1:]  # after the scratch buffer
         limit = trusted_cycles and max(_SHORT_CYCLES, trusted_cycles * plan.threads * plan.barriers)
         needs_tuning = plan.threads > 1 and 0 < plan.cycles < limit
         self.autotuner = Autotuner(plan.regions[-1][0].function.name) if needs_tuning else None
 
     def run(self, **buffers: Any) -> None:
         """Takes the buffers by the names that the plan gave them: each an array or an address, or a list of those."""
-        tuner, (words, names, scratch_bytes, _) = self.autotuner, self.linked
-        buffers[SCRATCH] = scratch = take_scratch(scratch_bytes)
-        pool, pointers = self.pool().words, [buffers[name] if i is None else buffers[name][i] for name, i in names]
+        self._run([buffers[name] if i is None else buffers[name][i] for name, i in self._names])
+
+    def by_position(self, order: Sequence[BufferName]) -> Callable[[Sequence[Any]], None]:
+        """Returns a quicker `run`, which takes a list in that order. The plan must have several buffers."""
+        pick, run = itemgetter(*map(order.index, self._names)), self._run
+        return lambda buffers: run(pick(buffers))
+
+    def _run(self, pointers: Sequence[Any]) -> None:
+        tuner, (words, _, scratch_bytes, _) = self.autotuner, self.linked
+        scratch, pool = take_scratch(scratch_bytes), self.pool().words
         start = tuner and tuner.wants_sample() and time.perf_counter()
-        self._entry(words, pool, *pointers)
+        self._entry(words, pool, scratch, *pointers)
         if tuner and start:
             tuner.record(time.perf_counter() - start)
         return_scratch(scratch)
