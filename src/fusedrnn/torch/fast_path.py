@@ -5,12 +5,14 @@ Those checks take longer than a single step of a small layer.
 
 from collections.abc import Sequence
 from itertools import starmap
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fusedrnn.backends.native import NativeEngine
+from fusedrnn.kernels.parallel.job import Job
 from fusedrnn.torch import private
 from fusedrnn.torch.bridge import Bridge, threads
 from fusedrnn.torch.options import Options
@@ -28,6 +30,11 @@ class FastPath:
         call, x_array, y_array = bridge.check(inputs, None), bridge.sequence(inputs[0]), bridge.sequence(y)
         self._shapes, self._first_parameter = call.results, call.first_parameter
         self._run = engine.inference_like(threads(), x_array, y_array, call.first_parameter > 1)
+
+    @property
+    def job(self) -> Job:
+        """The job of a live layer, whose `run` is what the engine gave."""
+        return cast(Job, cast(MethodType, self._run).__self__)
 
     @private.never_traced
     def __call__(self, options: Options, inputs: list[Tensor], *_: Any) -> list[Tensor]:

@@ -1,7 +1,7 @@
-"""Tells whether a call is plain eager, traced by one of PyTorch's tracers, or watched by an observer.
+"""Tells whether a call is plain eager, traced by PyTorch's compiler or exporter, or watched by an observer.
 
-An *observer* is a dispatch mode such as `FlopCounterMode`, a function mode, or a tensor-like argument. It expects to
-see torch.nn's operators, and would learn nothing from ours.
+An *observer* is a dispatch mode such as `FlopCounterMode`, a function mode, a tensor-like argument, or
+`torch.jit.trace`. It expects to see torch.nn's operators, and would learn nothing from ours.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import is_tensor_like
 from torch.utils.module_tracker import ModuleTracker
 
-from fusedrnn.torch.private import any_dispatch_mode, any_function_mode, dispatch_modes, function_modes
+from fusedrnn.torch.private import any_dispatch_mode, any_function_mode, dispatch_modes, function_modes, is_tracing
 
 PLAIN = (Tensor, nn.Parameter)
 EAGER, TRACED, OBSERVED = "eager", "traced", "observed"
@@ -22,6 +22,8 @@ def of_call(module: Any, x: Any, hx: Any) -> str:
     """Returns the call's mode. Every call pays for this, so the common cases return early."""
     if is_compiling():
         return TRACED
+    if is_tracing():
+        return OBSERVED
     if any_function_mode() or any_dispatch_mode() or module._fused_observed:
         if _mode_observes(module):
             return OBSERVED

@@ -50,6 +50,7 @@ def _probe_transforms() -> bool:
 transforms_are_active = _find("torch:_C._are_functorch_transforms_active", _probe_transforms)
 has_storage = _find("torch:_C._has_storage", lambda tensor: _works(tensor.untyped_storage))
 is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: has_storage(tensor) and not tensor.data_ptr())
+is_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined, unused-ignore]
 TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")  # without it, every call is checked in full
 dynamo_config = _find("torch._dynamo:config")  # without it, the compiler breaks its graph around a layer
 refresh_weights = _find("torch.nn:RNNBase._init_flat_weights", nn.Module.to)
@@ -96,12 +97,12 @@ def never_traced(function: Function) -> Function:
 
 
 def kernel_of(operator: Any, key: Any) -> Callable[..., Any]:
-    """Returns the kernel that a composite operator has for a dispatch key. It takes a key set and the arguments."""
+    """Returns the kernel that a composite operator has for a dispatch key."""
     if hasattr(torch.library, "get_kernel"):  # from PyTorch 2.9 on
-        return cast(Callable[..., Any], torch.library.get_kernel(operator, key).call_boxed)
+        return partial(torch.library.get_kernel(operator, key).call_boxed, torch.DispatchKeySet(key))
     if hasattr(operator, "_op_dk"):
-        return lambda _, *arguments: operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *arguments)
-    return lambda _, *arguments: operator.decompose(*arguments)
+        return partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
+    return partial(operator.decompose)
 
 
 def forget_kernels(operator: Any) -> None:

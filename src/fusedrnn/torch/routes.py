@@ -37,7 +37,7 @@ def obstacle(options: Options, inputs: Sequence[Any], ragged: bool, mode: str) -
     if unrolled.is_needed(inputs):
         return "a torch.func transform or forward-mode differentiation is active"
     if mode == OBSERVED:
-        return "a mode or a tensor subclass expects PyTorch's operators"
+        return "a mode, a tensor subclass or torch.jit.trace expects PyTorch's operators"
     if not x.is_cpu:
         return "the input is not on the CPU"
     if not (mixed := mixed_precision.applies(x)) and x.dtype not in DTYPES:
@@ -46,8 +46,6 @@ def obstacle(options: Options, inputs: Sequence[Any], ragged: bool, mode: str) -
         return "the tensors' dtypes differ"
     if mode == TRACED:
         return "it is being exported to ONNX" if torch.onnx.is_in_onnx_export() else None
-    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-        return "torch.jit.trace is recording it"
     for tensor in inputs:
         if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg() or tensor.layout is not torch.strided:
             return "a tensor is not a plain dense one on the CPU"

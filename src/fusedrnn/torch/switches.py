@@ -44,14 +44,14 @@ def enable() -> None:
     No module changes. Calls that the kernels do not cover go on to PyTorch's implementation.
     """
     with _lock:
-        aten.backend = backend_name(None)
+        aten.use(backend_name(None))
         _update()
 
 
 def disable() -> None:
     """Undo `enable`. Fused modules stay fused, and earlier results can still be differentiated."""
     with _lock:
-        aten.backend = None
+        aten.use(None)
         _update()
 
 
@@ -81,7 +81,7 @@ def _update() -> None:
     for key in wanted - _libraries.keys():
         library = torch.library.Library("aten", "IMPL", key.name)
         for cell, operator, form in _OPERATORS:
-            library.impl(operator, getattr(aten.Kernel(cell, operator, key), form), with_keyset=True)
+            library.impl(operator, getattr(aten.Kernel(cell, operator, key), form))
             _recent.append(private.kernel_of(operator, key))
         _libraries[key] = library
 
