@@ -4,6 +4,7 @@ PyTorch's own recurrent operators will not do: they know only its own cells, the
 has none for forward-mode derivatives, and they cannot be given the masks that a fused pass used.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,13 @@ from fusedrnn.torch import private, shapes
 from fusedrnn.torch.interpreter import Interpreter
 from fusedrnn.torch.masks import Drawn, Masks, Sublayer
 from fusedrnn.torch.options import HISTORY, RANDOM, Options
+
+_WARNING = (
+    "fusedrnn ran a recurrent layer as a Python loop of PyTorch's elementary operators, which is slow. Double backward,"
+    " torch.func, forward mode, dispatch modes and other devices can need that, and fusedrnn.torch.explain() tells"
+    " which did. This is said only once."
+)
+_has_warned = False
 
 
 def is_needed(inputs: Sequence[Tensor]) -> bool:
@@ -55,6 +63,7 @@ class _Steps(NamedTuple):
 
 def run(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, masks: Masks) -> list[Tensor]:
     """Takes and returns what `Bridge.infer` does."""
+    _warn_once()
     stack, (inputs, resets) = options.stack(), shapes.split_resets(options, inputs)
     x, state, parameters = shapes.split(stack, inputs)
     y_shape, *state_shapes = shapes.result_shapes(stack, x.shape, None if lengths is None else lengths.shape[0])
@@ -97,6 +106,14 @@ def run(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None, mask
     if options.has(HISTORY):
         results += [torch.stack(parts, 1) for parts in zip(*histories, strict=True)]
     return results
+
+
+def _warn_once() -> None:
+    """Python's own filter would warn again whenever anything changes the filters, as PyTorch often does."""
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        warnings.warn(_WARNING, stacklevel=2)
 
 
 def _history(states: list[Tensor], initial: Tensor, running: Tensor | None) -> Tensor:
