@@ -76,7 +76,8 @@ def assert_matches_torch(case, form, batch_first=False, backend="native"):
     with torch.no_grad():
         torch.testing.assert_close(flat(call(ours, *inputs)), inferred, rtol=0, atol=0)  # perhaps by a fast path
     is_step = case.steps == case.directions == 1 and form in ("full", "unbatched") and case.cell != "lstm_projected"
-    assert calls == (["forward", "backward"] * (not is_step) + ["infer"] if backend == "native" else [])
+    passes = case.layers if is_step else 1  # a single step is trained layer by layer
+    assert calls == (["forward"] * passes + ["backward"] * passes + ["infer"] if backend == "native" else [])
     expected = expected + expected[: len(inferred)]
     assert_close([t.numpy() for t in got + inferred], [t.numpy() for t in expected], case.dtype, case.least_scale)
 
@@ -258,10 +259,12 @@ def test_a_repeated_call_notices_every_difference():
         for other in [(x.double(), h), (x, h[:, :1]), (x, h.to("meta"))]:
             with pytest.raises((ValueError, RuntimeError)):
                 after_an_ordinary_call()(*other)
-        for mode in (torch.autocast("cpu", torch.bfloat16), FlopCounterMode(display=False)):
-            after_an_ordinary_call()
-            with mode, mock.patch.object(fast_path.FastPath, "__call__", side_effect=AssertionError):
-                ours(x, h)
+        after_an_ordinary_call()
+        with (
+            FlopCounterMode(display=False),
+            mock.patch.object(fast_path.FastPath, "__call__", side_effect=AssertionError),
+        ):
+            ours(x, h)
         torch.testing.assert_close(make_fx(after_an_ordinary_call())(x, h)(x + 1, h), theirs(x + 1, h))
         with mock.patch.object(bridge.Bridge, "check", side_effect=AssertionError):
             ours(x + 1, h + 1)

@@ -288,7 +288,7 @@ def test_transforms_autocast_and_other_dtypes_keep_everything(kind):
         module.half()
         for results in (cast, ours(X.half())):
             torch.testing.assert_close([result.double() for result in results], expected, rtol=0, atol=0.02)
-    assert calls == []
+    assert calls == ["forward"] * 2
     assert module.to("meta")(X.half().to("meta"), resets=RESETS)[0].shape == expected[0].shape
 
 
@@ -301,7 +301,7 @@ def test_the_loop_draws_masks_of_its_own(name):
         module.weight_hh_l0.copy_(torch.eye(100) * (name != "zoneout"))
     torch.manual_seed(0)
     x, h = torch.ones(2, 4, 1, dtype=torch.bfloat16), torch.full((1, 4, 100), name != "zoneout", dtype=torch.bfloat16)
-    first, second = module(x, h)[0]
+    first, second = torch.vmap(module, randomness="same")(x[None], h[None])[0][0]
     assert first.unique().tolist() == [0, 1 if name == "zoneout" else 4]
     assert (first == 0).float().mean() == pytest.approx(share, abs=0.12)
     assert torch.equal(first == 0, second == 0) == (name != "zoneout")

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from support import flat, linux_only
+from test_torch_modes import DispatchLog
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -70,13 +71,15 @@ def test_accelerate_keeps_parameters_hooks_mode_and_optimiser(kind):
 def test_a_forward_of_its_own_is_left_alone_and_reported():
     model = Model(Doubling)
     model.parts["cell"].forward = model.parts["cell"].forward
-    with pytest.warns(UserWarning, match=r"parts.rnn \(Doubling\), parts.cell \(GRUCell\)"):
+    with pytest.warns(UserWarning, match=r"parts.rnn \(Doubling\), parts.cell \(GRUCell\).*torch.enable\(\)"):
         accelerate(model)
     assert [type(module) for module in model.parts.values()] == [Doubling, nn.GRUCell]
     with pytest.warns(UserWarning, match="not restored.*the model itself"):
         restore(type("Derived", (fusedrnn.torch.GRU,), {})(2, 2))
     with pytest.raises(TypeError, match="model must be"):
         accelerate([model])
+    with pytest.warns(UserWarning, match=r"nothing was accelerated.*torch.enable\(\)"):
+        accelerate(nn.Linear(2, 2))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, Initialised])
@@ -173,9 +176,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NAMES)
-def test_half_types_and_other_devices(name, device):
-    ours, theirs = twins(name, 4, 6, dtype=torch.float16, device=device)
-    assert_same(ours, theirs, run, (X[0] if "Cell" in name else X).to(device, torch.float16))
+def test_other_types_and_devices(name, device):
+    dtype = torch.float16 if device == "cuda" else torch.complex64
+    ours, theirs = twins(name, 4, 6, dtype=dtype, device=device)
+    assert_same(ours, theirs, run, (X[0] if "Cell" in name else X).to(device, dtype))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -189,17 +193,9 @@ def test_lengths_on_pytorchs_operators(name, device):
 
     inputs = [x, torch.randn(2, 3, 6)]
     expected = results_and_gradients(module, call, inputs)
-    got = results_and_gradients(module.to(device).half(), call, [tensor.to(device).half() for tensor in inputs])
+    with DispatchLog():  # or the CPU's call would be fused
+        got = results_and_gradients(module.to(device).half(), call, [tensor.to(device).half() for tensor in inputs])
     torch.testing.assert_close([tensor.float().cpu() for tensor in got], expected, rtol=0, atol=0.02)
-
-
-@pytest.mark.parametrize("name", LAYERS)
-def test_autocast(name):
-    ours, theirs = twins(name, 4, 6)
-    with torch.autocast("cpu", torch.bfloat16), engine_calls() as calls:
-        y = ours(X)[0]
-    assert calls == []
-    torch.testing.assert_close(y.float(), theirs(X)[0], rtol=0, atol=0.03)
 
 
 def test_arguments_are_checked_on_every_route():

@@ -8,7 +8,7 @@ from support import flat
 
 import fusedrnn.torch
 from fusedrnn.backends.native import NativeEngine
-from fusedrnn.torch import fast_path
+from fusedrnn.torch import fast_path, loops
 
 LAYERS = ["GRU", "LSTM", "RNN"]
 NAMES = [*LAYERS, *(name + "Cell" for name in LAYERS)]
@@ -37,16 +37,27 @@ def assert_same(ours, theirs, call, *inputs):
 
 
 @contextmanager
+def enabled():
+    fusedrnn.torch.enable()
+    try:
+        yield
+    finally:
+        fusedrnn.torch.disable()
+
+
+@contextmanager
 def engine_calls():
-    """The native back end's methods, in the order in which they were called."""
+    """The native back end's methods, in the order in which they were called. A loop's steps count as its calls."""
     calls = []
     fast_path._cache.clear()
 
-    def spy(name):
-        method = getattr(NativeEngine, name)
-        return mock.patch.object(NativeEngine, name, lambda *arguments: (calls.append(name), method(*arguments))[1])
+    def spy(owner, attribute, name):
+        method = getattr(owner, attribute)
+        return mock.patch.object(owner, attribute, lambda *arguments: (calls.append(name), method(*arguments))[1])
 
     with ExitStack() as stack:
         for name in ("infer", "forward", "backward"):
-            stack.enter_context(spy(name))
+            stack.enter_context(spy(NativeEngine, name, name))
+        stack.enter_context(spy(loops._Route, "__call__", "forward"))
+        stack.enter_context(spy(loops, "_backward", "backward"))
         yield calls

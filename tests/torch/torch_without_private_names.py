@@ -38,8 +38,9 @@ with pytest.MonkeyPatch.context() as patch:
     from fusedrnn.torch import accelerate, allow_compile, fast_path, private
 
 private.PARAMETERS, private.WEIGHT_NAMES = "_no_parameters", "_no_names"
-plain, tools, frozen, modes = (
-    importlib.import_module(f"test_torch{name}") for name in ("", "_tools", "_frozen", "_modes")
+plain, tools, frozen, modes, mixed, enabled = (
+    importlib.import_module(f"test_torch{name}")
+    for name in ("", "_tools", "_frozen", "_modes", "_mixed_precision", "_enable")
 )
 warnings.simplefilter("ignore", DeprecationWarning)
 
@@ -49,7 +50,9 @@ plain.test_the_input_may_be_changed_in_place_or_made_in_inference_mode()
 plain.test_a_gradient_that_is_known_to_be_zero_and_a_cell_with_one_bias()
 plain.test_the_tape_lives_as_long_as_the_graph_needs_it()
 assert not fast_path._cache
-tools.test_autocast("LSTM")
+mixed.test_autocast_gives_torch_nns_types("GRU", {}, torch.bfloat16)
+enabled.test_layers_agree_and_are_laid_out_alike("LSTM", enabled.DEEP)
+enabled.test_bad_calls_get_pytorchs_errors()
 tools.test_arguments_are_checked_on_every_route()
 tools.test_vmap_and_per_sample_gradients("GRU")
 tools.test_forward_mode_and_vectorised_jacobians()
