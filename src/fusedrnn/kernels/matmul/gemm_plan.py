@@ -27,7 +27,7 @@ from fusedrnn.runtime.memory import Arena
 _GEMV_ROWS, _FEW_ROWS = 8, 192
 _GEMV_SUMS_BYTES = 64 << 10
 _GEMV_K, _GEMV_CHUNK_BYTES = 8, 32 << 10  # the rows of B that are read side by side: more if they are short
-_DOTS_K = 8192
+_DOTS_K, _LONG_DOT = 8192, 8  # in elements; in vectors
 _SHORT_RUN_BYTES, _LONG_RUN_BYTES = 384, 1536  # of a piece of B, along its rows or else its columns
 _SMALL_RESULT_BYTES = 128 << 10
 _LARGEST_SIDE = 1536  # of a block of C. A and B are packed again for each block.
@@ -153,7 +153,9 @@ def _blocking(format: Format, call: GemmCall, machine: Machine) -> _Blocking:
     def blocks(sums_bytes: int) -> int:
         return min(panels, threads * math.ceil(rows * columns * size / sums_bytes / threads))
 
-    if contiguous and rows <= (_GEMV_ROWS if by_rows else min(_GEMV_ROWS, MAX_MR)):
+    # Packing such a B would transpose it, which costs more than the sums across the lanes of a few long dot products.
+    dot_rows = max(MAX_MR, 3 * format.lanes // 4 * (k >= _LONG_DOT * format.lanes))
+    if contiguous and rows <= (_GEMV_ROWS if by_rows else dot_rows):
         chunk = _even_size(k, _DOTS_K, format.lanes)
         if by_rows:
             chunk = min(max(_GEMV_K, _GEMV_CHUNK_BYTES // (columns * size)), matmul_kernel(format).kc)

@@ -41,11 +41,13 @@ class Gemv(NamedTuple):
 
     def _define(self, module: Module) -> None:
         with module.function(self._signature()) as code:
-            rows = code.arguments[7]
+            rows, columns = code.arguments[7:9]
             groups = rows.ceil_div(MAX_MR)
-            for group in code.range(0, groups):
-                own = _RowGroup(code, self.format, up_to(rows).part(group, groups))
-                own.by_dots() if self.dots else own.by_rows()
+            # With dots, every group of rows takes one panel's columns while they are in the cache.
+            for first in code.do_range(0, columns, self.format.lanes) if self.dots else [None]:
+                for group in code.range(0, groups):
+                    own = _RowGroup(code, self.format, up_to(rows).part(group, groups))
+                    own.by_rows() if first is None else own.by_dots(first)
 
 
 class _RowGroup:
@@ -95,22 +97,22 @@ class _RowGroup:
         for row, index in tile.order():
             self._add_to_c(panel + index, row, sums[row][index].value)
 
-    def by_dots(self) -> None:
+    def by_dots(self, first: Value) -> None:
+        """Computes the panel of C that starts at this column."""
         code, lanes, vector = self.code, self.format.lanes, self.format.vector
         lane_sums = code.stack(vector, MAX_MR * lanes)
-        for first in code.do_range(0, self.columns, lanes):
-            for widest in self._widest_tiles():
-                tile = Tile(widest.rows, min(lanes, 1 << widest.panels.bit_length() - 1))
-                for lane in code.do_range(0, lanes, tile.panels):
-                    # Past the last column, that one is read again.
-                    numbers = ((first + lane + index).minimum(self.columns - 1) for index in range(tile.panels))
-                    sums = self._dots(tile, [code.opaque(self.b + number * self.b_stride) for number in numbers])
-                    for row, index in tile.order():
-                        code.store(sums[row][index].value, lane_sums + (lane + (row * lanes + index)) * vector.size)
-            for number in code.do_range(0, self.height, 1):
-                own = lane_sums + number * (lanes * vector.size)
-                vectors = [code.load(vector, own + lane * vector.size) for lane in range(lanes)]
-                self._add_to_c(first // lanes, number, horizontal_sums(vectors))
+        for widest in self._widest_tiles():
+            tile = Tile(widest.rows, min(lanes, 1 << widest.panels.bit_length() - 1))
+            for lane in code.do_range(0, lanes, tile.panels):
+                # Past the last column, that one is read again.
+                numbers = ((first + lane + index).minimum(self.columns - 1) for index in range(tile.panels))
+                sums = self._dots(tile, [code.opaque(self.b + number * self.b_stride) for number in numbers])
+                for row, index in tile.order():
+                    code.store(sums[row][index].value, lane_sums + (lane + (row * lanes + index)) * vector.size)
+        for number in code.do_range(0, self.height, 1):
+            own = lane_sums + number * (lanes * vector.size)
+            vectors = [code.load(vector, own + lane * vector.size) for lane in range(lanes)]
+            self._add_to_c(first // lanes, number, horizontal_sums(vectors))
 
     def _dots(self, tile: Tile, columns: list[Value]) -> list[list[Variable]]:
         code, vector, lanes = self.code, self.format.vector, self.format.lanes
