@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import NAMES, assert_same, twins
 
 from fusedrnn.backends import loop_steps
-from fusedrnn.torch import loops
+from fusedrnn.torch import explain, loops
 
 DOUBLE = {"dtype": torch.float64}
 X = torch.randn(6, 3, 4, generator=torch.Generator().manual_seed(0), **DOUBLE)
@@ -82,6 +82,13 @@ def test_any_shape(name, sizes, bias, layers, batch_first, dtype):
     got, wanted = (torch.autograd.grad(loss(module, x), [x, *module.parameters()]) for module in (ours, theirs))
     for a, b in zip(got, wanted, strict=True):
         assert (a - b).abs().max() <= (4e-6 if dtype == torch.float32 else 1e-13) * max(1, b.abs().max())
+
+
+def test_a_small_rnn_on_a_large_batch_is_left_to_pytorch():
+    with gemms() as tokens, explain() as report:
+        assert_same(*twins("RNNCell", 4, 5, **DOUBLE), decoded, X.repeat(1, 50, 1))
+    assert tokens == []
+    assert {row.reason for row in report.rows} == {"PyTorch is faster for one step of a small RNN on a large batch"}
 
 
 def test_float32_is_as_accurate_as_pytorchs():

@@ -27,6 +27,7 @@ from fusedrnn.torch.options import Options
 from fusedrnn.torch.shapes import InputError
 
 _MOST_KEPT, _MOST_GUARDS = 1024, 8
+_LARGE_BATCH, _WEIGHTS_PER_ROW = 128, 4096
 _FREED = "a tensor has no memory: its storage was freed"
 _address, _contiguous, _origin = Tensor.data_ptr, Tensor.contiguous, attrgetter("grad_fn", "requires_grad")
 
@@ -45,6 +46,21 @@ def find(options: Options, inputs: Sequence[Tensor]) -> "_Route | None":
     return None
 
 
+def why_pytorch_is_faster(options: Options, inputs: Sequence[Tensor], ragged: bool) -> str | None:
+    """A plain RNN has nothing to fuse, so it gains only while its weights are large beside its batch."""
+    x, (width, hidden, _, layers, directions) = inputs[0], options.sizes
+    if options.cell not in ("rnn_tanh", "rnn_relu") or ragged or layers * directions > 1 or not _is_one_step(x):
+        return None
+    is_small = x.shape[-2] >= _LARGE_BATCH and hidden * (width + hidden) < _WEIGHTS_PER_ROW * x.shape[-2]
+    if is_small and needs_gradient(inputs) and backend_name(options.backend) == "native":
+        return "PyTorch is faster for one step of a small RNN on a large batch"
+    return None
+
+
+def _is_one_step(x: Tensor) -> bool:
+    return x.dim() == 2 or (x.dim() == 3 and len(x) == 1)
+
+
 def covers(bridge: Bridge, inputs: Sequence[Tensor], lengths: Tensor | None) -> bool:
     """The inputs are plain CPU tensors, and the call needs a gradient or has dropout.
 
@@ -53,7 +69,7 @@ def covers(bridge: Bridge, inputs: Sequence[Tensor], lengths: Tensor | None) -> 
     x, stack, options = inputs[0], bridge.stack, bridge.options
     if lengths is not None or options.cell not in CELLS or stack.directions > 1 or not private.CAN_SHARE_A_NODE:
         return False
-    if not (x.dim() == 2 or x.shape[:1] == (1,)) or not x.numel() or backend_name(options.backend) != "native":
+    if not _is_one_step(x) or not x.numel() or backend_name(options.backend) != "native":
         return False
     weights = inputs[bridge.check(inputs, None).first_parameter :]
     return all(map(Tensor.is_contiguous, weights)) and all(map(private.has_storage, inputs))
