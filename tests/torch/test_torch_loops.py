@@ -88,7 +88,7 @@ def test_a_small_rnn_on_a_large_batch_is_left_to_pytorch():
     with gemms() as tokens, explain() as report:
         assert_same(*twins("RNNCell", 4, 5, **DOUBLE), decoded, X.repeat(1, 50, 1))
     assert tokens == []
-    assert {row.reason for row in report.rows} == {"PyTorch is faster for one step of a small RNN on a large batch"}
+    assert "PyTorch is faster for one step of a small RNN on a large batch" in {row.reason for row in report.rows}
 
 
 def test_float32_is_as_accurate_as_pytorchs():

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout as dropped
 
-from fusedrnn.backends import backend_name
 from fusedrnn.backends.loop_steps import CELLS, LoopSteps, WeightGradients
 from fusedrnn.torch import autograd, private
 from fusedrnn.torch.bridge import Bridge, bridge_for, new_result, threads
@@ -52,7 +51,7 @@ def why_pytorch_is_faster(options: Options, inputs: Sequence[Tensor], ragged: bo
     if options.cell not in ("rnn_tanh", "rnn_relu") or ragged or layers * directions > 1 or not _is_one_step(x):
         return None
     is_small = x.shape[-2] >= _LARGE_BATCH and hidden * (width + hidden) < _WEIGHTS_PER_ROW * x.shape[-2]
-    if is_small and needs_gradient(inputs) and backend_name(options.backend) == "native":
+    if is_small and needs_gradient(inputs) and options.backend == "native":
         return "PyTorch is faster for one step of a small RNN on a large batch"
     return None
 
@@ -69,7 +68,7 @@ def covers(bridge: Bridge, inputs: Sequence[Tensor], lengths: Tensor | None) -> 
     x, stack, options = inputs[0], bridge.stack, bridge.options
     if lengths is not None or options.cell not in CELLS or stack.directions > 1 or not private.CAN_SHARE_A_NODE:
         return False
-    if not _is_one_step(x) or not x.numel() or backend_name(options.backend) != "native":
+    if not _is_one_step(x) or not x.numel() or options.backend != "native":
         return False
     weights = inputs[bridge.check(inputs, None).first_parameter :]
     return all(map(Tensor.is_contiguous, weights)) and all(map(private.has_storage, inputs))

@@ -49,7 +49,8 @@ def obstacle(options: Options, inputs: Sequence[Any], ragged: bool, mode: str) -
     for tensor in inputs:
         if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_neg() or tensor.layout is not torch.strided:
             return "a tensor is not a plain dense one on the CPU"
-    return (mixed_precision if mixed else loops).why_pytorch_is_faster(options, inputs, ragged)
+    why_pytorch_is_faster = mixed_precision.why_pytorch_is_faster if mixed else loops.why_pytorch_is_faster
+    return why_pytorch_is_faster(options, inputs, ragged)
 
 
 @never_traced
