@@ -51,7 +51,7 @@ def why_pytorch_is_faster(options: Options, inputs: Sequence[Tensor], ragged: bo
     if options.cell not in ("rnn_tanh", "rnn_relu") or ragged or layers * directions > 1 or not _is_one_step(x):
         return None
     is_small = x.shape[-2] >= _LARGE_BATCH and hidden * (width + hidden) < _WEIGHTS_PER_ROW * x.shape[-2]
-    if is_small and needs_gradient(inputs) and options.backend == "native":
+    if is_small and needs_gradient(inputs) and options.backend in ("native", ""):  # `explain` alone names none
         return "PyTorch is faster for one step of a small RNN on a large batch"
     return None
 
