@@ -16,6 +16,7 @@ copy counts. A speed-up is PyTorch's time over the contender's, as the median of
 import argparse
 import logging
 import random
+import runpy
 import statistics
 import sys
 import time
@@ -34,9 +35,7 @@ from torch import Tensor
 
 import fusedrnn.torch
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from recurrent_ppo import use_resets
-
+_EXAMPLE = Path(__file__).parents[1] / "examples" / "recurrent_ppo.py"
 PYTORCH, ENABLED, RESETS = "PyTorch", "enable()", "resets="
 _THREADS = (1, 2)
 _RATE, _SAMPLES = 16_000, 160_000  # of Silero's audio
@@ -83,7 +82,7 @@ def ppo(setting: Setting) -> Instance:
     agent = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", seed=0, device="cpu")
     agent.set_logger(Logger(None, []))
     if setting.contender == RESETS:
-        use_resets(agent.policy)
+        runpy.run_path(str(_EXAMPLE))["use_resets"](agent.policy)
     initial = joined(agent.policy.parameters())
     return Instance(
         lambda: agent.learn(agent.n_steps, reset_num_timesteps=False),
