@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import flat
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 from torch_support import NAMES, assert_same, twins
@@ -248,6 +249,54 @@ def test_second_and_batched_derivatives():
         return batched, x.grad, grads(cell)
 
     assert_alike("GRUCell", scenario)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
+def test_compiled_autograd():
+    def scenario(cell):
+        total = loss(cell, X[:3])
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: total.backward(), backend="eager")()
+        torch.compiler.reset()
+        return grads(cell)
+
+    assert_alike("GRUCell", scenario)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("GRUCell", 0), ("GRU", slice(1)), ("GRU", slice(3))])
+@pytest.mark.parametrize("made_by", [nullcontext, torch.inference_mode])
+def test_the_state_may_be_overwritten_or_made_in_inference_mode(name, steps, made_by):
+    ours, theirs = twins(name, 4, 5, **DOUBLE)
+    shape = (3, 5) if name == "GRUCell" else (1, 3, 5)
+    with made_by():
+        state = torch.ones(shape, **DOUBLE)
+    y = flat(ours(X[steps], state))[0]
+    with made_by():
+        state.zero_()
+    y.sum().backward()
+    flat(theirs(X[steps], torch.ones(shape, **DOUBLE)))[0].sum().backward()
+    torch.testing.assert_close(grads(ours), grads(theirs))
+
+
+def test_a_stacks_output_is_no_view():
+    assert not twins("GRU", 4, 5, 2, **DOUBLE)[0](X[:1])[0].detach_().requires_grad
+
+
+def test_weights_in_a_living_graph_cannot_be_swapped():
+    cell = twins("GRUCell", 4, 5, **DOUBLE)[0]
+    h = cell(X[0])
+    with pytest.raises(RuntimeError, match="use_count"):
+        torch.utils.swap_tensors(cell.weight_ih, nn.Parameter(cell.weight_ih.detach()))
+    h.sum().backward()
+
+
+def test_a_graph_that_was_differentiated_keeps_no_weights():
+    cell, made = twins("GRUCell", 4, 5, **DOUBLE)[0], []
+    prune.l1_unstructured(cell, "weight_hh", 0.5)
+    cell.register_forward_hook(lambda *_: made.append(StorageWeakRef(cell.weight_hh.untyped_storage())))
+    (total := loss(cell)).backward()
+    assert total.grad_fn
+    assert [storage.expired() for storage in made] == [True] * 5 + [False]
 
 
 def test_threads_share_a_cell():

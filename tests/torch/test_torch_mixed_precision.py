@@ -37,9 +37,9 @@ def test_autocast_gives_torch_nns_types(name, options, low):
     def call(module, packed, x_type, *state_types):
         given = [state.to(dtype) for state, dtype in zip(states, state_types, strict=False)]
         hx = None if not given else tuple(given) if len(given) > 1 else given[0]
-        return tensors(module(pack_padded_sequence(x.to(x_type), [5, 3, 1]) if packed else x.to(x_type), hx))
+        return tensors(module(pack_padded_sequence(x.to(x_type), packed) if packed else x.to(x_type), hx))
 
-    for packed, count in itertools.product([False] if is_cell else [False, True], (1, 1 + len(states))):
+    for packed, count in itertools.product([None] if is_cell else [None, [5, 3, 1], [5, 5, 5]], (1, 1 + len(states))):
         exact = call(ours, packed, *[torch.float32] * count)
         assert_close(exact, call(theirs, packed, *[torch.float32] * count))
         for dtypes in itertools.product((torch.float32, low), repeat=count):

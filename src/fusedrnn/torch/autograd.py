@@ -14,16 +14,25 @@ from fusedrnn.torch.options import Options
 
 
 def save(
-    ctx: Any, inputs: Sequence[Tensor], lengths: Tensor | None, seed: Tensor | None, dropout: float, handle: Tensor
+    ctx: Any,
+    inputs: Sequence[Tensor],
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    handle: Tensor,
+    on_tape: Sequence[Sequence[int]] = (),
 ) -> None:
-    """Autograd frees the handle, and with it the tape, and notices if an input is changed in place."""
+    """Autograd frees the handle, and with it the tape, and notices if an input is changed in place.
+
+    `on_tape` has the shapes of x and the states, or by default of x alone.
+    """
     ctx.save_for_backward(handle, lengths, seed, *inputs)
     ctx.set_materialize_grads(False)
-    ctx.dropout, ctx.x_shape = dropout, inputs[0].shape
+    ctx.dropout, ctx.on_tape = dropout, on_tape or [inputs[0].shape]
 
 
 def saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
-    """A tape has its own copy of x, so that `x += layer(x)[0]` need not be an error."""
+    """A tape has its own copy of x and the states, so that `x += layer(x)[0]` need not be an error."""
     try:
         return tuple(ctx.saved_tensors)
     except RuntimeError:
@@ -32,8 +41,8 @@ def saved(ctx: Any, needs_x: bool) -> Sequence[Any]:
         handle = (singly := private.saved_singly(ctx))[0]()
         if not (handle.is_floating_point() or is_valid(handle)):  # a loop's step saves the tape itself
             raise
-    handle, lengths, seed, *rest = (unpack() for unpack in (*singly[:3], *singly[4:]))
-    return handle, lengths, seed, rest[0].new_empty(()).expand(ctx.x_shape), *rest
+    handle, lengths, seed, *rest = (unpack() for unpack in (*singly[:3], *singly[3 + len(ctx.on_tape) :]))
+    return handle, lengths, seed, *(rest[0].new_empty(()).expand(shape) for shape in ctx.on_tape), *rest
 
 
 def resolved(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -108,7 +117,7 @@ class Eager(torch.autograd.Function):
         ctx: Any, bridge: Bridge, lengths: Tensor | None, seed: Tensor | None, dropout: float, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         *results, handle = bridge.forward(inputs, lengths, seed, dropout)
-        save(ctx, inputs, lengths, seed, dropout, handle)
+        save(ctx, inputs, lengths, seed, dropout, handle, bridge.shapes_on_tape(handle))
         ctx.bridge = bridge
         return tuple(results)
 

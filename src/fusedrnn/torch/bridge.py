@@ -90,6 +90,11 @@ class Bridge:
         _handles[results[-1].data_ptr()] = handle
         return results
 
+    def shapes_on_tape(self, handle: Tensor) -> list[Shape]:
+        """Those of x and the initial states, which `backward` does not read."""
+        call = _handles[handle.data_ptr()].made_by[1]
+        return call.inputs[: call.first_parameter]
+
     def backward(
         self,
         inputs: Sequence[Tensor],

@@ -8,7 +8,7 @@ alive, so an abandoned graph frees everything.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress, starmap
 from operator import attrgetter
 from typing import Any
@@ -105,7 +105,7 @@ def _run_stack(bridge: Bridge, inputs: list[Tensor], dropout: float) -> Sequence
             results = bridge_for(options, x.dtype).infer(own, None)
         x = results[1]
         finals.append(results[1:])
-    return [x.unsqueeze(0), *map(torch.stack, zip(*finals, strict=True))]
+    return [torch.stack([x]), *map(torch.stack, zip(*finals, strict=True))]
 
 
 class _Route:
@@ -116,6 +116,7 @@ class _Route:
         self.steps, self.batch = _steps_for(bridge.stack, threads()), inputs[0].shape[-2]
         self.first, self.x_shape, self.state_shape = call.first_parameter, call.inputs[0], call.results[1]
         self.has_y, self.tape_shape = len(self.x_shape) > 2, (self.batch, self.steps.tape_width)
+        self.on_tape, self.weight_shapes = call.inputs[: self.first], call.inputs[self.first : self.first + 2]
         self.results = call.results[not self.has_y :]
         self.forward = self.steps.forward(self.batch, self.first > 1)
         self._last_loop: Callable[[], _Loop | None] = lambda: None
@@ -124,42 +125,45 @@ class _Route:
     def __call__(self, options: Options, inputs: list[Tensor], *_: Any) -> Sequence[Any]:
         weights = inputs[self.first :]
         key = (*map(_address, weights), *map(id, weights), *map(_origin, weights))
-        if (loop := self._last_loop()) is None or loop.key != key or loop.has_ended:
-            if (loop := _loops.get((self.steps, key))) is None or loop.has_ended:
-                _loops[self.steps, key] = loop = _Loop(self.steps, key, weights)
+        if (loop := self._last_loop()) is None or loop.key != key or not (aliases := loop.aliases):
+            if (loop := _loops.get((self.steps, key))) is None or not (aliases := loop.aliases):
+                aliases = (loop := _Loop(self.steps, key, weights)).aliases
+                _loops[self.steps, key] = loop
             loop.largest_batch, self._last_loop = max(loop.largest_batch, self.batch), ref(loop)
         loop.tokens += self.batch
-        results: Sequence[Tensor] = _apply_step((self, loop), *inputs[: self.first], *loop.aliases)
+        results: Sequence[Tensor] = _apply_step((self, loop), *inputs[: self.first], *aliases)
         return (results[-1], *results[:-1]) if self.has_y else (None, *results)
 
 
 class _Sums:
-    """The weights' gradients in one backward pass."""
+    """The weights' gradients in one backward pass. `wanted` says which."""
 
-    def __init__(self, loop: "_Loop") -> None:
-        self.tensors = [new_result(alias, alias.shape) if alias.requires_grad else None for alias in loop.aliases]
+    def __init__(self, loop: "_Loop", weights: Sequence[Tensor], wanted: Sequence[bool]) -> None:
+        self.tensors = [new_result(w, w.shape) if needed else None for w, needed in zip(weights, wanted, strict=True)]
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in self.tensors]
         self.terms = WeightGradients(loop.steps, addresses, loop.tokens, loop.largest_batch)
 
 
 class _Loop:
-    """It holds the weights, so that their ids stay theirs. Steps join it until its first backward pass."""
+    """Steps join it until its first backward pass, which empties `aliases`: a graph may outlive its saved tensors."""
 
     def __init__(self, steps: LoopSteps, key: tuple[Any, ...], weights: Sequence[Tensor]) -> None:
         self.key, self.addresses, self.dtype = key, key[: len(weights)], weights[0].dtype
-        self.steps, self._weights, self.tokens, self.largest_batch, self.has_ended = steps, weights, 0, 0, False
+        self.steps, self.tokens, self.largest_batch = steps, 0, 0
         self._sums: dict[int, _Sums] = {}  # by backward pass, since threads and checkpoints may run several at once
         self.aliases: Sequence[Tensor] = _Weights.apply(self._sums, *weights)  # type: ignore[no-untyped-call]
         self._node = next((alias.grad_fn for alias in self.aliases if alias.requires_grad), None)
+        # Views keep the weights' ids theirs, and make `swap_tensors` refuse them, as torch.nn's graph does.
+        self._held = [(weight, weight[...]) for weight in weights]
 
-    def terms(self) -> WeightGradients | None:
+    def sums(self, weights: Sequence[Tensor], wanted: Sequence[bool]) -> _Sums | None:
         """Returns None if this backward pass wants none of the weights' gradients."""
-        self.has_ended = True
+        self.aliases, self._held = (), []
         if (sums := self._sums.get(task := private.backward_pass_id())) is None:
             if self._node is None or not private.will_run(self._node):
                 return None
-            self._sums[task] = sums = _Sums(self)
-        return sums.terms
+            self._sums[task] = sums = _Sums(self, weights, wanted)
+        return sums
 
 
 class _Weights(torch.autograd.Function):
@@ -193,7 +197,7 @@ class _Step(torch.autograd.Function):
         if 0 in (addresses := [*loop.addresses, *map(_address, given)]):
             raise InputError(_FREED)
         route.forward([*addresses, tape.data_ptr(), *map(_address, results), 0])
-        autograd.save(ctx, inputs, None, None, 0.0, tape)
+        autograd.save(ctx, inputs, None, None, 0.0, tape, route.on_tape)
         return results
 
     @staticmethod
@@ -219,25 +223,28 @@ _apply_step: Any = super(torch.autograd.Function, _Step).apply
 def _backward(
     route: _Route, loop: _Loop, inputs: Sequence[Tensor], tape: Tensor, grads: Sequence[Any], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Returns a gradient for each input. Those of the weights are None."""
+    """Returns a gradient for each input. Those of the weights are None, unless the compiler runs the pass."""
     first, new_empty = route.first, tape.new_empty
-    saved = [tape.contiguous(), inputs[first], inputs[first + 1]]
-    if saved[1] is not loop.aliases[0] or saved[2] is not loop.aliases[1]:  # saved-tensor hooks may give back anything
-        route.bridge.check(inputs, None)
-        saved = [*map(_contiguous, saved)]
-    if tape.shape != route.tape_shape or not (tape.is_cpu and tape.dtype is saved[1].dtype is loop.dtype):
-        raise InputError(f"a saved tensor came back as {tape.dtype} {tuple(tape.shape)}, which it was not")
+    saved = [*map(_contiguous, (tape, inputs[first], inputs[first + 1]))]
+    for tensor, shape in zip(saved, (route.tape_shape, *route.weight_shapes), strict=True):
+        if tensor.shape != shape or tensor.dtype is not loop.dtype or not tensor.is_cpu:  # by a saved-tensor hook
+            raise InputError(f"a saved tensor of shape {shape} came back as {tensor.dtype} {tuple(tensor.shape)}")
     if 0 in (addresses := [*map(_address, saved)]):
         raise InputError(_FREED)
 
     wants_x, wants_state = wanted[0], True in wanted[1:first]
     dx = new_empty(*route.x_shape) if wants_x else None
     dold = [*starmap(new_empty, [route.state_shape] * (first - 1))] if wants_state else []
-    sums = loop.terms() or WeightGradients(route.steps, (), 0, route.batch)
-    addresses += [sums.room_for(route.batch), 0 if dx is None else dx.data_ptr(), *map(_address, dold)]
+    is_alone = private.in_compiled_autograd() and True in wanted[first:]  # it cannot add gradients that are None
+    sums = (partial(_Sums, loop) if is_alone else loop.sums)(inputs[first:], wanted[first:])
+    terms = sums.terms if sums else WeightGradients(route.steps, (), 0, route.batch)
+    addresses += [terms.room_for(route.batch), 0 if dx is None else dx.data_ptr(), *map(_address, dold)]
     for gradient in grads:
         if gradient is not None:
             saved.append(gradient := gradient.contiguous())  # which keeps it alive
         addresses.append(0 if gradient is None else gradient.data_ptr())
     route.steps.backward(route.batch, wants_x, wants_state)([*addresses, 0])
+    if sums and is_alone:
+        terms.flush()
+        return [dx, *dold, *[None] * (first - 1 - len(dold)), *sums.tensors]
     return [dx, *dold, *[None] * (len(inputs) - 1 - len(dold))]

@@ -55,7 +55,7 @@ def run(
 ) -> list[Any]:
     """Runs a float32 route. Weights that are float32 already stay themselves, so the steps of a loop share them."""
     autocast = torch.is_autocast_enabled("cpu")
-    dtypes = _result_types(options, inputs, lengths is not None) if autocast else [inputs[0].dtype]
+    dtypes = _result_types(options, inputs, lengths) if autocast else [inputs[0].dtype]
     wide = [tensor.float() if tensor.dtype in HALVES else tensor for tensor in inputs]
     # A fast path that was recorded under autocast would be found under it again, and would skip the casts.
     torch.set_autocast_enabled("cpu", False)
@@ -69,12 +69,15 @@ def run(
     ]
 
 
-def _result_types(options: Options, inputs: Sequence[Tensor], ragged: bool) -> list[torch.dtype]:
+def _result_types(options: Options, inputs: Sequence[Tensor], lengths: Tensor | None) -> list[torch.dtype]:
     """The types of y and of the results after it under autocast. The last one serves for all the rest.
 
     Matrix products have autocast's type. A state that is carried on without one keeps the type that it came in.
     """
     x, low, cell = inputs[0], torch.get_autocast_dtype("cpu"), options.cell.partition("|")[0]
+    ragged = lengths is not None
+    if lengths is not None and x.dim() == 2 and len(lengths.unique()) == 1:
+        x, ragged = x[None], False  # PyTorch unpacks sequences of one length
     if cell in ("rnn_tanh", "rnn_relu") or _goes_to_onednn(options, x, ragged):
         return [low]
     if cell not in ("gru", "lstm", "lstm_projected"):

@@ -78,6 +78,8 @@ _is_included = _find("torch:_C._dispatch_tls_is_dispatch_key_included")
 in_python_dispatcher: Callable[[], bool] = (
     partial(_is_included, torch.DispatchKey.PythonDispatcher) if _is_included else torch.compiler.is_compiling
 )
+_COMPILED_AUTOGRAD = _find("torch._dynamo:compiled_autograd")
+in_compiled_autograd = partial(getattr, _COMPILED_AUTOGRAD, "in_compiled_autograd_region", False)
 _set_strategy = _find("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _find("torch:_C._dynamo.eval_frame._FrameExecStrategy")
 _SKIP = _find("torch:_C._dynamo.eval_frame._FrameAction.SKIP")

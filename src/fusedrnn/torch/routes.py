@@ -89,6 +89,7 @@ def _direct(options: Options, inputs: list[Tensor], lengths: Tensor | None, drop
         # Autograd cannot save an inference tensor, and the caller may change x in place before backward.
         if inputs[0].is_inference() or not private.CAN_UNPACK_SINGLY:
             inputs[0] = inputs[0].clone()
+        inputs[1:3] = [tensor.clone() if tensor.is_inference() else tensor for tensor in inputs[1:3]]  # the states
         if loops.covers(bridge, inputs, lengths):
             return loops.run(bridge, inputs, dropout)
         seed = _seed(options, dropout)

@@ -25,17 +25,18 @@ Step = Callable[[tuple[Any, ...]], Any]
 
 MOST_PRODUCTS = 1 << 18  # a step with more may gain from threads, and takes long enough to hide the Python
 _address, _no_workers = Tensor.data_ptr, cache(Pool)
-_steps: WeakKeyDictionary[FastPath, Step | None] = WeakKeyDictionary()
+_steps: WeakKeyDictionary[FastPath, tuple[object, Step | None]] = WeakKeyDictionary()
 
 
 def repeater(route: FastPath, inputs: Sequence[Tensor], states: int) -> Step | None:
     """`inputs` are those of a cell's call that `route` runs. Returns None if it is not small."""
-    if route not in _steps:
-        _steps[route] = _step_for(route, inputs, states)
-    return _steps[route]
+    setting = get_num_threads(), effective.value, limit.get()
+    if route not in _steps or _steps[route][0] != setting:
+        _steps[route] = setting, _step_for(route, inputs, states, setting)
+    return _steps[route][1]
 
 
-def _step_for(route: FastPath, inputs: Sequence[Tensor], states: int) -> Step | None:
+def _step_for(route: FastPath, inputs: Sequence[Tensor], states: int, setting: object) -> Step | None:
     x, parameters = inputs[0], inputs[1 + states :]
     if len(x) * (parameters[0].numel() + parameters[1].numel()) > MOST_PRODUCTS:
         return None
@@ -44,7 +45,6 @@ def _step_for(route: FastPath, inputs: Sequence[Tensor], states: int) -> Step | 
     order = [("x", None), *((name, i) for name in lists for i in range(lists[name])), ("y", None), (SCRATCH, None)]
     in_order, entry, pool = itemgetter(*map(order.index, names)), python_entry(), _no_workers().words
     matches, requires_grad, count = route.matches, route.requires_grad, len(inputs)
-    setting = get_num_threads(), effective.value, limit.get()
     spare = [(allocate(inputs[1].nbytes), allocate(scratch_bytes))]  # one thread at a time may have them
 
     def step(arguments: tuple[Any, ...]) -> Any:

@@ -49,7 +49,7 @@ def enable() -> None:
 
 
 def disable() -> None:
-    """Undo `enable`. Fused modules stay fused, and earlier results can still be differentiated."""
+    """Undo `enable`. Fused modules stay fused, and earlier results can be differentiated, except through a checkpoint."""
     with _lock:
         aten.use(None)
         _update()
