@@ -49,7 +49,7 @@ def enable() -> None:
 
 
 def disable() -> None:
-    """Undo `enable`. Fused modules stay fused, and earlier results can be differentiated, except through a checkpoint."""
+    """Undo `enable`. Fused modules stay fused, and earlier results keep their gradients, except in a checkpoint."""
     with _lock:
         aten.use(None)
         _update()
