@@ -5,11 +5,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import ONEDNN_LACKS, needs_onednn
 
-import fusedrnn
+import fusedrnn.torch
 from fusedrnn.backends import native
 from fusedrnn.jit.targets import TARGETS, host_target
 from fusedrnn.kernels.parallel import job
 from fusedrnn.runtime import memory
+from fusedrnn.torch import unrolled
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -32,6 +33,14 @@ def _restore_threads():
     before = fusedrnn.get_num_threads()
     yield
     fusedrnn.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _no_test_depends_on_another(monkeypatch):
+    """The Python loop warns only the first test that takes it, and `enable` lasts for the process."""
+    monkeypatch.setattr(unrolled, "_has_warned", True)
+    yield
+    fusedrnn.torch.disable()
 
 
 @pytest.fixture(autouse=True)
