@@ -72,6 +72,12 @@ def test_nodes_whose_inputs_are_all_constant(kind):
         check(graph, seed, graph.feed)
 
 
+def test_a_constant_empty_mean():
+    nodes = [make_node("ReduceMean", ["empty", "axes"], ["mean"]), make_node("Add", ["mean", "x"], ["y"])]
+    model = model_from(nodes, feed := {"x": np.ones((2, 1), "f")}, ["y"], {"empty": np.ones((2, 0), "f"), "axes": [1]})
+    np.testing.assert_array_equal(fusedrnn.onnx.compile(model).run(None, feed), runtime(model, feed))
+
+
 @pytest.mark.parametrize(("precision", "least", "most"), [("float16", 0, 2e-6), ("int8", 1e-4, 3e-2)])
 def test_narrow_weights(tiling, precision, least, most):
     """float16 holds these weights exactly, and so must lose nothing."""

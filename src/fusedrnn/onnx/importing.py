@@ -136,7 +136,9 @@ class _Importer:
         if kind not in _READ_ONLY_SHAPES:
             self._spend(sum(elements_of(known[name].shape) for name in node.input if name))
         fixed = {name: value for name, value in known.items() if isinstance(value, np.ndarray)}
-        if kind in FOLDED and len(fixed) == len(known):
+        # onnx's reference makes an empty mean NaN, where ONNX Runtime and our operator make it 0.
+        is_empty_mean = kind == "ReduceMean" and 0 in known[node.input[0]].shape
+        if kind in FOLDED and len(fixed) == len(known) and not is_empty_mean:
             return list(constants.evaluated(node, fixed, self._opsets, self._spend).values())
 
         inputs = [known.get(name) for name in node.input]
