@@ -15,21 +15,18 @@ from fusedrnn.graph.export.library import Files, export
 from fusedrnn.graph.ir import Graph
 from fusedrnn.graph.recurrent import recurrent_layer
 from fusedrnn.kernels.matmul.quantisation import Quantised
+from fusedrnn.layers.precisions import widened
 from fusedrnn.layers.storage import Saved
 
 
 def export_layer(files: Files, saved: Saved, batch: int, has_blocks: bool) -> None:
-    arrays = {name: _widened(value, saved.stack.dtype) for name, value in saved.parameters.items()}
+    arrays = {name: widened(value, saved.stack.dtype) for name, value in saved.parameters.items()}
     step_of = partial(_step, saved, arrays, batch)
     single, time_axis = step_of(1), int(saved.batch_first)
     blocks = Blocks(step_of(LENGTH), single, LENGTH, [time_axis, time_axis]) if has_blocks else None
     name = saved.stack.program().name if saved.stack.kind == "custom" else saved.stack.kind.upper()
     description = f"a frozen {name} with {saved.precision} weights"
     export(files, single, blocks, _StoredRows(saved.parameters, arrays).narrowed, description)
-
-
-def _widened(value: Stored, dtype: str) -> Array:
-    return value.widened() if isinstance(value, Quantised) else value.astype(dtype, copy=False)
 
 
 def _step(saved: Saved, arrays: Mapping[str, Array], batch: int, steps: int) -> Step:

@@ -56,6 +56,10 @@ def narrowed(matrix: Array, precision: str) -> Stored | None:
         return next((found[""] for found in attempts if found), None)
 
 
+def widened(parameter: Stored, dtype: str) -> Array:
+    return parameter.widened() if isinstance(parameter, Quantised) else parameter.astype(dtype, copy=False)
+
+
 def check_stored(stack: Stack, stored: Mapping[str, Stored], precision: str) -> None:
     """Checks that `lowered` could have made these parameters. Their shapes are already checked."""
     allowed = [*(_LOWER[_LOWER.index(precision) :] if precision in _LOWER else ()), stack.dtype]

@@ -1,6 +1,5 @@
 """Exports a compiled model as a C library, and finds its time axis if it is to take blocks."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -14,11 +13,10 @@ from fusedrnn.layers import checks
 from fusedrnn.onnx.compiling import narrowing_to
 from fusedrnn.onnx.importing import imported
 from fusedrnn.onnx.operators.context import Variable
-from fusedrnn.onnx.signature import Shapes, by_name
+from fusedrnn.onnx.signature import BATCH, Shapes, by_name
 
 _Axes: TypeAlias = dict[str, int]  # where one dimension is, in each input that has it
 
-_BATCH = re.compile(r"^[nb]$|batch", re.IGNORECASE)
 _NAME_IT = "give each input's time axis, as in blocks={'x': 1} or --time x=1"
 
 
@@ -65,7 +63,7 @@ class Exporter:
         dimensions: dict[object, _Axes] = {}
         for value in (value for value in self._model.graph.input if value.name in self._step.inputs):
             for axis, declared in enumerate(value.type.tensor_type.shape.dim):
-                if declared.dim_value <= 0 and not _BATCH.search(declared.dim_param):
+                if declared.dim_value <= 0 and not BATCH.search(declared.dim_param):
                     dimensions.setdefault(declared.dim_param or (value.name, axis), {})[value.name] = axis
         found = [axes for axes in dimensions.values() if not axes.keys() & self._state.keys()]
         if len(found) == 1:

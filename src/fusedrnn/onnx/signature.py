@@ -1,5 +1,6 @@
 """Checks `compile`'s shapes, constants and state against what a model declares of its inputs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from fusedrnn.layers import checks
 Shapes = dict[str, tuple[int, ...]]
 
 FLOAT32 = np.dtype(np.float32)
+BATCH = re.compile(r"^[nb]$|batch", re.IGNORECASE)  # finds the batch among the names of open dimensions
 
 
 def by_name(argument: str, given: Any, allowed: Sequence[str]) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fusedrnn.backends.protocol import Array, Stored
+from fusedrnn.backends.protocol import Stored
 from fusedrnn.kernels.matmul.quantisation import Quantised
 from fusedrnn.layers.frozen import Frozen
-from fusedrnn.layers.precisions import check_stored, checked_precision, lowered
+from fusedrnn.layers.precisions import check_stored, checked_precision, lowered, widened
 from fusedrnn.torch import fast_path, unrolled
 from fusedrnn.torch.bridge import Bridge
 from fusedrnn.torch.frozen_operator import RESTORE_FIRST, handle_of, refuse_gradient
@@ -108,7 +108,3 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         refuse_gradient()
-
-
-def widened(parameter: Stored, dtype: str) -> Array:
-    return parameter.widened() if isinstance(parameter, Quantised) else parameter.astype(dtype, copy=False)

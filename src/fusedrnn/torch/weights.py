@@ -16,9 +16,10 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from fusedrnn.layers.precisions import widened
 from fusedrnn.torch import private
 from fusedrnn.torch.bridge import DTYPES
-from fusedrnn.torch.frozen_weights import FrozenWeights, widened
+from fusedrnn.torch.frozen_weights import FrozenWeights
 from fusedrnn.torch.modes import PLAIN
 from fusedrnn.torch.modules import CELL_PARAMETERS, Fused, cell_options, layer_options, layer_weights
 from fusedrnn.torch.options import Options

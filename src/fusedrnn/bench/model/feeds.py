@@ -13,8 +13,8 @@ import onnx
 from fusedrnn.bench.checking import Array
 from fusedrnn.bench.model.node import MOST_ELEMENTS
 from fusedrnn.onnx import nodes, ort
+from fusedrnn.onnx.signature import BATCH
 
-_BATCH = re.compile(r"^[nb]$|batch", re.IGNORECASE)
 _STEPS = re.compile(r"^t$|seq|time|step|frame|len", re.IGNORECASE)
 
 
@@ -87,7 +87,7 @@ def by_name(flag: str, settings: Sequence[str], names: Sequence[str]) -> dict[st
 def _guessed(size: int | str | None, options: FeedOptions) -> int | None:
     if not isinstance(size, str):
         return size
-    return options.batch if _BATCH.search(size) else options.steps if _STEPS.search(size) else None
+    return options.batch if BATCH.search(size) else options.steps if _STEPS.search(size) else None
 
 
 def parsed_shape(name: str, text: str) -> list[int]:
